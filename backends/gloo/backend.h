@@ -1,0 +1,28 @@
+// Collectives between hosts over Gloo's TCP transport.
+#ifndef HVD_BACKENDS_GLOO_BACKEND_H_
+#define HVD_BACKENDS_GLOO_BACKEND_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "backends/collectives.h"
+
+namespace hvd {
+
+struct GlooOptions {
+  int host = 0;
+  int host_count = 1;
+  std::string address;  // The numeric address on which to listen.
+  std::string secret;   // Known to this generation's agents alone. Every pair proves it.
+  // Allreduces up to this size take the tree, larger ones the ring. The same on all hosts.
+  int64_t tree_threshold_bytes = 64 << 10;
+};
+
+// Connects nothing and so returns at once. `store` must outlive the back end.
+absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const GlooOptions& options,
+                                                         KeyValueStore& store);
+
+}  // namespace hvd
+
+#endif  // HVD_BACKENDS_GLOO_BACKEND_H_

@@ -1,0 +1,47 @@
+"""The system's libraries as Bazel targets, found through pkg-config. Nothing is downloaded."""
+
+_GLIBC = ["-ldl", "-lrt", "-lm", "-lpthread"]
+
+_ABSEIL = [
+    "absl_flat_hash_map",
+    "absl_flat_hash_set",
+    "absl_status",
+    "absl_statusor",
+    "absl_str_format",
+    "absl_strings",
+    "absl_time",
+]
+
+def _static_link_flag(ctx, packages):
+    """Links the packages' archives, so that the wheel needs none of them installed."""
+    result = ctx.execute(["pkg-config", "--static", "--libs"] + packages)
+    if result.return_code:
+        fail("%sRun ./dev setup to install what the build needs." % result.stderr)
+    flags = [f for f in result.stdout.strip().split(" ") if f.startswith("-l") and f not in _GLIBC]
+    archives = {"-l:lib%s.a" % flag[2:]: None for flag in flags}
+
+    # One comma-joined flag, which Bazel can neither reorder nor deduplicate.
+    return ",".join(["-Wl", "--start-group"] + archives.keys() + ["--end-group"])
+
+def _library(name, linkopts = [], defines = []):
+    return "cc_library(name = %r, linkopts = %r, defines = %r)" % (name, linkopts + ["-pthread"], defines)
+
+def _system_libraries(ctx):
+    tools = ["protoc", "grpc_cpp_plugin"]
+    for tool in tools:
+        if not ctx.which(tool):
+            fail("%s is not on PATH. Run ./dev setup to install what the build needs." % tool)
+        ctx.symlink(ctx.which(tool), tool)
+    ctx.file("BUILD.bazel", "\n".join([
+        "package(default_visibility = ['//visibility:public'])",
+        "exports_files(%r)" % tools,
+        _library("absl", [_static_link_flag(ctx, _ABSEIL)]),
+        _library("catch2"),
+        _library("crypto", [_static_link_flag(ctx, ["libcrypto"])]),
+        _library("gloo", ["-lgloo"]),
+        _library("grpc", [_static_link_flag(ctx, ["grpc++", "protobuf", "re2"] + _ABSEIL)]),
+        _library("protobuf", [_static_link_flag(ctx, ["protobuf"])]),
+        _library("spdlog", defines = ["SPDLOG_FMT_EXTERNAL", "FMT_HEADER_ONLY"]),
+    ]))
+
+system_libraries = repository_rule(_system_libraries, local = True)

@@ -1,0 +1,200 @@
+/* libhvd: the C ABI through which a training process reaches its host's agent.
+ *
+ * Every function may be called from any thread. A function that fails returns its status and leaves
+ * a message for hvd_last_error(). Structures that start with `struct_size` may grow at their end;
+ * zero them, then set it to their sizeof. */
+#ifndef HVD_HVD_H_
+#define HVD_HVD_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HVD_API __attribute__((visibility("default")))
+
+/* Submissions beyond these limits are refused with HVD_INVALID_ARGUMENT. */
+#define HVD_MAX_NAME_BYTES 1024
+#define HVD_MAX_DIMS 32
+#define HVD_MAX_GROUP_TENSORS 8192
+#define HVD_MAX_IN_FLIGHT 32768
+#define HVD_MAX_PROCESS_SETS 1024
+#define HVD_MAX_ALLTOALL_RANKS 512
+
+#define HVD_GLOBAL_PROCESS_SET 0
+#define HVD_CPU (-1)
+
+typedef enum hvd_status {
+  HVD_OK = 0,
+  HVD_PENDING = 1,          /* Not finished yet. No message. */
+  HVD_INVALID_ARGUMENT = 2, /* This rank's call is wrong. The job goes on. */
+  HVD_MISMATCH = 3,         /* The ranks' calls can't be carried out together. The job goes on. */
+  HVD_UNSUPPORTED = 4,      /* Such as Adasum on three ranks. The job goes on. */
+  HVD_OUT_OF_MEMORY = 5,    /* The message gives the size. */
+  HVD_SHUT_DOWN = 6,        /* A rank has called hvd_shutdown(). The session is over. */
+  HVD_FAILED = 7,           /* A rank, an agent or a link failed. The session is over. */
+  HVD_REMOVED = 8,          /* From hvd_init(): an elastic job no longer wants this process. */
+  HVD_INTERRUPTED = 9       /* From hvd_init(): the `interrupted` callback said so. */
+} hvd_status;
+
+typedef enum hvd_dtype {
+  HVD_UINT8 = 0,
+  HVD_INT8 = 1,
+  HVD_UINT16 = 2,
+  HVD_INT16 = 3,
+  HVD_UINT32 = 4,
+  HVD_INT32 = 5,
+  HVD_UINT64 = 6,
+  HVD_INT64 = 7,
+  HVD_FLOAT16 = 8,
+  HVD_BFLOAT16 = 9,
+  HVD_FLOAT32 = 10,
+  HVD_FLOAT64 = 11,
+  HVD_BOOL = 12,      /* Sum and Max are "or", Product and Min are "and". No Average, no scaling. */
+  HVD_COMPLEX64 = 13, /* Complex numbers have no Min, Max or Adasum. */
+  HVD_COMPLEX128 = 14
+} hvd_dtype;
+
+typedef enum hvd_reduce_op {
+  HVD_AVERAGE = 0,
+  HVD_SUM = 1,
+  HVD_ADASUM = 2,
+  HVD_MIN = 3,
+  HVD_MAX = 4,
+  HVD_PRODUCT = 5
+} hvd_reduce_op;
+
+typedef enum hvd_kind {
+  HVD_ALLREDUCE = 0,
+  HVD_ALLGATHER = 1,
+  HVD_BROADCAST = 2,
+  HVD_ALLTOALL = 3,
+  HVD_REDUCESCATTER = 4,
+  HVD_BARRIER = 5,
+  HVD_JOIN = 6,              /* hvd_op_value() is the rank that joined last. */
+  HVD_ADD_PROCESS_SET = 7,   /* Called by all ranks. hvd_op_value() is the new set's id. */
+  HVD_REMOVE_PROCESS_SET = 8 /* Called by all ranks, with the set's id in `process_set`. */
+} hvd_kind;
+
+/* One membership in one generation of a job, from hvd_init() to hvd_shutdown() or a failure. */
+typedef struct hvd_session hvd_session;
+/* One submitted collective. */
+typedef struct hvd_op hvd_op;
+
+/* A view of the caller's memory. `shape` and `strides` are copied at submission. */
+typedef struct hvd_tensor {
+  void* data;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. NULL means row-major. */
+  int32_t ndim;
+  int32_t dtype;  /* An hvd_dtype. */
+  int32_t device; /* HVD_CPU or a CUDA device ordinal. */
+} hvd_tensor;
+
+/* The caller waits for the operation at once, so no other thread need be woken for it. */
+#define HVD_WILL_WAIT 1u
+
+typedef struct hvd_request {
+  size_t struct_size;
+  int32_t kind; /* An hvd_kind. */
+  int32_t process_set;
+  /* Collectives of one kind match by name within a process set, in any order. Those without a name
+   * (NULL) match in the order of their submission; a join starts that count afresh. */
+  const char* name;
+  /* More than one tensor makes a group, which completes as a unit. Alltoall takes exactly one.
+   * The memory must stay valid and untouched until the operation has finished. */
+  int32_t tensor_count;
+  const hvd_tensor* inputs;
+  /* May equal `inputs` for allreduce and broadcast. With NULL the library allocates the results,
+   * as callers need when the size depends on other ranks: see hvd_op_output(). */
+  const hvd_tensor* outputs;
+  int32_t reduce_op; /* An hvd_reduce_op. This and the factors serve allreduce and reducescatter. */
+  double prescale;
+  double postscale;
+  int32_t root_rank; /* For broadcast: a global rank. */
+  /* Alltoall: the rows for each member (NULL for equal parts). Adding a set: its ranks. */
+  const int64_t* values;
+  int32_t value_count;
+  int32_t join_device; /* For join: HVD_CPU, or the device on which this rank contributes zeros. */
+  void* stream;        /* For CUDA tensors: the stream whose work so far produces the inputs. */
+  uint32_t flags;
+  /* Called exactly once if hvd_submit() returns HVD_OK, on any thread, possibly before it returns.
+   * It must not block or wait for an operation. It may read and free `op`. */
+  void (*on_done)(hvd_op* op, void* context);
+  void* context;
+} hvd_request;
+
+typedef struct hvd_init_options {
+  size_t struct_size;
+  /* If not NULL: only these of the launcher's ranks take part, renumbered in this order. */
+  const int32_t* ranks;
+  int32_t rank_count;
+  /* Asked some times a second while waiting for other ranks. Nonzero gives up. */
+  int (*interrupted)(void* context);
+  void* context;
+} hvd_init_options;
+
+typedef struct hvd_topology {
+  int32_t rank, size;
+  int32_t local_rank, local_size;
+  int32_t cross_rank, cross_size;
+  int32_t is_homogeneous; /* Whether all hosts have the same number of ranks. */
+  int32_t host_count;
+  int64_t generation;
+} hvd_topology;
+
+HVD_API const char* hvd_version(void);
+/* The message of this thread's last failed call. Valid until its next one. */
+HVD_API const char* hvd_last_error(void);
+/* Whether this build has the CUDA library. */
+HVD_API int hvd_cuda_built(void);
+/* The version code of the NCCL that an agent would load, or 0. */
+HVD_API int hvd_nccl_version(void);
+
+/* Joins the job that the environment describes, or is rank 0 of 1. `options` may be NULL. */
+HVD_API hvd_status hvd_init(const hvd_init_options* options, hvd_session** session);
+/* Finishes what is already scheduled, then ends the session for all ranks. Harmless if repeated,
+ * after a failure, and in a forked child. */
+HVD_API void hvd_shutdown(hvd_session* session);
+/* Shuts down if need be. The session's operations stay valid until they are freed. */
+HVD_API void hvd_session_free(hvd_session* session);
+HVD_API const hvd_topology* hvd_session_topology(const hvd_session* session);
+/* Waits until this rank's GPU has carried out all finished operations, then returns HVD_OK if the
+ * session is still alive, which vouches for their results. */
+HVD_API hvd_status hvd_session_check(hvd_session* session);
+
+#define HVD_HOSTS_ADDED 1u
+#define HVD_HOSTS_REMOVED 2u
+/* The changes that wait for the next generation of an elastic job. Ranks learn of them at
+ * different times, so they must agree through a collective before they act. */
+HVD_API uint32_t hvd_host_updates(const hvd_session* session);
+
+HVD_API hvd_status hvd_start_timeline(hvd_session* session, const char* path, int mark_cycles);
+HVD_API hvd_status hvd_stop_timeline(hvd_session* session);
+
+HVD_API hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op);
+/* Returns the operation's outcome, or HVD_PENDING after `timeout_ms`: 0 polls, and -1 is no limit.
+ * A CUDA operation has finished once it is queued on the device: see hvd_op_order_stream(). */
+HVD_API hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms);
+/* Says where the program waits, such as "train.py:42", for reports on stalls. Worth calling only
+ * after an hvd_wait() has run out of time. */
+HVD_API void hvd_op_note_location(hvd_op* op, const char* location);
+/* After a CUDA operation has finished: makes `stream`, and the stream of its submission, wait for
+ * the results. Call it before the tensors are read or freed. Does nothing for CPU tensors. */
+HVD_API hvd_status hvd_op_order_stream(hvd_op* op, void* stream);
+/* A result that the library allocated: row-major, 64-byte aligned, valid until hvd_op_free(). */
+HVD_API hvd_status hvd_op_output(const hvd_op* op, int32_t index, hvd_tensor* output);
+/* After an alltoall: the rows that came from each member. */
+HVD_API const int64_t* hvd_op_received_splits(const hvd_op* op, int32_t* count);
+HVD_API int64_t hvd_op_value(const hvd_op* op);
+/* An unfinished operation goes on, and still uses its tensors. Results on a GPU are released in
+ * the order of the stream last given to hvd_op_order_stream(). */
+HVD_API void hvd_op_free(hvd_op* op);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* HVD_HVD_H_ */

@@ -1,0 +1,22 @@
+// Drawing secrets and proving that one knows them.
+#ifndef HVD_PLATFORM_CRYPTO_H_
+#define HVD_PLATFORM_CRYPTO_H_
+
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace hvd {
+
+// That many unpredictable bytes, in hexadecimal.
+std::string RandomHex(int bytes);
+
+// HMAC-SHA256 of `claim` under `secret`, as 64 hexadecimal digits.
+std::string Prove(absl::string_view secret, absl::string_view claim);
+
+// Compares in constant time.
+bool IsProof(absl::string_view proof, absl::string_view secret, absl::string_view claim);
+
+}  // namespace hvd
+
+#endif  // HVD_PLATFORM_CRYPTO_H_

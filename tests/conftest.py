@@ -1,0 +1,37 @@
+"""Settings live here, not in pyproject.toml, so that this folder alone can test an installed wheel.
+
+pytest puts this folder on sys.path, which makes `harness` importable. Test files need distinct
+names, and their folders must have no __init__.py, or tests/torch would hide PyTorch.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+# Each mark names something that a machine may lack. CI has it all, so there nothing is skipped.
+NEEDS = {
+    "checkout": ("the source tree", (CHECKOUT / "WORKSPACE").exists()),
+    "root": ("root, for namespaces", os.geteuid() == 0),
+}
+
+
+def pytest_configure(config):
+    for mark, (what, _) in NEEDS.items():
+        config.addinivalue_line("markers", f"{mark}: needs {what}")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark, (what, present) in NEEDS.items():
+            if not present and item.get_closest_marker(mark):
+                item.add_marker(pytest.mark.skip(reason=f"needs {what}"))
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    if not NEEDS["checkout"][1]:
+        pytest.skip("needs the source tree")
+    return CHECKOUT

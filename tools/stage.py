@@ -1,0 +1,129 @@
+"""Builds the native files and puts them into plugins/horovod, laid out as in the wheel."""
+
+import filecmp
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGE = ROOT / "plugins/horovod"
+BAZEL_BIN = ROOT / "bazel-bin"
+USER_SETTINGS = ROOT / "user.bazelrc"
+
+# Each Bazel target's folder in the package.
+BINARIES = {
+    "//backends/cuda:libhvd_cuda.so": "lib",
+    "//client:libhvd.so": "lib",
+    "//daemon:hvd-agent": "bin",
+    "//launcher:hvdctl": "bin",
+    "//launcher:hvdrun": "bin",
+    "//plugins:_native.abi3.so": "common",
+}
+
+# These come from the machine that runs the package.
+SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda))\.so")
+
+
+def output_of(target: str) -> Path:
+    return BAZEL_BIN / target.removeprefix("//").replace(":", "/")
+
+
+def wanted_binaries() -> dict[str, str]:
+    def exists(target: str) -> bool:
+        folder, name = target.removeprefix("//").split(":")
+        build = ROOT / folder / "BUILD.bazel"
+        return build.exists() and f'"{name}"' in build.read_text()
+
+    return {target: folder for target, folder in BINARIES.items() if exists(target)}
+
+
+def bundled_libraries(binary: Path) -> dict[str, Path]:
+    """The shared libraries that must travel with a binary, by the name that it asks for."""
+    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, check=True).stdout
+    ours = {output_of(target).name for target in BINARIES}
+    return {
+        name: Path(path)
+        for name, path in re.findall(r"(\S+) => (/.*) \(0x", listing)
+        if not SYSTEM_LIBRARY.match(Path(name).name) and name not in ours
+    }
+
+
+def replace(destination: Path, write: Callable[[Path], object]) -> None:
+    """Swaps the file in one step, so that running jobs keep the old one."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = destination.with_name(f".{destination.name}.{os.getpid()}")
+    try:
+        write(draft)
+        draft.replace(destination)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def copy_binary(source: Path, destination: Path, *, strip: bool = False) -> None:
+    """The copy finds its libraries in the package's lib folder."""
+    shutil.copyfile(source, destination)
+    destination.chmod(0o755)
+    if strip:  # First, because strip can damage what patchelf has rearranged.
+        subprocess.run(["strip", "--strip-unneeded", destination], check=True)
+    subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", destination], check=True)
+
+
+def install_binary(source: Path, destination: Path) -> None:
+    def write(draft: Path) -> None:
+        copy_binary(source, draft)
+        os.utime(draft, ns=(built, built))
+
+    built = source.stat().st_mtime_ns
+    if not destination.exists() or destination.stat().st_mtime_ns != built:
+        replace(destination, write)
+
+
+def install_file(source: Path, destination: Path) -> None:
+    if not destination.exists() or not filecmp.cmp(source, destination, shallow=False):
+        replace(destination, lambda draft: shutil.copyfile(source, draft))
+
+
+def stage(*more_targets: str) -> dict[Path, Path]:
+    """Returns the source of each staged file, by its path in the package."""
+    binaries = wanted_binaries()
+    if not shutil.which("bazel"):
+        sys.exit("Building hvd needs Bazel and some libraries: run ./dev setup in a checkout.")
+    if not USER_SETTINGS.exists():  # So that pip's temporary clones reuse earlier work.
+        USER_SETTINGS.write_text("build --disk_cache=~/.cache/hvd/bazel\n")
+    quiet = ["--show_result=0", "--ui_event_filters=-info", "--show_progress_rate_limit=5"]
+    if subprocess.run(["bazel", "build", *quiet, *binaries, *more_targets], cwd=ROOT).returncode:
+        sys.exit("The build failed.")
+    staged = {}
+    for target, folder in binaries.items():
+        binary = output_of(target)
+        staged[Path(folder, binary.name)] = binary
+        staged |= {Path("lib", name): path for name, path in bundled_libraries(binary).items()}
+    for path, source in staged.items():
+        install_binary(source, PACKAGE / path)
+    for header in (ROOT / "client/include/hvd").iterdir():
+        install_file(header, PACKAGE / "include/hvd" / header.name)
+        staged[Path("include/hvd", header.name)] = header
+    return staged
+
+
+def commands(staged: dict[Path, Path]) -> dict[str, str]:
+    """The program in horovod/bin for each command on PATH."""
+    programs = {path.name: path.name for path in staged if path.parent.name == "bin"}
+    return programs | {"horovodrun": "hvdrun"}
+
+
+if __name__ == "__main__":
+    for command, program in commands(stage()).items():
+        link = ROOT / ".venv/bin" / command
+        if link.parent.is_dir() and not link.is_symlink():
+            link.unlink(missing_ok=True)
+            link.symlink_to(f"../../plugins/horovod/bin/{program}")

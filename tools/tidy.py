@@ -1,0 +1,116 @@
+"""Runs clang-tidy on all that Bazel compiles, or on the files under the given folders.
+
+Nearly all of clang-tidy's time goes to system headers, so files are checked together, as one
+translation unit, unless their local names clash.
+"""
+
+import collections
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+from stage import ROOT
+
+Flags = tuple[str, ...]
+
+SEARCH_FLAGS = ("-iquote", "-isystem")
+CLANG_FLAGS = ["-Wno-unknown-warning-option", "-ferror-limit=0", "-DHWY_COMPILE_ONLY_STATIC"]
+# The name in a definition that starts in the first column.
+DEFINITION = re.compile(
+    r"^(?:(?:class|struct|enum class|enum) (\w+)"
+    r"|(?![A-Z_]+\(|namespace )\w[^\n(=]*?[ *&](\w+)(?:\(|\[| =|\{|;))",
+    re.MULTILINE,
+)
+
+
+def bazel(*arguments: str) -> str:
+    result = subprocess.run(["bazel", *arguments], cwd=ROOT, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout
+
+
+def compilations() -> dict[str, Flags]:
+    """The flags that matter to a parser, by source file."""
+    graph = json.loads(bazel("aquery", "--output=jsonproto", 'mnemonic("CppCompile", //...)'))
+    found = {}
+    for action in graph["actions"]:
+        words = action["arguments"]
+        source = words[words.index("-c") + 1]
+        flags = [word for word in words if re.match(r"-(D(?!__)|I|m|std=|W(?!l,))", word)]
+        flags += [a + b for a, b in zip(words, words[1:], strict=False) if a in SEARCH_FLAGS]
+        if (ROOT / source).is_file() and not source.startswith(("bazel-out/", "external/")):
+            found[source] = tuple(flags)
+    return found
+
+
+def local_names(source: str) -> set[str]:
+    text = (ROOT / source).read_text()
+    return {name for match in DEFINITION.findall(text) for name in match if name}
+
+
+def units(sources: list[str]) -> list[list[str]]:
+    """Packs files into few groups within which no name is defined twice."""
+    groups: list[tuple[list[str], set[str]]] = []
+    alone = []
+    for source in sources:
+        # Highway includes such a file once per instruction set.
+        if "foreach_target.h" in (ROOT / source).read_text():
+            alone.append([source])
+            continue
+        names = local_names(source)
+        group = next((group for group in groups if not group[1] & names), None)
+        if group is None:
+            groups.append(group := ([], set()))
+        group[0].append(source)
+        group[1].update(names)
+    return [members for members, _ in groups] + alone
+
+
+def check(sources: list[str], flags: list[str], execution_root: str) -> bool:
+    with tempfile.NamedTemporaryFile("w", suffix=".cc") as unit:
+        unit.writelines(f'#include "{source}"\n' for source in sources)
+        unit.flush()
+        folders = "|".join(path.name for path in ROOT.iterdir() if (path / "BUILD.bazel").exists())
+        settings = [f"--config-file={ROOT}/.clang-tidy", rf"--header-filter=^(\./)?({folders})/"]
+        result = subprocess.run(
+            ["clang-tidy", "--quiet", *settings, unit.name, "--", *flags, *CLANG_FLAGS],
+            cwd=execution_root,
+            capture_output=True,
+            text=True,
+        )
+    broken = set(re.findall(r"^(?:\./)?(\S+?):.*\[clang-diagnostic-error", result.stdout, re.M))
+    if broken and len(sources) > 1:  # A clash that units() did not foresee.
+        apart = [source for source in sources if source in broken]
+        if len(apart) in (0, len(sources)):
+            apart = sources[::2]
+        parts = [apart, [source for source in sources if source not in apart]]
+        return all([check(part, flags, execution_root) for part in parts])  # noqa: C419
+    if result.returncode:
+        print(result.stdout or result.stderr)
+    return result.returncode == 0
+
+
+def main(folders: list[str]) -> bool:
+    generated = bazel("query", 'kind("genrule", //proto/...)').split()
+    bazel("build", "//proto:types", *generated)
+    flags = compilations()
+    families = collections.defaultdict(list)
+    for source in sorted(flags):
+        if source.startswith(tuple(folders) or ""):
+            families[source.partition("/")[0]].append(source)
+    execution_root = bazel("info", "execution_root").strip()
+    results = [
+        check(
+            unit, list(dict.fromkeys(f for source in unit for f in flags[source])), execution_root
+        )
+        for sources in families.values()
+        for unit in units(sources)
+    ]
+    return all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(sys.argv[1:]))

@@ -19,7 +19,8 @@ struct RendezvousOptions {
   std::string target;
   std::string job;
   std::string token;
-  // Some ranks of a job may form a membership of their own. Empty for the whole job.
+  // Some ranks of a job may form a membership of their own: their ids, as in "0,2". Empty for the
+  // whole job.
   std::string subset;
   std::string host;
   std::string address;  // With `port`: where this agent listens for others.
@@ -41,7 +42,8 @@ struct RendezvousEvents {
   std::function<void(absl::Status)> on_lost;
 };
 
-// No method blocks. Destruction sends what is queued, briefly, and ends the events.
+// No method blocks. Destruction sends what is queued, briefly, and ends the events; it must not
+// happen within one. Without a launcher it also says that this agent's workers will not come back.
 class RendezvousClient {
  public:
   static absl::StatusOr<std::unique_ptr<RendezvousClient>> Connect(const RendezvousOptions& options,
@@ -49,7 +51,7 @@ class RendezvousClient {
   virtual ~RendezvousClient() = default;
 
   // The worker waits for the next generation. Unless the launcher has given the rendezvous a
-  // roster, that forms when the workers 0 to size - 1 all wait.
+  // roster, that forms when `size` workers wait.
   virtual void Arrive(int64_t worker, int size, const Variables& settings) = 0;
   // The worker waits no more. If its process has ended, `cause` says how, and is otherwise empty.
   virtual void Depart(int64_t worker, const std::string& cause) = 0;

@@ -1,0 +1,298 @@
+#include "daemon/rendezvous/membership.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace hvd::rendezvous {
+namespace {
+
+double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
+
+}  // namespace
+
+void Membership::Connect(AgentId agent, Host host, Clock::time_point now) {
+  agents_[agent] = {.host = std::move(host), .heard = now};
+}
+
+void Membership::Handle(AgentId agent, const Request& request, Clock::time_point now,
+                        Actions& out) {
+  Agent& sender = agents_.at(agent);
+  sender.heard = now;
+  std::visit(
+      Cases{
+          [&](const Heartbeat& beat) {
+            out.letters.push_back({agent, beat});
+          },
+          [&](const Arrive& arrive) { OnArrive(agent, arrive, out); },
+          [&](const Depart& depart) { OnDepart(agent, depart, out); },
+          [&](const Report& report) {
+            if (report.generation == generation_) Fail(report.cause, out);
+            out.news.emplace_back(HostDetails{report.generation, sender.host.name, report.details});
+          },
+          [&](const SetKey& set) { keys_.Set(set, out); },
+          [&](const GetKey& get) { keys_.Get(agent, get, out); },
+          [&](const Goodbye&) { sender.said_goodbye = true; }},
+      request);
+}
+
+void Membership::Disconnect(AgentId agent, Actions& out) {
+  const std::vector<int64_t> orphans = WorkersOf(agent);
+  const Agent gone = std::move(agents_.extract(agent).mapped());
+  for (const int64_t id : orphans) {
+    SetWaiting(workers_[id], false);
+    workers_[id].agent.reset();
+  }
+  if (orphans.empty()) return;
+  const std::string cause = absl::StrCat("the agent on host ", gone.host.name,
+                                         gone.said_goodbye ? " has left the job" : " has died");
+  if (gone.member && !gone.said_goodbye) Fail(cause, out);
+  // Elastic workers may come back through a new agent, and a launcher reports those that do not.
+  if (!policy_.elastic && (batches_ == 0 || !gone.said_goodbye)) {
+    Abandon(absl::AbortedError(cause), out);
+  }
+}
+
+void Membership::Add(const std::vector<int64_t>& workers) {
+  for (const int64_t id : workers) workers_[id] = {.batch = batches_, .expected = batches_ == 0};
+  if (batches_++ == 0) size_ = static_cast<int>(workers.size());
+}
+
+void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
+  bool running = false;
+  for (const int64_t id : workers) {
+    const auto found = workers_.find(id);
+    if (found == workers_.end()) continue;
+    if (found->second.veteran && !found->second.waiting) {
+      running = found->second.retiring = true;
+    } else {
+      Remove(id, Retired(), out);
+    }
+  }
+  if (running && !failed_) Broadcast(HostsUpdated{generation_, kHostsRemoved}, out);
+  Advance(out);
+}
+
+void Membership::End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
+                     Actions& out) {
+  for (const int64_t id : workers) {
+    const auto found = workers_.find(id);
+    if (found == workers_.end()) continue;
+    if (failed && found->second.veteran) Fail(cause, out);
+    if (policy_.elastic) Remove(id, absl::AbortedError(cause), out);
+  }
+  if (!policy_.elastic) Abandon(absl::AbortedError(cause), out);
+  Advance(out);
+}
+
+void Membership::Tick(Clock::time_point now, Actions& out) {
+  // If this process was itself held up, the silence was not the agents'.
+  if (now - last_tick_.value_or(now) > 2 * kHeartbeatPeriod) {
+    for (auto& [id, agent] : agents_) agent.heard = now;
+  }
+  last_tick_ = now;
+  // Newcomers may wait for as long as the running generation likes.
+  const bool held_up = std::ranges::any_of(workers_, [&](const auto& entry) {
+    return entry.second.waiting && (entry.second.veteran || generation_ == 0);
+  });
+  waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
+  // A healthy generation does not need the rendezvous, and so is not judged by it.
+  if (!verdict_.ok() || !(held_up || failed_)) return;
+
+  for (const auto& [id, agent] : agents_) {
+    if (now - agent.heard <= policy_.silence) continue;
+    GiveUp(WorkersOf(id),
+           absl::StrCat("host ", agent.host.name, " has been silent for ", Seconds(policy_.silence),
+                        " s"),
+           out);
+  }
+  if (!policy_.elastic || now - waiting_since_.value_or(now) <= policy_.patience) return;
+  const std::string late =
+      absl::StrCat(" within the elastic timeout of ", Seconds(policy_.patience), " s");
+  if (waiting_ < policy_.min_size) {
+    Abandon(
+        absl::DeadlineExceededError(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
+                                                 " workers needed were ready", late)),
+        out);
+    return;
+  }
+  std::vector<int64_t> absent;
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.waiting) absent.push_back(id);
+  }
+  GiveUp(absent, "a worker did not call init()" + late, out);
+}
+
+void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
+  absl::Status refusal = verdict_;
+  if (const auto found = removed_.find(arrive.worker); found != removed_.end()) {
+    refusal = found->second;
+  } else if (refusal.ok()) {
+    refusal = Check(agent, arrive);
+    // Some place would stay empty, and the others would wait for ever.
+    if (!refusal.ok() && !policy_.elastic) Abandon(refusal, out);
+  }
+  if (!refusal.ok()) {
+    out.letters.push_back({agent, Refused{arrive.worker, refusal}});
+    return;
+  }
+  if (batches_ == 0) size_ = arrive.size;
+  Worker& worker = workers_[arrive.worker];
+  worker.agent = agent;
+  worker.settings = arrive.settings;
+  SetWaiting(worker, true);
+  if (worker.retiring) Remove(arrive.worker, Retired(), out);
+  Advance(out);
+}
+
+absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
+  const std::string who =
+      absl::StrCat("rank ", arrive.worker, " on host ", agents_.at(agent).host.name);
+  if (!policy_.elastic && (batches_ > 0 || waiting_ > 0) && arrive.size != size_) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(who, " says that the job has ", arrive.size, " ranks, but ",
+                     batches_ > 0 ? "the launcher started " : "earlier ranks said ", size_));
+  }
+  const auto found = workers_.find(arrive.worker);
+  if (found == workers_.end()) {
+    if (batches_ == 0 && arrive.worker >= 0 && arrive.size > 0) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(who, " is not a rank of this job"));
+  }
+  const Worker& rival = found->second;
+  if (rival.agent && (rival.waiting || (*rival.agent != agent && !policy_.elastic))) {
+    return absl::InvalidArgumentError(absl::StrCat(who, " has the same rank as a process on host ",
+                                                   agents_.at(*rival.agent).host.name));
+  }
+  return absl::OkStatus();
+}
+
+void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
+  const auto found = workers_.find(depart.worker);
+  if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
+  if (depart.cause.empty()) return;
+  if (!policy_.elastic) {
+    Abandon(absl::AbortedError(depart.cause), out);
+  } else if (found != workers_.end()) {
+    // It stays expected until the launcher has decided who else goes with it.
+    out.news.emplace_back(WorkerLost{depart.worker, depart.cause});
+  }
+}
+
+void Membership::SetWaiting(Worker& worker, bool waiting) {
+  waiting_ += static_cast<int>(waiting) - static_cast<int>(std::exchange(worker.waiting, waiting));
+}
+
+void Membership::Remove(int64_t id, const absl::Status& reason, Actions& out) {
+  Worker worker = std::move(workers_.extract(id).mapped());
+  if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+  SetWaiting(worker, false);
+  removed_[id] = reason;
+}
+
+void Membership::GiveUp(const std::vector<int64_t>& workers, const std::string& cause,
+                        Actions& out) {
+  if (workers.empty()) return;
+  for (const int64_t id : workers) out.news.emplace_back(WorkerLost{id, cause});
+  End(workers, cause, /*failed=*/true, out);
+}
+
+void Membership::Abandon(const absl::Status& reason, Actions& out) {
+  if (!verdict_.ok()) return;
+  verdict_ = reason;
+  for (auto& [id, worker] : workers_) {
+    if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+    SetWaiting(worker, false);
+  }
+  if (policy_.elastic) out.news.emplace_back(Abandoned{std::string(reason.message())});
+}
+
+void Membership::Fail(const std::string& cause, Actions& out) {
+  if (generation_ == 0 || std::exchange(failed_, true)) return;
+  Broadcast(Failed{generation_, cause}, out);
+  out.news.emplace_back(Failed{generation_, cause});
+  keys_.Close(cause, out);
+}
+
+void Membership::Broadcast(const Notice& notice, Actions& out) const {
+  for (const auto& [id, agent] : agents_) {
+    if (agent.member) out.letters.push_back({id, notice});
+  }
+}
+
+void Membership::Advance(Actions& out) {
+  if (!verdict_.ok()) return;
+  if (!policy_.elastic) {
+    if (waiting_ > 0 && waiting_ == size_) Form(out);
+    return;
+  }
+  const auto any = [&](auto test) {
+    return std::ranges::any_of(workers_, [&](const auto& entry) { return test(entry.second); });
+  };
+  if (generation_ > 0 && !any([](const Worker& worker) { return worker.veteran; })) {
+    Abandon(absl::AbortedError("no worker that holds the job's state is left"), out);
+    return;
+  }
+  if (any([](const Worker& worker) { return !worker.expected; })) AdmitCompleteBatches(out);
+  if (any([](const Worker& worker) { return worker.expected && !worker.waiting; })) return;
+  const auto ready =
+      std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
+  if (ready < policy_.min_size) return;
+  if (policy_.reset_limit && generation_ > *policy_.reset_limit) {
+    Abandon(absl::AbortedError(
+                absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),
+            out);
+    return;
+  }
+  Form(out);
+}
+
+void Membership::AdmitCompleteBatches(Actions& out) {
+  std::set<int64_t> incomplete;
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.waiting) incomplete.insert(worker.batch);
+  }
+  bool admitted = false;
+  for (auto& [id, worker] : workers_) {
+    if (!worker.expected && !incomplete.contains(worker.batch)) admitted = worker.expected = true;
+  }
+  if (admitted && !failed_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
+}
+
+void Membership::Form(Actions& out) {
+  auto next = std::make_shared<Generation>();
+  next->number = ++generation_;
+  next->nonce = absl::StrCat(nonce_, "-", generation_);
+  std::map<AgentId, size_t> places;
+  int rank = 0;
+  for (auto& [id, worker] : workers_) {
+    if (!worker.expected || !worker.waiting || !worker.agent) continue;
+    if (rank == 0) next->settings = worker.settings;
+    const auto [place, is_new] = places.try_emplace(*worker.agent, next->hosts.size());
+    if (is_new) next->hosts.push_back(agents_.at(*worker.agent).host);
+    next->hosts[place->second].workers.push_back(id);
+    next->hosts[place->second].ranks.push_back(rank++);
+    worker.veteran = true;
+    worker.settings.clear();
+    SetWaiting(worker, false);
+  }
+  for (auto& [id, agent] : agents_) agent.member = places.contains(id);
+  failed_ = false;
+  waiting_since_.reset();
+  keys_.Open(generation_, out);
+  Broadcast(Formed{next}, out);
+  out.news.emplace_back(Formed{next});
+}
+
+std::vector<int64_t> Membership::WorkersOf(AgentId agent) const {
+  std::vector<int64_t> ids;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.agent == agent) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace hvd::rendezvous

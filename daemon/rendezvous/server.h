@@ -1,0 +1,40 @@
+// Serves the rendezvous of any number of jobs.
+#ifndef HVD_DAEMON_RENDEZVOUS_SERVER_H_
+#define HVD_DAEMON_RENDEZVOUS_SERVER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "daemon/rendezvous/job.h"
+
+namespace hvd {
+
+struct ServedJob {
+  std::string id;
+  std::string token;
+  rendezvous::Policy policy;
+  // Optional. Called one at a time, from any thread; it must not block or call the server.
+  std::function<void(rendezvous::News)> on_news;
+};
+
+// Thread-safe. Destruction sends what is queued, briefly.
+class RendezvousServer {
+ public:
+  // `address` is numeric; "::" is every address of either family. Port 0 picks a free one.
+  // The first job is served from the first connection on.
+  static absl::StatusOr<std::unique_ptr<RendezvousServer>> Start(const std::string& address,
+                                                                 int port, ServedJob first);
+  virtual ~RendezvousServer() = default;
+
+  virtual int port() const = 0;
+  virtual absl::Status AddJob(ServedJob job) = 0;
+  // How a launcher changes its roster. Does nothing for an unknown job.
+  virtual void Edit(const std::string& job,
+                    const std::function<void(rendezvous::Job&, rendezvous::Actions&)>& edit) = 0;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_RENDEZVOUS_SERVER_H_

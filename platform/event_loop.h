@@ -1,0 +1,61 @@
+#ifndef HVD_PLATFORM_EVENT_LOOP_H_
+#define HVD_PLATFORM_EVENT_LOOP_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "platform/fd.h"
+
+namespace hvd {
+
+// A descriptor that any process can make readable.
+Fd MakeSignal();
+void RaiseSignal(int fd);
+void ClearSignal(int fd);
+
+// Runs callbacks on one thread as descriptors become ready.
+class EventLoop {
+ public:
+  // Watches a descriptor while it lives. Declare it after the descriptor, so that it ends first.
+  class Watch {
+   public:
+    Watch(EventLoop& loop, int fd, std::function<void()> on_ready);
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+    ~Watch();
+    // The callback then also runs while the descriptor has room for writing.
+    void WantWritable(bool wanted);
+
+   private:
+    EventLoop& loop_;
+    const int fd_;
+    const uint64_t id_;
+    bool writable_ = false;
+  };
+
+  EventLoop();
+
+  // From any thread.
+  void Post(std::function<void()> task);
+  // Sleeps until there is something to do or the time is up, and does it.
+  void RunOnce(int timeout_ms);
+
+ private:
+  void RunPosted();
+
+  Fd epoll_;
+  uint64_t next_id_ = 0;
+  std::map<uint64_t, std::shared_ptr<std::function<void()>>> callbacks_;
+  std::mutex mutex_;
+  std::vector<std::function<void()>> posted_;  // Guarded by mutex_.
+  Fd posted_signal_;
+  Watch posted_watch_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_PLATFORM_EVENT_LOOP_H_

@@ -1,0 +1,42 @@
+// The Unix sockets between ranks and their agent. They keep message borders and leave no file.
+#ifndef HVD_PLATFORM_LOCAL_SOCKET_H_
+#define HVD_PLATFORM_LOCAL_SOCKET_H_
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "platform/fd.h"
+
+namespace hvd {
+
+// The abstract name of the agent that serves this user's `job` on `host`.
+std::string AgentSocketName(absl::string_view job, absl::string_view host);
+
+// kAlreadyExists if somebody has the name. The descriptor is closed on exec.
+absl::StatusOr<Fd> ListenLocal(const std::string& name);
+// kNotFound if nobody has the name.
+absl::StatusOr<Fd> ConnectLocal(const std::string& name);
+
+// The process at the other end, or kPermissionDenied if it is another user's.
+absl::StatusOr<pid_t> TrustedPeer(const Fd& socket);
+
+struct Packet {
+  std::string bytes;
+  std::vector<Fd> fds;
+};
+// Never blocks.
+absl::Status SendPacket(const Fd& socket, absl::string_view bytes, std::span<const int> fds = {});
+// kUnavailable once the other end has closed. Blocks if the socket does.
+absl::StatusOr<Packet> ReceivePacket(const Fd& socket);
+
+bool WaitReadable(const Fd& socket, int timeout_ms);
+bool IsHungUp(const Fd& socket);
+
+}  // namespace hvd
+
+#endif  // HVD_PLATFORM_LOCAL_SOCKET_H_

@@ -1,0 +1,43 @@
+// Watching and placing processes that need not be our children.
+#ifndef HVD_PLATFORM_PROCESS_H_
+#define HVD_PLATFORM_PROCESS_H_
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "platform/fd.h"
+
+namespace hvd {
+
+class WatchedProcess {
+ public:
+  enum class State { kRunning, kStopped, kEnded };
+
+  explicit WatchedProcess(pid_t pid);
+
+  pid_t pid() const { return pid_; }
+  // Readable once the process has ended. Not valid on kernels before 5.3.
+  const Fd& end_event() const { return pidfd_; }
+  State state() const;
+  // Such as "was killed by SIGKILL" or "exited with code 7". Empty if that is not known.
+  std::string DescribeEnd() const;
+
+ private:
+  pid_t pid_;
+  Fd pidfd_;
+};
+
+// The processors on which this thread may run.
+std::vector<int> AllowedCpus();
+// Sets them for this thread and those that it starts.
+void AllowCpus(std::span<const int> cpus);
+
+// The folder of the library or program that contains `address`.
+std::string FolderOf(const void* address);
+
+}  // namespace hvd
+
+#endif  // HVD_PLATFORM_PROCESS_H_

@@ -1,0 +1,41 @@
+#ifndef HVD_PLATFORM_SHARED_MEMORY_H_
+#define HVD_PLATFORM_SHARED_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "platform/fd.h"
+
+namespace hvd {
+
+// A mapped segment with no name and a sealed size. It is gone when its last user is, and a forked
+// child does not inherit the mapping.
+class SharedMemory {
+ public:
+  // Zeroed. Pages are allocated as they are touched.
+  static absl::StatusOr<std::shared_ptr<SharedMemory>> Create(int64_t bytes);
+  static absl::StatusOr<std::shared_ptr<SharedMemory>> Map(const Fd& fd, int64_t bytes);
+
+  SharedMemory(Fd fd, std::byte* data, int64_t bytes)
+      : fd_(std::move(fd)), data_(data), bytes_(bytes) {}
+  SharedMemory(const SharedMemory&) = delete;
+  SharedMemory& operator=(const SharedMemory&) = delete;
+  ~SharedMemory();
+
+  std::byte* data() const { return data_; }
+  int64_t bytes() const { return bytes_; }
+  // Only the creator has one.
+  int fd() const { return fd_.get(); }
+  void CloseFd() { fd_.Close(); }
+
+ private:
+  Fd fd_;
+  std::byte* data_;
+  int64_t bytes_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_PLATFORM_SHARED_MEMORY_H_

@@ -1,4 +1,5 @@
-// Elementwise arithmetic on host memory. Every processor gives the same bits.
+// Elementwise arithmetic on host memory. Every processor gives the same bits, whatever the calling
+// thread's rounding and flushing modes, and a computed NaN is always the positive quiet one.
 #ifndef HVD_BACKENDS_REDUCE_KERNELS_H_
 #define HVD_BACKENDS_REDUCE_KERNELS_H_
 
@@ -29,6 +30,10 @@ void Reduce(DType dtype, ReduceOp op, std::span<const void* const> inputs,
 // can't overflow, and unlike dividing first it keeps small values. `output` may be `a` or `b`.
 void MergeMeans(DType dtype, const void* a, int a_ranks, const void* b, int b_ranks, void* output,
                 int64_t count);
+
+// Convert between float32 and the 16-bit float type `dtype`, rounding to nearest even.
+void Widen(DType dtype, const void* halves, float* floats, int64_t count);
+void Narrow(DType dtype, const float* floats, void* halves, int64_t count);
 
 struct DotProducts {
   double ab = 0, aa = 0, bb = 0;

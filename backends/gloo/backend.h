@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backends/collectives.h"
 
@@ -17,9 +18,11 @@ struct GlooOptions {
   std::string secret;   // Known to this generation's agents alone. Every pair proves it.
   // Allreduces up to this size take the tree, larger ones the ring. The same on all hosts.
   int64_t tree_threshold_bytes = 64 << 10;
+  std::vector<std::string> host_names;  // Optional, for messages.
 };
 
-// Connects nothing and so returns at once. `store` must outlive the back end.
+// Connects nothing and so returns at once. `store` must outlive the back end, and a failure or an
+// abort cancels it. One thread at a time calls the back end and all its groups.
 absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const GlooOptions& options,
                                                          KeyValueStore& store);
 

@@ -1,0 +1,124 @@
+#include <unistd.h>
+
+#include <catch2/catch.hpp>
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "backends/gloo/backend.h"
+#include "tests/backends/conformance.h"
+
+namespace hvd {
+namespace {
+
+GlooOptions OptionsOf(const Site& site) {
+  return {.host = site.index, .host_count = site.count, .address = "127.0.0.1", .secret = "secret"};
+}
+
+std::unique_ptr<Backend> Make(const Site& site) {
+  return Must(MakeGlooBackend(OptionsOf(site), site.store));
+}
+
+absl::Status Sum(Collectives& collectives, int64_t count) {
+  std::vector<float> data(count);
+  return collectives.Allreduce(data.data(), count, DType::kFloat32, ReduceOp::kSum);
+}
+
+TEST_CASE("Gloo conforms") { CheckConformance({.make = Make, .large_bytes = 1'200'007}); }
+
+TEST_CASE("Gloo conforms without a full mesh") {
+  CheckConformance({.make = Make, .site_counts = {19}, .large_bytes = 200'003});
+}
+
+TEST_CASE("a host that does not know the secret is refused") {
+  CHECK(2 == RunSites(2, Isolation::kThreads, [](const Site& site) {
+          GlooOptions options = OptionsOf(site);
+          options.secret += std::to_string(site.index);
+          options.host_names = {"alpha", "beta"};
+          const auto backend = Must(MakeGlooBackend(options, site.store));
+          const absl::Status status = backend->Open(site.MakeGroup("all")).status();
+          // The slower site may see only that the other has hung up.
+          Expect(!status.ok() &&
+                     absl::StrContains(status.message(), options.host_names[1 - site.index]),
+                 "a refusal that names the host, not " + status.ToString());
+        }));
+}
+
+TEST_CASE("an address that is not this host's is named") {
+  CHECK(2 == RunSites(2, Isolation::kThreads, [](const Site& site) {
+          GlooOptions options = OptionsOf(site);
+          options.address = "192.0.2.1";  // Reserved for examples, and only bound to.
+          Expect(absl::StrContains(MakeGlooBackend(options, site.store).status().message(),
+                                   "can't listen on 192.0.2.1"),
+                 "an error");
+        }));
+}
+
+TEST_CASE("a small job needs the store only for its first group") {
+  CHECK(6 == RunSites(6, Isolation::kThreads, [](const Site& site) {
+          const auto backend = Make(site);
+          Must(backend->Open(site.MakeGroup("all")));
+          site.store.Cancel();
+          const auto with_me = [&](int other) { return other % 3 == site.index % 3; };
+          Must(Sum(*Must(backend->Open(site.MakeGroup("pair", with_me))), 10));
+        }));
+}
+
+TEST_CASE("an abort ends a connect to a host that has published its address and hangs") {
+  // Which end of a pair dials depends on their addresses.
+  const bool ascending = GENERATE(false, true);
+  CHECK(1 == RunSites(2, Isolation::kProcesses, [&](const Site& site) {
+          GlooOptions options = OptionsOf(site);
+          options.address = (site.index == 0) == ascending ? "127.0.0.1" : "127.0.0.2";
+          const auto backend = Must(MakeGlooBackend(options, site.store));
+          if (site.index == 1) {
+            const std::jthread opener([&] { backend->Open(site.MakeGroup("all")).IgnoreError(); });
+            Must(site.store.Set("pid", std::to_string(getpid())));
+            pause();
+          }
+          const pid_t peer = std::stoi(Must(site.store.Get("pid")));
+          Must(site.store.Get("gloo/1/0"));
+          kill(peer, SIGSTOP);
+          const std::jthread aborter([&] {
+            usleep(100'000);
+            backend->Abort();
+          });
+          Expect(absl::IsAborted(backend->Open(site.MakeGroup("all")).status()), "an abort");
+          kill(peer, SIGKILL);
+        }));
+}
+
+TEST_CASE("survivors abort and clean up, whenever a host dies or stops") {
+  const int64_t count = GENERATE(256, 4 << 20);
+  const int fault = GENERATE(SIGKILL, SIGSTOP);
+  const int delay_us = GENERATE(0, 1'700, 11'000, 37'000);
+  CAPTURE(count, fault, delay_us);
+  CHECK(2 == RunSites(3, Isolation::kProcesses, [&](const Site& site) {
+          const auto descriptors = [] {
+            return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+          };
+          const auto before = descriptors();
+          if (site.index == 2) Must(site.store.Set("pid", std::to_string(getpid())));
+          const pid_t victim = std::stoi(Must(site.store.Get("pid")));
+          {
+            const auto backend = Make(site);
+            const auto all = Must(backend->Open(site.MakeGroup("all")));
+            site.Meet("opened");
+            const std::jthread agent([&] {
+              if (site.index == 2) pause();
+              usleep(delay_us);
+              if (site.index == 0) kill(victim, fault);
+              usleep(30'000);
+              backend->Abort();
+            });
+            while (Sum(*all, count).ok()) {
+            }
+          }
+          if (site.index == 0 && fault == SIGSTOP) kill(victim, SIGKILL);
+          Expect(descriptors() == before, "no descriptor left open");
+        }));
+}
+
+}  // namespace
+}  // namespace hvd

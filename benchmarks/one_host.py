@@ -1,0 +1,133 @@
+"""Benchmarks on one host. Each takes the options of run.py and returns its targets."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from report import HERE, Target, duration, output_of, print_table, save_plot, under
+
+SIZES = ["1KiB", "64KiB", "1024KiB", "16384KiB", "65536KiB"]
+MANY = "200x4KiB"
+LABELS = dict(
+    zip(
+        [*SIZES, MANY], ["1 KiB", "64 KiB", "1 MiB", "16 MiB", "64 MiB", "200 x 4 KiB"], strict=True
+    )
+)
+NAMES = {"hvd": "hvd", "gloo": "PyTorch's Gloo", "mpi": "Open MPI", "limit": "limit.cc"}
+COLOURS = {"hvd": "#0072b2", "gloo": "#d55e00", "mpi": "#009e73", "limit": "#777777"}
+MODELS = ["wide", "deep", "transformer"]
+
+# The least speed-up over each peer, and the most time as a multiple of the peer's.
+FASTER_THAN = {
+    "gloo": {"1KiB": 8, "64KiB": 8, "1024KiB": 4, MANY: 100},
+    "mpi": dict.fromkeys([*SIZES[1:], MANY], 1),
+}
+WITHIN = {"mpi": {"1KiB": 2}, "limit": {"16384KiB": 1.15, "65536KiB": 1.15}}
+
+
+def limit(ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "limit")
+        output_of("g++", "-O3", "-march=native", "-std=c++20", HERE / "limit.cc", "-o", program)
+        times = re.findall(r"(\w+) (\S+) us", output_of(program, ranks))
+    return {size: float(time) for size, time in times}
+
+
+def allreduce(options):
+    """The time of an allreduce, by size."""
+    ranks = options.ranks
+    measure = {
+        "hvd": lambda: under("hvdrun", ranks, "allreduce.py", "horovod"),
+        "gloo": lambda: under("torchrun", ranks, "allreduce.py", "gloo"),
+        "mpi": lambda: under("mpirun", ranks, "allreduce.py", "mpi"),
+        "limit": lambda: limit(ranks),
+    }
+    times = {peer: {} for peer in measure if peer == "hvd" or peer in options.peers}
+    for _ in range(options.runs):  # The peers take turns, so that all see the same machine.
+        for peer, best in times.items():
+            for case, time in measure[peer]().items():
+                if case in LABELS:
+                    best[case] = min(time, best.get(case, time))
+    rows = [
+        [NAMES[peer], *(duration(best[case]) if case in best else "" for case in LABELS)]
+        for peer, best in times.items()
+    ]
+    print_table([f"allreduce, {ranks} ranks", *LABELS.values()], rows)
+    if options.plots:
+        save_plot(options.plots / "allreduce.svg", lambda axes: draw_allreduce(axes, times, ranks))
+
+    ours, targets = times["hvd"], []
+    for peer, theirs in times.items():
+        for case, goal in FASTER_THAN.get(peer, {}).items():
+            what = f"{LABELS[case]}: times faster than {NAMES[peer]}"
+            targets.append(Target(what, theirs[case] / ours[case], at_least=goal))
+        for case, goal in WITHIN.get(peer, {}).items():
+            what = f"{LABELS[case]}: time over that of {NAMES[peer]}"
+            targets.append(Target(what, ours[case] / theirs[case], at_most=goal))
+    return targets
+
+
+def draw_allreduce(axes, times, ranks):
+    kib = [int(size.removesuffix("KiB")) for size in SIZES]
+    for peer, best in times.items():
+        style = {"linestyle": "--"} if peer == "limit" else {"marker": "o"}
+        axes.loglog(kib, [best[x] for x in SIZES], label=NAMES[peer], color=COLOURS[peer], **style)
+    axes.minorticks_off()
+    axes.set_xticks(kib, [LABELS[size] for size in SIZES])
+    axes.yaxis.set_major_formatter(lambda value, _: duration(value))
+    axes.set_title(f"Time of a float32 allreduce among {ranks} ranks on one host")
+
+
+def added_time(options, name, results, goal):
+    """Shows what each library adds to a step. The last is the peer, and the others have `goal`."""
+
+    def cell(result):
+        return "{} ({} to {})".format(result["added"], *result["interval"])
+
+    *ours, peer = results
+    rows = [[library, *(cell(results[library][x]) for x in MODELS)] for library in results]
+    rows.append(["the step alone", *(results[ours[0]][model]["local"] for model in MODELS)])
+    print_table(["ms added to a step (95% interval)", *MODELS], rows)
+
+    def draw(axes):
+        width = 0.8 / len(results)
+        for index, (library, result) in enumerate(results.items()):
+            places = [x + (index - len(ours) / 2) * width for x in range(len(MODELS))]
+            colour = COLOURS["gloo"] if library == peer else [COLOURS["hvd"], "#56b4e9"][index % 2]
+            heights = [result[model]["added"] for model in MODELS]
+            axes.bar_label(axes.bar(places, heights, width, label=library, color=colour))
+        axes.set_xticks(range(len(MODELS)), MODELS)
+        axes.set_title(f"Milliseconds added to a training step, {options.ranks} ranks")
+
+    if options.plots:
+        save_plot(options.plots / f"{name}.svg", draw)
+    return [
+        Target(
+            f"{model}: time that {library} adds, over that of {peer}",
+            results[library][model]["added"] / results[peer][model]["added"],
+            at_most=goal,
+        )
+        for library in ours
+        for model in MODELS
+    ]
+
+
+def train(options):
+    """The time that distribution adds to a PyTorch training step, beside DDP."""
+    results = {
+        "hvd": under("hvdrun", options.ranks, "train.py", "horovod"),
+        "DDP on Gloo": under("torchrun", options.ranks, "train.py", "ddp"),
+    }
+    return added_time(options, "train", results, goal=0.25)
+
+
+def resources(options):
+    """Launch time, idle CPU and memory."""
+    result = under("hvdrun", options.ranks, "resources.py")
+    goals = {
+        "launch_s": ("seconds from launch to the first allreduce, less PyTorch's import", 0.5),
+        "idle_percent": ("percent of a core that an idle job uses", 1),
+        "extra_mib_per_rank": ("MiB of extra memory per rank, with a 512 MiB model", 64),
+        "growth_mib": ("MiB of growth over 20,000 steps", 1),
+    }
+    return [Target(what, result[key], at_most=goal) for key, (what, goal) in goals.items()]

@@ -1,0 +1,88 @@
+"""What every benchmark shares: running a peer, and showing results against their targets."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+TIME_LIMIT = 900
+
+
+def output_of(*command, **env):
+    env = os.environ | {"OMP_NUM_THREADS": "1", "LAUNCHED_AT": str(time.time())} | env
+    words = [str(word) for word in command]
+    result = subprocess.run(words, env=env, capture_output=True, text=True, timeout=TIME_LIMIT)
+    if result.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def json_of(*command, **env):
+    """The JSON line that rank 0 prints, without the launcher's prefix."""
+    line = next(line for line in output_of(*command, **env).splitlines() if '{"' in line)
+    return json.loads(line[line.index('{"') :])
+
+
+def under(launcher, ranks, script, *arguments, **env):
+    """Runs one of this folder's scripts on this host."""
+    words = {
+        "hvdrun": ["hvdrun", "-np", ranks, sys.executable],
+        "torchrun": [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+        + ["--master-addr", "127.0.0.1"],
+        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks]
+        + ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "self,vader", sys.executable],
+    }[launcher]
+    return json_of(*words, HERE / script, *arguments, GLOO_SOCKET_IFNAME="lo", **env)
+
+
+@dataclasses.dataclass
+class Target:
+    what: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self):
+        return self.value <= self.at_most if self.at_least is None else self.value >= self.at_least
+
+    def row(self):
+        goal = f"at most {self.at_most}" if self.at_least is None else f"at least {self.at_least}"
+        return [self.what, f"{self.value:.3g}", goal, "met" if self.met else "MISSED"]
+
+
+def duration(microseconds):
+    if microseconds < 999.5:
+        return f"{microseconds:.3g} µs"
+    return f"{microseconds / 1000:.{4 if microseconds >= 999500 else 3}g} ms"
+
+
+def print_table(header, rows):
+    """In Markdown, ready for the docs."""
+    table = [[str(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    for row in table:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print(flush=True)
+
+
+def save_plot(path, draw):
+    """`draw` gets matplotlib's axes."""
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hvd"})
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
+    axes.grid(axis="y", alpha=0.3)
+    draw(axes)
+    axes.legend(frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, metadata={"Date": None})

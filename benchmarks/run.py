@@ -1,0 +1,52 @@
+"""Measures hvd beside its peers, and holds the results against their targets."""
+
+import argparse
+from pathlib import Path
+
+import one_host
+from report import HERE, print_table
+
+BENCHMARKS = {
+    "allreduce": one_host.allreduce,
+    "train": one_host.train,
+    "resources": one_host.resources,
+}
+PEERS = ["gloo", "mpi", "limit"]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        prog="./dev bench",
+        description=__doc__,
+        epilog="\n".join(f"  {name:<12}{run.__doc__}" for name, run in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help="see below; by default all")
+    parser.add_argument("--ranks", type=int, default=2, help="the targets are set for 2")
+    parser.add_argument("--runs", type=int, default=3, help="allreduce keeps the best of so many")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for allreduce")
+    parser.add_argument(
+        "--plots",
+        nargs="?",
+        type=Path,
+        const=HERE.parent / "docs/plots",
+        metavar="FOLDER",
+        help="draw the results, by default into docs/plots",
+    )
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")
+    if min(options.ranks, options.runs) < 1:
+        parser.error("--ranks and --runs must be at least 1")
+    return options
+
+
+def main():
+    options = parse_options()
+    targets = [each for name in options.names or BENCHMARKS for each in BENCHMARKS[name](options)]
+    if targets:
+        print_table(["target", "measured", "goal", ""], [target.row() for target in targets])
+
+
+if __name__ == "__main__":
+    main()

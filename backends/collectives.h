@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "backends/payload.h"
 #include "proto/types.h"
 
 namespace hvd {
@@ -44,6 +45,10 @@ class Collectives {
   // In place. Average is for 16-bit floats alone: `data` is the mean over this site's ranks, and
   // becomes the mean over all. Adasum is not valid here.
   virtual absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) = 0;
+  // For host memory, with the payload's own arithmetic. Leaves the result in its Wire().
+  virtual absl::Status AllreducePayload(Payload& /*payload*/, int64_t /*units*/) {
+    return absl::UnimplementedError("This back end carries no compressed tensors");
+  }
   virtual absl::Status Broadcast(std::span<std::byte> data, int root) = 0;
   // Site i provides the bytes from offsets[i] to offsets[i + 1], and all get all.
   virtual absl::Status Allgather(std::byte* data, std::span<const int64_t> offsets) = 0;

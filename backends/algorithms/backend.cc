@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "backends/algorithms/ring.h"
 #include "backends/algorithms/tree.h"
+#include "backends/reduce/element_payload.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -40,6 +41,13 @@ class GroupCollectives final : public Collectives {
     if (IsTrivial(count)) return context_.transport.AwaitSends();
     ElementPayload payload(data, dtype, op);
     return InRounds(payload, count, TakesTree(count * SizeOf(dtype)));
+  }
+
+  // Never by the tree, in which both sides of a step would have to merge the same sealed values.
+  absl::Status AllreducePayload(Payload& payload, int64_t units) override {
+    if (!IsTrivial(units)) return InRounds(payload, units, /*by_tree=*/false);
+    payload.Seal({0, units});
+    return context_.transport.AwaitSends();
   }
 
   absl::Status Broadcast(std::span<std::byte> data, int root) override {

@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "backends/algorithms/context.h"
-#include "backends/algorithms/payload.h"
 #include "backends/collectives.h"
+#include "backends/payload.h"
 
 namespace hvd {
 

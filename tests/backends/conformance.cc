@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "backends/compression/compressor.h"
 #include "tests/backends/numbers.h"
 
 namespace hvd {
@@ -90,6 +91,22 @@ class Member {
     ExpectSameEverywhere(data);
   }
 
+  // All values have one magnitude, so 8 bits lose next to nothing.
+  void CheckCompressed(int64_t count) {
+    const auto sign = [](int64_t i) { return i % kPeriod % 2 == 0 ? 1.F : -1.F; };
+    std::vector<float> data(count);
+    for (int64_t i = 0; i < count; ++i) data[i] = sign(i) * static_cast<float>(group_.position + 1);
+    const Compressor::Piece piece = {.tensor = "t", .tensor_count = 1 << 30, .count = count};
+    Must(Compressor(Compression::kInt8).Sum(*collectives_, data.data(), {&piece, 1}));
+    bool right = true;
+    for (int64_t i = 0; i < count; ++i) {
+      right &= std::abs(data[i] * sign(i) - size() * (size() + 1) / 2.0) < 1e-3;
+    }
+    Expect(right, absl::StrCat("the compressed sum of ", count, " floats"));
+    const auto bytes = std::as_bytes(std::span(data));
+    ExpectSameEverywhere({bytes.begin(), bytes.end()});
+  }
+
   void CheckBroadcast(int64_t bytes, int root) {
     Bytes data = RandomBytes(bytes, group_.position);
     Must(collectives_->Broadcast(data, root));
@@ -133,6 +150,7 @@ class Member {
     CheckAllreduce(DType::kInt32, ReduceOp::kSum, bytes / 4);
     CheckMean(DType::kFloat16, std::min<int64_t>(bytes / 2, 40'000));
     CheckBroadcast(bytes, static_cast<int>(bytes % size()));
+    CheckCompressed(std::min<int64_t>(bytes, 70'000));
     CheckAllgather(bytes);
     CheckAlltoall(bytes);
   }

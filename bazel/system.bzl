@@ -26,6 +26,15 @@ def _static_link_flag(ctx, packages):
 def _library(name, linkopts = [], defines = []):
     return "cc_library(name = %r, linkopts = %r, defines = %r)" % (name, linkopts + ["-pthread"], defines)
 
+def _python_headers(ctx):
+    """Any version from 3.10 will do, since the extension keeps to the stable ABI."""
+    folder = ctx.execute(["pkg-config", "--variable=includedir", "python3"]).stdout.strip()
+    version = ctx.execute(["pkg-config", "--modversion", "python3"]).stdout.strip()
+    if not version:
+        fail("Python's headers are missing. Run ./dev setup to install what the build needs.")
+    ctx.symlink("%s/python%s" % (folder, version), "python")
+    return "cc_library(name = 'python_headers', hdrs = glob(['python/**']), includes = ['python'])"
+
 def _system_libraries(ctx):
     tools = ["protoc", "grpc_cpp_plugin"]
     for tool in tools:
@@ -35,6 +44,7 @@ def _system_libraries(ctx):
     ctx.file("BUILD.bazel", "\n".join([
         "package(default_visibility = ['//visibility:public'])",
         "exports_files(%r)" % tools,
+        _python_headers(ctx),
         _library("absl", [_static_link_flag(ctx, _ABSEIL)]),
         _library("catch2"),
         _library("crypto", [_static_link_flag(ctx, ["libcrypto"])]),

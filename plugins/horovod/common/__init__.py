@@ -1,0 +1,1 @@
+"""The core that all frameworks' adapters share. It imports no framework."""

@@ -1,0 +1,66 @@
+"""libhvd for Python. plugins/native holds the source."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+class Op:
+    """A submitted collective. Its tensors stay alive until it finishes, even if this is dropped."""
+
+    def wait(self) -> None:
+        """Blocks without the GIL, raises a failure, and orders the current CUDA stream."""
+
+    def poll(self) -> bool: ...
+    def output(self, index: int, /) -> Any:
+        """A DLPack capsule for a result that libhvd allocated. It may outlive this object."""
+
+    def output_layout(self, index: int, /) -> tuple[int, tuple[int, ...], int, int]:
+        """That result's address, shape, dtype and device. It is valid while this object lives."""
+
+    def received_splits(self) -> tuple[int, ...]: ...
+    def value(self) -> int: ...
+
+class Session:
+    def submit(
+        self,
+        kind: int,
+        inputs: Any,
+        outputs: Any,
+        name: str | None,
+        process_set_id: int | None,
+        reduce_op: int = 0,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        root_rank: int = 0,
+        values: Iterable[int] | None = None,
+        join_device: int = -1,
+        /,
+    ) -> Op:
+        """Starts a collective: see hvd_request in hvd.h.
+
+        `inputs` is None, a tensor, or a list of tensors for a group. `outputs` is the same object
+        to work in place, None to let libhvd allocate, or of the same form. A tensor is a DLPack
+        capsule, an object with a DLPack exchange table, or whatever tensors.describe() knows.
+        """
+
+    run = submit
+    """Takes the same arguments, and waits. It is faster than submit() and wait()."""
+
+    def wait_all(self, ops: Iterable[Op], /) -> None:
+        """Waits until all have finished, then raises the first one's failure."""
+
+    def shutdown(self) -> None: ...
+    def check(self) -> None:
+        """Raises unless the session is alive, which vouches for all results so far."""
+
+    def start_timeline(self, path: bytes, mark_cycles: bool, /) -> None: ...
+    def stop_timeline(self) -> None: ...
+    def topology(self) -> tuple[int, ...]: ...
+    def host_updates(self) -> int: ...
+    def address(self) -> int:
+        """The hvd_session*, for native kernels. It is valid while this object lives."""
+
+def init(hooks: ModuleType, ranks: Iterable[int], /) -> Session: ...
+def version() -> str: ...
+def cuda_built() -> bool: ...
+def nccl_version() -> int: ...

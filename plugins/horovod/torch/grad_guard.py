@@ -1,0 +1,94 @@
+"""Lets an optimizer finish its reductions before Python code sees or replaces a `.grad`.
+
+Gradients are reduced in place while backward runs. Code that then clipped or unscaled them would
+work on half-reduced values, and the replicas would drift apart with no error. PyTorch has no hook
+for reading `.grad`, so while an optimizer watches, the class of its parameters gets a property that
+hides the built-in one. That costs nothing per parameter, and changes no parameter's type.
+"""
+
+import enum
+import sys
+import threading
+from collections.abc import Collection
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+_BUILT_IN = Tensor.grad
+raw_grad = _BUILT_IN.__get__
+set_raw_grad = _BUILT_IN.__set__
+
+
+class Reader(enum.Enum):
+    OTHER = enum.auto()
+    # These two run only when a step follows.
+    CLIPPER = enum.auto()
+    SCALER = enum.auto()
+
+
+class Watcher(Protocol):
+    def before_access(self, parameter: Tensor, reader: Reader) -> None: ...
+
+
+_READERS = {
+    "torch.nn.utils.clip_grad": Reader.CLIPPER,
+    "torch.amp.grad_scaler": Reader.SCALER,
+    "torch.cuda.amp.grad_scaler": Reader.SCALER,
+}
+# The compiler looks at gradients only for their shapes.
+_COMPILER = ("torch._dynamo", "torch._subclasses")
+
+_lock = threading.RLock()
+_watchers: dict[Watcher, Collection[type]] = {}
+_guarded: set[type] = set()
+
+
+def _notify(parameter: Tensor, caller: FrameType) -> None:
+    module = caller.f_globals.get("__name__", "")
+    in_backward = torch._C._current_graph_task_id() != -1
+    if not in_backward and not module.startswith(_COMPILER):
+        for watcher in list(_watchers):
+            watcher.before_access(parameter, _READERS.get(module, Reader.OTHER))
+
+
+def _get(parameter: Tensor) -> Tensor | None:
+    _notify(parameter, sys._getframe(1))
+    return raw_grad(parameter)
+
+
+def _set(parameter: Tensor, gradient: Tensor | None) -> None:
+    _notify(parameter, sys._getframe(1))
+    set_raw_grad(parameter, gradient)
+
+
+def _delete(parameter: Tensor) -> None:
+    _notify(parameter, sys._getframe(1))
+    _BUILT_IN.__delete__(parameter)
+
+
+_GUARD = property(_get, _set, _delete, _BUILT_IN.__doc__)
+
+
+def watch(watcher: Watcher, classes: Collection[type]) -> None:
+    with _lock:
+        _watchers[watcher] = classes
+        _update_classes()
+
+
+def unwatch(watcher: Watcher) -> None:
+    with _lock:
+        if _watchers.pop(watcher, None) is not None:
+            _update_classes()
+
+
+def _update_classes() -> None:
+    wanted: set[Any] = set().union(*_watchers.values())
+    for cls in wanted ^ _guarded:
+        if cls in _guarded:
+            del cls.grad
+            _guarded.remove(cls)
+        elif "grad" not in vars(cls):
+            cls.grad = _GUARD
+            _guarded.add(cls)

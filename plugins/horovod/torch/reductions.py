@@ -1,0 +1,275 @@
+"""allreduce and reducescatter, in all their forms."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common.constants import ALLREDUCE, REDUCESCATTER, Average, Sum
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.runtime import runtime
+from horovod.common.util import check_reducescatter_op, resolve_op
+from horovod.torch.compression import Compression
+from horovod.torch.handles import track
+from horovod.torch.movement import grouped_allgather
+from horovod.torch.tensors import (
+    Collective,
+    gradient_name,
+    needs_gradient,
+    resolved,
+    result,
+    results,
+    start_sparse_allreduce,
+)
+
+
+def _compressed(
+    collective: Callable[..., Sequence[Tensor]],
+    tensors: Iterable[Tensor],
+    compression: Any,
+    *arguments: Any,
+) -> list[Tensor]:
+    pairs = [compression.compress(resolved(tensor)) for tensor in tensors]
+    if not pairs:
+        return []
+    outputs = collective([tensor for tensor, _ in pairs], *arguments)
+    return [compression.decompress(out, ctx) for out, (_, ctx) in zip(outputs, pairs, strict=True)]
+
+
+def _allreduce(tensors: Sequence[Tensor], name: str | None, *settings: Any) -> Sequence[Tensor]:
+    if needs_gradient(tensors):
+        return Collective.apply(
+            lambda inputs: _allreduce(inputs, name, *settings),
+            lambda gradients: _allreduce(gradients, gradient_name(name), *settings),
+            *tensors,
+        )
+    outputs = [torch.empty_like(tensor) for tensor in tensors]
+    runtime.session.run(ALLREDUCE, list(map(resolved, tensors)), outputs, name, *settings)
+    return outputs
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns postscale * op(prescale * tensor) over the ranks. `op` defaults to Average."""
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    if (
+        compression is not Compression.none
+        or resolved(tensor) is not tensor
+        or tensor.requires_grad
+    ):
+        return _compressed(_allreduce, [tensor], compression, *arguments)[0]
+    output = torch.empty_like(tensor)
+    runtime.session.run(ALLREDUCE, tensor, output, *arguments)
+    return output
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    op = resolve_op(op, average)
+    set_id = process_set.process_set_id
+    runtime.session.run(
+        ALLREDUCE, tensor, tensor, name, set_id, op, prescale_factor, postscale_factor
+    )
+    return tensor
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    tensor = resolved(tensor)
+    output = torch.empty_like(tensor)
+    return track(runtime.session.submit(ALLREDUCE, tensor, output, *arguments), output)
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    op = resolve_op(op, average)
+    set_id = process_set.process_set_id
+    started = runtime.session.submit(
+        ALLREDUCE, tensor, tensor, name, set_id, op, prescale_factor, postscale_factor
+    )
+    return track(started, tensor)
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    return _compressed(_allreduce, tensors, compression, *arguments)
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    if group := list(tensors):
+        runtime.session.run(ALLREDUCE, group, group, *arguments)
+    return group
+
+
+def grouped_allreduce_async(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    group = list(map(resolved, tensors))
+    outputs = [torch.empty_like(tensor) for tensor in group]
+    started = runtime.session.submit(ALLREDUCE, group, outputs, *arguments) if group else None
+    return track(started, tuple(outputs))
+
+
+def grouped_allreduce_async_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    op = resolve_op(op, average)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    group = list(tensors)
+    started = runtime.session.submit(ALLREDUCE, group, group, *arguments) if group else None
+    return track(started, tuple(group))
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Returns a function that waits, and gives the uncoalesced result."""
+    return start_sparse_allreduce(tensor, name, op, process_set)
+
+
+def _reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None,
+    process_set: ProcessSet,
+    op: int,
+    pre: float,
+    post: float,
+) -> Sequence[Tensor]:
+    def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        set_id = process_set.process_set_id
+        done = runtime.session.run(REDUCESCATTER, list(inputs), None, name, set_id, op, pre, post)
+        return results(done, len(inputs))
+
+    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        factor = pre * post * (len(process_set.ranks) if op == Sum else 1)
+        return grouped_allgather([g * factor for g in gradients], gradient_name(name), process_set)
+
+    check_reducescatter_op(op)
+    return (
+        Collective.apply(forward, backward, *tensors)
+        if needs_gradient(tensors)
+        else forward(tensors)
+    )
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Reduces, and returns this rank's share of the rows. Lower ranks get the spare ones."""
+    arguments = name, process_set, op, prescale_factor, postscale_factor
+    return _compressed(_reducescatter, [tensor], compression, *arguments)[0]
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    check_reducescatter_op(op)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    started = runtime.session.submit(REDUCESCATTER, resolved(tensor), None, *arguments)
+    return track(started, None, result)
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    arguments = name, process_set, op, prescale_factor, postscale_factor
+    return _compressed(_reducescatter, tensors, compression, *arguments)
+
+
+def grouped_reducescatter_async(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    check_reducescatter_op(op)
+    arguments = name, process_set.process_set_id, op, prescale_factor, postscale_factor
+    group = list(map(resolved, tensors))
+    started = runtime.session.submit(REDUCESCATTER, group, None, *arguments) if group else None
+    return track(started, (), lambda done: results(done, len(group)))

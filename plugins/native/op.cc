@@ -1,0 +1,124 @@
+#include <string>
+#include <utility>
+
+#include "plugins/native/session.h"
+
+namespace hvd::python {
+namespace {
+
+// How often a waiting thread looks for signals.
+constexpr int32_t kWaitSliceMs = 100;
+
+Session& SessionOf(const Op& op) { return Box<Session>::Of(op.session.get()); }
+
+bool NoteLocation(const Session& session, std::span<Op* const> ops) {
+  const Ref location(PyObject_CallMethod(session.hooks.get(), "caller_location", nullptr));
+  const char* text = location ? PyBytes_AsString(location.get()) : nullptr;
+  if (text == nullptr) return false;
+  for (const Op* op : ops) hvd_op_note_location(op->submission.op.get(), text);
+  return true;
+}
+
+bool OrderCurrentStream(Session& session, const Submission& submission) {
+  TensorViews views;
+  if (!session.reader.Append(submission.gpu_tensor.get(), views)) return false;
+  const hvd_status status = hvd_op_order_stream(submission.op.get(), views.stream);
+  if (status != HVD_OK) session.Raise(status);
+  return status == HVD_OK;
+}
+
+PyObject* Wait(PyObject* self, PyObject* /*unused*/) {
+  Op* op = &Box<Op>::Of(self);
+  if (!WaitForAll(SessionOf(*op), {&op, 1})) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* Poll(PyObject* self, PyObject* /*unused*/) {
+  const bool finished = hvd_wait(Box<Op>::Of(self).submission.op.get(), 0) != HVD_PENDING;
+  return PyBool_FromLong(static_cast<int>(finished));
+}
+
+bool ReadOutput(const Op& op, PyObject* index, hvd_tensor& output) {
+  int32_t position = 0;
+  if (!ReadNumber(index, position)) return false;
+  const hvd_status status = hvd_op_output(op.submission.op.get(), position, &output);
+  if (status != HVD_OK) SessionOf(op).Raise(status);
+  return status == HVD_OK;
+}
+
+PyObject* Output(PyObject* self, PyObject* index) {
+  const Op& op = Box<Op>::Of(self);
+  hvd_tensor output{};
+  if (!ReadOutput(op, index, output)) return nullptr;
+  return ExportResult(op.submission.op, output).release();
+}
+
+PyObject* OutputLayout(PyObject* self, PyObject* index) {
+  hvd_tensor output{};
+  if (!ReadOutput(Box<Op>::Of(self), index, output)) return nullptr;
+  return Py_BuildValue("NNii", PyLong_FromVoidPtr(output.data),
+                       IntegerTuple(output.shape, output.ndim).release(), output.dtype,
+                       output.device);
+}
+
+PyObject* ReceivedSplits(PyObject* self, PyObject* /*unused*/) {
+  int32_t count = 0;
+  const int64_t* splits = hvd_op_received_splits(Box<Op>::Of(self).submission.op.get(), &count);
+  return IntegerTuple(splits, count).release();
+}
+
+PyObject* Value(PyObject* self, PyObject* /*unused*/) {
+  return PyLong_FromLongLong(hvd_op_value(Box<Op>::Of(self).submission.op.get()));
+}
+
+}  // namespace
+
+Op::~Op() {
+  if (finished || !submission.op) return;
+  SessionOf(*this).abandoned.push_back(std::move(submission));
+}
+
+bool WaitForAll(Session& session, std::span<Op* const> ops) {
+  hvd_status outcome = HVD_OK;
+  std::string message;
+  // The last goes first: once it is done, the others mostly are.
+  std::span<Op* const> left = ops;
+  const auto wait_a_slice = [&] {
+    for (; !left.empty(); left = left.first(left.size() - 1)) {
+      const hvd_status status = hvd_wait(left.back()->submission.op.get(), kWaitSliceMs);
+      if (status == HVD_PENDING) return false;
+      if (status != HVD_OK) {
+        outcome = status;
+        message = hvd_last_error();
+      }
+    }
+    return true;
+  };
+  for (size_t noted = 0; !WithoutGil(wait_a_slice); noted = left.size()) {
+    if (PyErr_CheckSignals() != 0) return false;
+    if (noted != left.size() && !NoteLocation(session, left.last(1))) return false;
+  }
+  for (Op* op : ops) {
+    if (op->submission.gpu_tensor) {
+      // After an error, the abandoned operations' streams get ordered before their tensors go.
+      if (outcome != HVD_OK) continue;
+      if (!OrderCurrentStream(session, op->submission)) return false;
+    }
+    op->finished = true;
+  }
+  if (outcome != HVD_OK) session.Raise(outcome, message.c_str());
+  return outcome == HVD_OK;
+}
+
+Ref NewOpType() {
+  static PyMethodDef methods[] = {{"wait", Wait, METH_NOARGS, nullptr},
+                                  {"poll", Poll, METH_NOARGS, nullptr},
+                                  {"output", Output, METH_O, nullptr},
+                                  {"output_layout", OutputLayout, METH_O, nullptr},
+                                  {"received_splits", ReceivedSplits, METH_NOARGS, nullptr},
+                                  {"value", Value, METH_NOARGS, nullptr},
+                                  {}};
+  return Box<Op>::NewType("horovod.common._native.Op", methods);
+}
+
+}  // namespace hvd::python

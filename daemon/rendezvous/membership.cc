@@ -101,7 +101,7 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
   });
   waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
   // A healthy generation does not need the rendezvous, and so is not judged by it.
-  if (!verdict_.ok() || !(held_up || failed_)) return;
+  if (!held_up && !failed_) return;
 
   for (const auto& [id, agent] : agents_) {
     if (now - agent.heard <= policy_.silence) continue;
@@ -198,6 +198,10 @@ void Membership::GiveUp(const std::vector<int64_t>& workers, const std::string& 
   if (workers.empty()) return;
   for (const int64_t id : workers) out.news.emplace_back(WorkerLost{id, cause});
   End(workers, cause, /*failed=*/true, out);
+  // A static membership keeps them, and must not give them up again.
+  for (const int64_t id : workers) {
+    if (workers_.contains(id)) workers_[id].agent.reset();
+  }
 }
 
 void Membership::Abandon(const absl::Status& reason, Actions& out) {

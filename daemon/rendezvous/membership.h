@@ -48,6 +48,8 @@ class Membership {
   // Their processes are gone, or soon will be. `failed` also fails the generation they are in.
   void End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
            Actions& out);
+  // No generation will form again. The running one is left alone.
+  void Abandon(const absl::Status& reason, Actions& out);
 
   // To be called about once per heartbeat period, or more often.
   void Tick(Clock::time_point now, Actions& out);
@@ -75,7 +77,6 @@ class Membership {
   void SetWaiting(Worker& worker, bool waiting);
   void Remove(int64_t id, const absl::Status& reason, Actions& out);
   void GiveUp(const std::vector<int64_t>& workers, const std::string& cause, Actions& out);
-  void Abandon(const absl::Status& reason, Actions& out);
   void Fail(const std::string& cause, Actions& out);
   void Broadcast(const Notice& notice, Actions& out) const;
   void Advance(Actions& out);

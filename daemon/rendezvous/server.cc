@@ -184,6 +184,11 @@ class Server final : public RendezvousServer {
     } else if (const std::optional<Request> request = Decode(call.incoming)) {
       Actions actions;
       call.membership->Handle(call.id, *request, Clock::now(), actions);
+      if (call.membership != &call.job->state.Find("")) {
+        // The launcher's ranks are those of the whole job.
+        std::erase_if(actions.news,
+                      [](const News& news) { return std::holds_alternative<Formed>(news); });
+      }
       Perform(*call.job, actions);
     } else {
       End(call, {grpc::INVALID_ARGUMENT, "it got a message that it does not know"});

@@ -1,0 +1,29 @@
+#ifndef HVD_LAUNCHER_DISCOVERY_H_
+#define HVD_LAUNCHER_DISCOVERY_H_
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "launcher/child.h"
+#include "launcher/hosts.h"
+#include "launcher/options.h"
+
+namespace hvd::launcher {
+
+// Runs the host discovery script, again and again.
+class Discovery {
+ public:
+  explicit Discovery(const Options& options) : options_(options) {}
+
+  // Never blocks. Has a result when a run has just ended.
+  std::optional<absl::StatusOr<HostList>> Poll(Clock::time_point now);
+
+ private:
+  const Options& options_;
+  std::optional<Errand> run_;
+  Clock::time_point next_run_;
+};
+
+}  // namespace hvd::launcher
+
+#endif  // HVD_LAUNCHER_DISCOVERY_H_

@@ -1,0 +1,170 @@
+#include "launcher/host_link.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "launcher/environment.h"
+#include "launcher/frames.h"
+#include "platform/status_macros.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr size_t kMaxComplaintBytes = 2000;
+// The supervisor's own grace, and as much again for MPS and for the last output.
+constexpr auto kStopTimeout = 2 * kTerminationGrace;
+
+std::vector<std::string> SupervisorCommand(const Options& options, const std::string& host,
+                                           bool local) {
+  std::error_code ignored;
+  const std::string self = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  if (local) return {self, kSuperviseFlag};
+  // The only text that a remote shell sees.
+  const std::string remote =
+      absl::StrCat("'", absl::StrReplaceAll(self, {{"'", "'\\''"}}), "' ", kSuperviseFlag);
+  // The MPI operator's stand-in for ssh.
+  const std::string agent = Lookup(options.environment, "OMPI_MCA_plm_rsh_agent");
+  if (absl::EndsWith(agent, "/kubexec.sh")) return {agent, host, remote};
+  std::vector<std::string> words = {"ssh",           "-T", "-o",
+                                    "BatchMode=yes", "-o", "StrictHostKeyChecking=no"};
+  words.insert(words.end(), options.ssh_flags.begin(), options.ssh_flags.end());
+  words.insert(words.end(), {host, remote});
+  return words;
+}
+
+}  // namespace
+
+HostLink::HostLink(EventLoop& loop, const Options& options, const std::string& host, bool local,
+                   Handler on_event)
+    : options_(options),
+      local_(local),
+      on_event_(std::move(on_event)),
+      deadline_(Clock::now() + options.start_timeout) {
+  if (const absl::Status opened = Open(loop, host); !opened.ok()) {
+    complaints_ = std::string(opened.message());
+  }
+}
+
+HostLink::~HostLink() {
+  if (pid_ == 0) return;
+  kill(pid_, local_ ? SIGHUP : SIGKILL);
+  if (!local_) waitpid(pid_, nullptr, 0);
+}
+
+absl::Status HostLink::Open(EventLoop& loop, const std::string& host) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return SystemError("can't make a socket");
+  }
+  socket_ = Fd(ends[0]);
+  const Fd theirs(ends[1]);
+  HVD_ASSIGN_OR_RETURN(Pipe errors, MakePipe());
+  HVD_ASSIGN_OR_RETURN(pid_, Spawn({.words = SupervisorCommand(options_, host, local_),
+                                    .environment = options_.environment,
+                                    .stdio = {theirs.get(), theirs.get(), errors.writer.get()},
+                                    .signal_on_parent_death = SIGHUP}));
+  fcntl(socket_.get(), F_SETFL, O_NONBLOCK);
+  stderr_ = std::move(errors.reader);
+  socket_watch_.emplace(loop, socket_.get(), [this] {
+    Transmit();
+    Receive();
+  });
+  stderr_watch_.emplace(loop, stderr_.get(), [this] { ReadComplaints(); });
+  return absl::OkStatus();
+}
+
+void HostLink::Send(const wire::Order& order) {
+  outgoing_ += Frame(order.SerializeAsString());
+  Transmit();
+}
+
+void HostLink::Stop() {
+  if (std::exchange(stopping_, true)) return;
+  outgoing_.clear();
+  shutdown(socket_.get(), SHUT_WR);
+  // An ssh that has yet to connect has nothing to clean up.
+  deadline_ = Clock::now() + (greeted_ || local_ ? kStopTimeout : Clock::duration::zero());
+}
+
+void HostLink::Poll(Clock::time_point now) {
+  int status = 0;
+  // All that the supervisor said comes before the news of its end.
+  if (!socket_watch_ && (pid_ == 0 || waitpid(pid_, &status, WNOHANG) != 0)) {
+    if (stderr_watch_) ReadComplaints();
+    const char* program =
+        local_ || (greeted_ && WEXITSTATUS(status) != 255) ? "its supervisor" : "ssh";
+    Fail(std::exchange(pid_, 0) == 0 ? "it can't be started"
+                                     : absl::StrCat(program, " ", DescribeExit(status)));
+    over_ = true;
+  } else if (now >= deadline_ && stopping_) {
+    over_ = true;
+  } else if (now >= deadline_ && !route_) {
+    Fail(absl::StrCat("it was not ready within ", options_.start_timeout.count(),
+                      " s (see --start-timeout)"));
+  }
+}
+
+void HostLink::Transmit() {
+  if (!socket_watch_) return;
+  if (!outgoing_.empty()) {
+    const ssize_t length = send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
+    if (length >= 0 || errno != EAGAIN) outgoing_.erase(0, length < 0 ? outgoing_.npos : length);
+  }
+  socket_watch_->WantWritable(!outgoing_.empty());
+}
+
+void HostLink::Receive() {
+  if (!ReadSome(socket_, incoming_)) socket_watch_.reset();
+  if (!greeted_ && !ReadGreeting()) return;
+  while (const std::optional<std::string> message = Unframe(incoming_)) {
+    wire::Event event;
+    if (!event.ParseFromString(*message)) {
+      Fail("something other than its supervisor writes to the connection");
+    } else if (event.has_fatal()) {
+      Fail(event.fatal());
+    } else {
+      if (event.has_ready()) {
+        route_ = event.ready();
+        complaints_.clear();  // Banners and warnings about host keys.
+      }
+      on_event_(event);
+      // A slow reader of the output is not the supervisor's fault.
+      if (stopping_) deadline_ = std::max(deadline_, Clock::now() + kTerminationGrace);
+    }
+  }
+}
+
+bool HostLink::ReadGreeting() {
+  const size_t start = incoming_.find(kGreeting);
+  const size_t end = incoming_.find('\n', start);
+  if (end == incoming_.npos) return false;
+  const std::string release = incoming_.substr(start, end - start).substr(sizeof(kGreeting) - 1);
+  incoming_.erase(0, end + 1);
+  greeted_ = release == Release();
+  if (!greeted_) Fail(absl::StrCat("it has hvd ", release, ", but this machine has ", Release()));
+  return greeted_;
+}
+
+void HostLink::ReadComplaints() {
+  if (!ReadSome(stderr_, complaints_)) stderr_watch_.reset();
+  complaints_.erase(0, complaints_.size() - std::min(complaints_.size(), kMaxComplaintBytes));
+}
+
+void HostLink::Fail(const std::string& cause) {
+  if (stopping_) return;
+  Stop();
+  const std::string said =
+      absl::StrReplaceAll(absl::StripAsciiWhitespace(complaints_), {{"\r", ""}, {"\n", "\n    "}});
+  wire::Event event;
+  event.set_fatal(absl::StrCat(cause, said.empty() ? "" : ": ", said));
+  on_event_(event);
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,35 @@
+// What is known about a failure, for the one report at the end.
+#ifndef HVD_LAUNCHER_INCIDENT_H_
+#define HVD_LAUNCHER_INCIDENT_H_
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace hvd::launcher {
+
+class Incident {
+ public:
+  // From the rendezvous, or of hvdrun's own finding.
+  void AddCause(const std::string& cause);
+  // `how` is like "rank 2 on host b exited with code 7".
+  void AddExit(int rank, const std::string& how, std::vector<std::string> last_lines);
+  void AddDetails(const std::string& host, const std::string& details);
+
+  std::string Report() const;
+
+ private:
+  struct Exit {
+    int rank;
+    std::string how;
+    std::vector<std::string> last_lines;
+  };
+
+  std::vector<std::string> causes_;
+  std::vector<Exit> exits_;
+  std::map<std::string, std::string> details_;
+};
+
+}  // namespace hvd::launcher
+
+#endif  // HVD_LAUNCHER_INCIDENT_H_

@@ -1,0 +1,115 @@
+#include "launcher/network.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "platform/status_macros.h"
+#include "platform/tcp.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr int kProbeTimeoutMs = 4000;  // Lets TCP try three times.
+
+struct Interface {
+  std::string name;
+  std::string address;
+};
+
+std::vector<Interface> Interfaces() {
+  std::vector<Interface> interfaces;
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return interfaces;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* at = first; at != nullptr; at = at->ifa_next) {
+      if (!at->ifa_addr || at->ifa_addr->sa_family != family || !(at->ifa_flags & IFF_UP)) continue;
+      std::array<char, NI_MAXHOST> text{};
+      getnameinfo(at->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6),
+                  text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+      interfaces.push_back({at->ifa_name, text.data()});
+    }
+  }
+  freeifaddrs(first);
+  return interfaces;
+}
+
+absl::Status Probe(const std::string& address, int port) {
+  HVD_ASSIGN_OR_RETURN(const Fd socket, ConnectTcp(address, port));
+  pollfd connected{.fd = socket.get(), .events = POLLOUT};
+  int error = ETIMEDOUT;
+  socklen_t length = sizeof(error);
+  if (poll(&connected, 1, kProbeTimeoutMs) > 0) {
+    getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  }
+  return error == 0 ? absl::OkStatus() : SystemError(address, error);
+}
+
+}  // namespace
+
+bool IsLoopbackName(const std::string& host) {
+  in_addr address{};
+  return absl::EqualsIgnoreCase(host, "localhost") || host == "::1" ||
+         (inet_pton(AF_INET, host.c_str(), &address) == 1 && absl::StartsWith(host, "127."));
+}
+
+bool IsThisMachine(const std::string& host) {
+  std::array<char, NI_MAXHOST> own_name{};
+  gethostname(own_name.data(), own_name.size() - 1);
+  if (IsLoopbackName(host) || absl::EqualsIgnoreCase(host, own_name.data())) return true;
+  addrinfo* found = nullptr;
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return false;
+  bool own = false;
+  for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    getnameinfo(at->ai_addr, at->ai_addrlen, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    own = own || IsLoopbackName(text.data()) || !InterfaceWithAddress(text.data()).empty();
+  }
+  freeaddrinfo(found);
+  return own;
+}
+
+std::vector<std::string> OutwardAddresses() {
+  std::vector<std::string> addresses;
+  for (const auto& [name, address] : Interfaces()) {
+    const bool link_local = absl::StrContains(address, '%');
+    if (!IsLoopbackName(address) && !link_local) addresses.push_back(address);
+  }
+  return addresses;
+}
+
+std::string InterfaceWithAddress(const std::string& address) {
+  for (const Interface& interface : Interfaces()) {
+    if (interface.address == address) return interface.name;
+  }
+  return "";
+}
+
+absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int port,
+                                      const std::string& likely) {
+  // An address that this machine has too, such as Docker's bridge, is the least likely.
+  std::ranges::stable_partition(
+      addresses, [](const std::string& address) { return InterfaceWithAddress(address).empty(); });
+  std::ranges::stable_partition(addresses,
+                                [&](const std::string& address) { return address == likely; });
+  std::vector<std::string> failures;
+  for (const std::string& address : addresses) {
+    const absl::Status status = Probe(address, port);
+    if (status.ok()) return address;
+    failures.emplace_back(status.message());
+  }
+  return absl::UnavailableError(
+      absl::StrCat("it can't reach hvdrun on port ", port, " (", absl::StrJoin(failures, "; "),
+                   "). Check the firewall, or name another network with --network-interface"));
+}
+
+}  // namespace hvd::launcher

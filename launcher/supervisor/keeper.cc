@@ -1,0 +1,110 @@
+#include "launcher/supervisor/keeper.h"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include "absl/strings/str_split.h"
+#include "launcher/child.h"
+#include "launcher/environment.h"
+#include "launcher/frames.h"
+#include "launcher/network.h"
+#include "launcher/supervisor/mps.h"
+#include "launcher/supervisor/supervisor.h"
+#include "platform/status_macros.h"
+#include "platform/tcp.h"
+
+namespace hvd::launcher {
+namespace {
+
+// Nothing follows it until the host is ready.
+std::optional<wire::Order> ReadFirstOrder() {
+  const Fd input(dup(STDIN_FILENO));
+  std::string stream;
+  while (ReadSome(input, stream)) {
+    wire::Order order;
+    if (const auto message = Unframe(stream); message && order.ParseFromString(*message)) {
+      return order;
+    }
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps) {
+  Site site{.setup = setup, .environment = OwnEnvironment()};
+  // The first word is the address from which ssh came.
+  const std::string caller(
+      *absl::StrSplit(Lookup(site.environment, "SSH_CONNECTION"), ' ').begin());
+  for (const std::string& entry : setup.environment()) Assign(site.environment, entry);
+  site.environment.erase("HOROVOD_SECRET_KEY");
+  site.environment.erase("HOROVOD_ELASTIC");
+  if (setup.elastic()) site.environment["HOROVOD_ELASTIC"] = "1";
+  if (chdir(setup.directory().c_str()) != 0) {
+    return SystemError("can't enter the folder " + setup.directory());
+  }
+  if (!setup.interfaces().empty()) {
+    HVD_ASSIGN_OR_RETURN(site.own_address, AddressOfInterface(setup.interfaces()));
+  }
+  if (setup.port() != 0) {
+    HVD_ASSIGN_OR_RETURN(site.route, FindRoute({setup.addresses().begin(), setup.addresses().end()},
+                                               setup.port(), caller));
+  }
+  if (setup.mps()) HVD_RETURN_IF_ERROR(mps.Start(site.environment));
+  return site;
+}
+
+// Returns the supervisor's wait status.
+int PassSignalsOn(const Fd& signals, pid_t supervisor) {
+  while (true) {
+    int status = 0;
+    while (true) {
+      const pid_t pid = waitpid(-1, &status, WNOHANG);
+      if (pid == supervisor) return status;
+      if (pid <= 0) break;
+    }
+    pollfd pending{.fd = signals.get(), .events = POLLIN};
+    poll(&pending, 1, -1);
+    if (const int number = NextSignal(signals); number != SIGCHLD) kill(supervisor, number);
+  }
+}
+
+int Refuse(const absl::Status& reason) {
+  wire::Event event;
+  event.set_fatal(std::string(reason.message()));
+  SendEvent(event);
+  return 1;
+}
+
+}  // namespace
+
+int KeepHost() {
+  WriteAll(STDOUT_FILENO, absl::StrCat(kGreeting, Release(), "\n"));
+  const std::optional<wire::Order> order = ReadFirstOrder();
+  if (!order) return 1;
+  signal(SIGHUP, SIG_DFL);
+  const Fd signals = CatchSignals();
+  AdoptOrphans();
+  Mps mps;
+  const absl::StatusOr<Site> site = Prepare(order->setup(), mps);
+  const pid_t keeper = getpid();
+  const pid_t supervisor = site.ok() ? fork() : -1;
+  int exit_code = 0;
+  if (supervisor < 0) {
+    exit_code = Refuse(site.ok() ? SystemError("can't start its supervisor") : site.status());
+  } else if (supervisor == 0) {
+    setsid();  // Whoever kills the keeper's group must not get both.
+    prctl(PR_SET_PDEATHSIG, SIGHUP);
+    AdoptOrphans();
+    Supervise(*site);
+    KillDescendants();
+    if (getppid() == keeper) return 0;
+  } else if (const int status = PassSignalsOn(signals, supervisor); status != 0) {
+    exit_code = Refuse(absl::AbortedError("its supervisor " + DescribeExit(status)));
+  }
+  mps.Quit();
+  KillDescendants();
+  mps.RemoveFolder();
+  return exit_code;
+}
+
+}  // namespace hvd::launcher

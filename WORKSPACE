@@ -1,8 +1,11 @@
 workspace(name = "hvd")
 
+load("//bazel:oneccl.bzl", "optional_oneccl")
 load("//bazel:system.bzl", "system_libraries")
 
 system_libraries(name = "sys")
+
+optional_oneccl(name = "oneccl")
 
 # Bazel would download these rule sets. The build uses native rules alone, so stand-ins do.
 [

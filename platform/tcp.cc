@@ -110,4 +110,18 @@ absl::StatusOr<std::string> AddressOfInterface(const std::string& names) {
   return absl::InvalidArgumentError("no network interface named " + names + " has an address");
 }
 
+absl::StatusOr<std::string> InterfaceWithAddress(const std::string& address) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return SystemError("can't list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
+  const std::string wanted = address.starts_with("127.") ? "127.0.0.1" : address;
+  for (const ifaddrs* at = first; at; at = at->ifa_next) {
+    const int family = at->ifa_addr ? at->ifa_addr->sa_family : AF_UNSPEC;
+    if ((family == AF_INET || family == AF_INET6) && Numeric(at->ifa_addr) == wanted) {
+      return at->ifa_name;
+    }
+  }
+  return absl::InvalidArgumentError("no network interface has the address " + address);
+}
+
 }  // namespace hvd

@@ -25,6 +25,8 @@ absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port);
 absl::StatusOr<std::string> AddressTowards(const std::string& host);
 // The address of the first interface in a comma-separated list that has one.
 absl::StatusOr<std::string> AddressOfInterface(const std::string& names);
+// The name of the interface that has `address`. All of 127.0.0.0/8 counts as 127.0.0.1.
+absl::StatusOr<std::string> InterfaceWithAddress(const std::string& address);
 
 }  // namespace hvd
 

@@ -23,9 +23,11 @@ BINARIES = {
     "//launcher:hvdrun": "bin",
     "//plugins:_native.abi3.so": "common",
 }
+if os.environ.get("CCL_ROOT"):
+    BINARIES["//backends/oneccl:hvd-oneccl"] = "bin"
 
 # These come from the machine that runs the package.
-SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda))\.so")
+SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda|ccl))\.so")
 
 
 def output_of(target: str) -> Path:
@@ -118,6 +120,7 @@ def stage(*more_targets: str) -> dict[Path, Path]:
 def commands(staged: dict[Path, Path]) -> dict[str, str]:
     """The program in horovod/bin for each command on PATH."""
     programs = {path.name: path.name for path in staged if path.parent.name == "bin"}
+    programs.pop("hvd-oneccl", None)  # Only the agent starts it.
     return programs | {"horovodrun": "hvdrun"}
 
 

@@ -1,6 +1,5 @@
 """Builds the native files and puts them into plugins/horovod, laid out as in the wheel."""
 
-import filecmp
 import os
 import re
 import shutil
@@ -16,15 +15,24 @@ USER_SETTINGS = ROOT / "user.bazelrc"
 
 # Each Bazel target's folder in the package.
 BINARIES = {
-    "//backends/cuda:libhvd_cuda.so": "lib",
     "//client:libhvd.so": "lib",
     "//daemon:hvd-agent": "bin",
     "//launcher:hvdctl": "bin",
     "//launcher:hvdrun": "bin",
     "//plugins:_native.abi3.so": "common",
+    "//plugins/tensorflow:libhvd_tensorflow.so": "lib",
 }
+if shutil.which("nvcc"):
+    BINARIES["//backends/cuda:libhvd_cuda.so"] = "lib"
 if os.environ.get("CCL_ROOT"):
     BINARIES["//backends/oneccl:hvd-oneccl"] = "bin"
+
+# The folder in the package for the files of client/ that C and C++ programs build with.
+TEXT_FILES = {
+    "include/hvd/*": "include/hvd",
+    "package/*.cmake": "lib/cmake/hvd",
+    "package/*.pc": "lib/pkgconfig",
+}
 
 # These come from the machine that runs the package.
 SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|cuda|ccl))\.so")
@@ -89,9 +97,11 @@ def install_binary(source: Path, destination: Path) -> None:
         replace(destination, write)
 
 
-def install_file(source: Path, destination: Path) -> None:
-    if not destination.exists() or not filecmp.cmp(source, destination, shallow=False):
-        replace(destination, lambda draft: shutil.copyfile(source, draft))
+def install_text(source: Path, destination: Path) -> None:
+    (version,) = re.findall(r'kVersion\[\] = "(.+)"', (ROOT / "proto/types.h").read_text())
+    text = source.read_bytes().replace(b"@VERSION@", version.encode())
+    if not destination.exists() or destination.read_bytes() != text:
+        replace(destination, lambda draft: draft.write_bytes(text))
 
 
 def stage(*more_targets: str) -> dict[Path, Path]:
@@ -111,9 +121,10 @@ def stage(*more_targets: str) -> dict[Path, Path]:
         staged |= {Path("lib", name): path for name, path in bundled_libraries(binary).items()}
     for path, source in staged.items():
         install_binary(source, PACKAGE / path)
-    for header in (ROOT / "client/include/hvd").iterdir():
-        install_file(header, PACKAGE / "include/hvd" / header.name)
-        staged[Path("include/hvd", header.name)] = header
+    for pattern, folder in TEXT_FILES.items():
+        for source in (ROOT / "client").glob(pattern):
+            install_text(source, PACKAGE / folder / source.name)
+            staged[Path(folder, source.name)] = source
     return staged
 
 

@@ -5,6 +5,7 @@ names, and their folders must have no __init__.py, or tests/torch would hide PyT
 """
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 # Each mark names something that a machine may lack. CI has it all, so there nothing is skipped.
 NEEDS = {
     "checkout": ("the source tree", (CHECKOUT / "WORKSPACE").exists()),
+    "mxnet": ("MXNet, which ./dev setup installs", Path(sys.prefix, "mxnet").exists()),
     "root": ("root, for namespaces", os.geteuid() == 0),
 }
 

@@ -7,7 +7,7 @@ CaseTable                                                  many tests in one job
 Cluster                                                    hosts as network namespaces, with sshd
 """
 
-from harness.cases import CaseTable
+from harness.cases import CaseTable, Layout
 from harness.cluster import Cluster
 from harness.job import Job, Result, run_command, start_command, wait_until
 from harness.launch import run, start
@@ -16,6 +16,7 @@ __all__ = [
     "CaseTable",
     "Cluster",
     "Job",
+    "Layout",
     "Result",
     "run",
     "run_command",

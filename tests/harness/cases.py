@@ -10,6 +10,7 @@ Each case runs on every rank, in the file's order, in one job per layout, and is
 its own. Only selected cases run. After a crash or hang a new job takes the remaining ones.
 """
 
+import dataclasses
 import faulthandler
 import functools
 import inspect
@@ -27,6 +28,16 @@ import pytest
 from harness import launch, rank
 
 MAX_JOBS = 5  # Per layout, so that a broken runtime does not cost a launch per case.
+
+
+@dataclasses.dataclass(eq=False)
+class Layout:
+    """In place of a host list, for a job that also needs its own environment or pytest marks."""
+
+    name: str
+    hosts: str = "localhost:2"
+    env: dict = dataclasses.field(default_factory=dict)
+    marks: tuple = ()
 
 
 class CaseTable:
@@ -53,8 +64,8 @@ class CaseTable:
             values = dict(zip(axes, (value for _, value in combination), strict=True))
             self.cases[key] = functools.partial(function, **values)
             for layout in layouts or self.layouts:
-                shown = "-".join([layout, *labels])
-                parameters.append(pytest.param((self, layout, key), id=shown))
+                shown, marks = "-".join([_full(layout).name, *labels]), _full(layout).marks
+                parameters.append(pytest.param((self, layout, key), id=shown, marks=marks))
 
         @pytest.mark.parametrize("table_case", parameters)
         def test(request, table_case):
@@ -76,11 +87,13 @@ class CaseTable:
 
     def _run(self, file, namespace, layout, keys):
         name = next(name for name, value in namespace.items() if value is self)
-        size = self._options.get("np") or launch.count_slots(layout)
+        options = dict(self._options, hosts=_full(layout).hosts)
+        options["env"] = (options.get("env") or {}) | _full(layout).env
+        size = options.get("np") or launch.count_slots(options["hosts"])
         for _ in range(MAX_JOBS):
             with tempfile.TemporaryDirectory(prefix="hvd-cases-") as folder:
                 try:
-                    launch.run(run_cases, file, name, keys, folder, hosts=layout, **self._options)
+                    launch.run(run_cases, file, name, keys, folder, **options)
                     problem = ""
                 except AssertionError as error:
                     problem = str(error)
@@ -97,6 +110,10 @@ class CaseTable:
                 break
         for key in keys:
             self._outcomes[layout, key] = "failed", f"not run, after the job died in case {culprit}"
+
+
+def _full(layout):
+    return layout if isinstance(layout, Layout) else Layout(layout, layout)
 
 
 def _labelled(axis):

@@ -26,26 +26,31 @@ V Combine(V a, V b) {
 }
 // NOLINTEND(misc-redundant-expression)
 
-// Reduces kRegisters registers of `lanes` elements each.
+// Reduces kRegisters registers of `lanes` elements each. Without the pragmas, GCC keeps them in
+// memory.
 template <typename Element, ReduceOp kOp, int kRegisters>
 [[gnu::always_inline]] inline void ReduceAt(const Operands& operands, int64_t at, int64_t lanes,
                                             typename Element::Scalar multiplier) {
   Vector<typename Element::Scalar> totals[kRegisters];
   typename Element::Packed results[kRegisters];
   const void* first = operands.inputs[0];
+#pragma GCC unroll 4
   for (int r = 0; r < kRegisters; ++r) totals[r] = Load<Element>(first, at + r * lanes, lanes);
   for (int i = 1; i < operands.input_count; ++i) {
     const void* input = operands.inputs[i];
+#pragma GCC unroll 4
     for (int r = 0; r < kRegisters; ++r) {
       totals[r] = Combine<kOp>(totals[r], Load<Element>(input, at + r * lanes, lanes));
     }
   }
+#pragma GCC unroll 4
   for (int r = 0; r < kRegisters; ++r) {
     if constexpr (Element::kIsFloat) totals[r] *= multiplier;
     results[r] = Element::Narrow(totals[r]);
   }
   for (int i = 0; i < operands.output_count; ++i) {
     void* output = operands.outputs[i];
+#pragma GCC unroll 4
     for (int r = 0; r < kRegisters; ++r) Store<Element>(results[r], output, at + r * lanes, lanes);
   }
 }

@@ -21,10 +21,14 @@ def output_of(*command, **env):
     return result.stdout
 
 
-def json_of(*command, **env):
+def json_in(output):
     """The JSON line that rank 0 prints, without the launcher's prefix."""
-    line = next(line for line in output_of(*command, **env).splitlines() if '{"' in line)
+    line = next(line for line in output.splitlines() if '{"' in line)
     return json.loads(line[line.index('{"') :])
+
+
+def json_of(*command, **env):
+    return json_in(output_of(*command, **env))
 
 
 def under(launcher, ranks, script, *arguments, **env):

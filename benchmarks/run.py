@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import between_hosts
 import one_host
 from report import HERE, print_table
 
@@ -10,6 +11,8 @@ BENCHMARKS = {
     "allreduce": one_host.allreduce,
     "train": one_host.train,
     "resources": one_host.resources,
+    "hosts": between_hosts.allreduce,
+    "hosts-train": between_hosts.train,
 }
 PEERS = ["gloo", "mpi", "limit"]
 

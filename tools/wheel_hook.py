@@ -17,7 +17,7 @@ import stage  # noqa: E402
 
 COMMAND = "//tools:command"
 # Compiled in from headers, so no link command names them.
-HEADER_ONLY_PACKAGES = {"libfmt-dev", "libspdlog-dev"}
+HEADER_ONLY_PACKAGES = {"libfmt-dev", "libspdlog-dev", "nlohmann-json3-dev"}
 # The first manylinux whose libstdc++ is as new as GCC 12's.
 OLDEST_GLIBC_MINOR = 35
 

@@ -124,7 +124,8 @@ void Fleet::Connect(const std::string& host) {
   variables["HVD_JOB_ID"] = job_;
   variables["HVD_JOB_TOKEN"] = token_;
   variables["HOROVOD_GLOO_RENDEZVOUS_PORT"] = absl::StrCat(server_->port());
-  variables["HOROVOD_CONTROLLER"] = variables["HOROVOD_CPU_OPERATIONS"] = "gloo";
+  variables["HOROVOD_CONTROLLER"] = "gloo";
+  variables.try_emplace("HOROVOD_CPU_OPERATIONS", "gloo");
   variables["PYTHONUNBUFFERED"] = "1";
 
   wire::Order order;

@@ -19,8 +19,8 @@ struct RendezvousOptions {
   std::string target;
   std::string job;
   std::string token;
-  // Some ranks of a job may form a membership of their own: their ids, as in "0,2". Empty for the
-  // whole job.
+  // Some ranks of a job may form a membership of their own: their ranks, as in "0,2". Empty for
+  // the whole job.
   std::string subset;
   std::string host;
   std::string address;  // With `port`: where this agent listens for others.

@@ -79,13 +79,17 @@ void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
 
 void Membership::End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
                      Actions& out) {
+  if (!policy_.elastic) {
+    if (failed) Fail(cause, out);
+    Abandon(absl::AbortedError(cause), out);
+    return;
+  }
   for (const int64_t id : workers) {
     const auto found = workers_.find(id);
     if (found == workers_.end()) continue;
     if (failed && found->second.veteran) Fail(cause, out);
-    if (policy_.elastic) Remove(id, absl::AbortedError(cause), out);
+    Remove(id, absl::AbortedError(cause), out);
   }
-  if (!policy_.elastic) Abandon(absl::AbortedError(cause), out);
   Advance(out);
 }
 

@@ -1,0 +1,84 @@
+#include <catch2/catch.hpp>
+
+#include "launcher/incident.h"
+#include "launcher/roster.h"
+
+namespace hvd::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+using Batches = std::vector<WorkerIds>;
+
+constexpr Clock::time_point kStart;
+
+TEST_CASE("the roster fills hosts in order, and retires the youngest") {
+  Roster roster(4, std::nullopt, 1);
+  CHECK(roster.Fit({{"a", 3}, {"b", 3}}, {}, kStart).added == Batches{{0, 1, 2}, {3}});
+  const Roster::Change change = roster.Fit({{"a", 1}, {"b", 3}}, {}, kStart);
+  CHECK(change.retired == WorkerIds{1, 2});
+  CHECK(change.added == Batches{{4, 5}});
+  CHECK(roster.workers()[5].placement["HOROVOD_RANK"] == "3");
+  CHECK(roster.workers()[5].placement["HOROVOD_LOCAL_RANK"] == "2");
+}
+
+TEST_CASE("a slot is free only when its retired worker has exited") {
+  Roster roster(9, std::nullopt, 1);
+  roster.Fit({{"a", 2}}, {}, kStart);
+  roster.Fit({{"a", 1}}, {}, kStart);
+  CHECK(roster.Fit({{"a", 2}}, {}, kStart).added.empty());
+  roster.workers()[1].exited = true;
+  CHECK(roster.Fit({{"a", 2}}, {"a"}, kStart).added.empty());
+  CHECK(roster.Fit({{"a", 2}}, {}, kStart).added == Batches{{2}});
+}
+
+TEST_CASE("a cooldown doubles up to its limit, and without one a host never returns") {
+  const HostList hosts = {{"a", 1}};
+  for (unsigned seed = 1; seed < 20; ++seed) {
+    Roster roster(1, Cooldown{10s, 60s}, seed);
+    Clock::time_point now = kStart;
+    for (const auto least : {10s, 20s, 40s, 60s, 60s}) {
+      roster.Blacklist("a", now);
+      REQUIRE(roster.Fit(hosts, {}, now + least - 1ms).added.empty());
+      now += std::min(least + 10s, 60s);
+      REQUIRE(roster.Fit(hosts, {}, now).added.size() == 1);
+    }
+  }
+  Roster roster(1, std::nullopt, 1);
+  roster.Blacklist("a", kStart);
+  CHECK(roster.Fit(hosts, {}, kStart + 10000h).added.empty());
+}
+
+TEST_CASE("a host that has left returns only after it was off the list") {
+  Roster roster(9, std::nullopt, 1);
+  roster.Fit({{"a", 1}}, {}, kStart);
+  roster.Leave("a");
+  CHECK(roster.Fit({{"a", 1}}, {}, kStart).retired == WorkerIds{0});
+  roster.workers()[0].exited = true;
+  CHECK(roster.Fit({{"a", 1}}, {}, kStart).added.empty());
+  roster.Fit({}, {}, kStart);
+  CHECK(roster.Fit({{"a", 1}}, {}, kStart).added == Batches{{1}});
+}
+
+TEST_CASE("the report blames the rank that failed, though others exit sooner") {
+  Incident incident;
+  incident.AddCause("rank 2 on host b was killed by SIGKILL");
+  incident.AddExit(0, "rank 0 on host a exited with code 1", {"HorovodInternalError: rank 2"});
+  incident.AddExit(2, "rank 2 on host b was killed by SIGKILL (code 137)", {"step 7"});
+  incident.AddDetails("a", "rank 0: allreduce loss\n");
+  CHECK(incident.Report() ==
+        "the job failed: rank 2 on host b was killed by SIGKILL (code 137)\n"
+        "  On host a:\n"
+        "    rank 0: allreduce loss\n"
+        "  Last output of rank 2:\n"
+        "    step 7");
+}
+
+TEST_CASE("the report blames no rank for a lost host") {
+  Incident incident;
+  incident.AddCause("host b is silent");
+  incident.AddExit(0, "rank 0 on host a exited with code 1", {"HorovodInternalError: host b"});
+  CHECK(incident.Report() == "the job failed: host b is silent");
+}
+
+}  // namespace
+}  // namespace hvd::launcher

@@ -55,12 +55,15 @@ void Roster::Place() {
     const int local_rank = local_sizes[worker.host]++;
     seats.push_back({id, local_rank, cross_sizes[local_rank]++});
   }
+  const bool under_way =
+      std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.member; });
   for (int rank = 0; rank < seats.size(); ++rank) {
     const Seat& seat = seats[rank];
     Worker& worker = workers_[seat.id];
     if (worker.started) continue;
     worker.rank = rank;
     worker.placement = {{"HVD_WORKER_ID", absl::StrCat(seat.id)},
+                        {"HVD_NEWCOMER", under_way ? "1" : "0"},
                         {"HOROVOD_HOSTNAME", worker.host},
                         {"HOROVOD_RANK", absl::StrCat(rank)},
                         {"HOROVOD_SIZE", absl::StrCat(seats.size())},

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "plugins/native/session.h"
+#include "plugins/native/sigterm.h"
 
 namespace hvd::python {
 namespace {
@@ -40,6 +41,13 @@ PyObject* Init(PyObject* module, PyObject* args) {
   return status == HVD_OK ? object.release() : session.Raise(status);
 }
 
+PyObject* ForwardSigterm(PyObject* /*module*/, PyObject* pid) {
+  int32_t supervisor = 0;
+  if (!ReadNumber(pid, supervisor)) return nullptr;
+  ForwardSigtermTo(supervisor);
+  Py_RETURN_NONE;
+}
+
 PyObject* Version(PyObject* /*module*/, PyObject* /*unused*/) {
   return PyUnicode_FromString(hvd_version());
 }
@@ -67,6 +75,7 @@ int AddTypes(PyObject* module) {
 // NOLINTNEXTLINE: Python looks for this name.
 extern "C" HVD_API PyObject* PyInit__native() {
   static PyMethodDef functions[] = {{"init", Init, METH_VARARGS, nullptr},
+                                    {"forward_sigterm", ForwardSigterm, METH_O, nullptr},
                                     {"version", Version, METH_NOARGS, nullptr},
                                     {"cuda_built", CudaBuilt, METH_NOARGS, nullptr},
                                     {"nccl_version", NcclVersion, METH_NOARGS, nullptr},

@@ -68,28 +68,6 @@ Ref ReadTensors(TensorReader& reader, PyObject* tensors, TensorViews& views) {
   return group;
 }
 
-bool RepeatsElements(const hvd_tensor& tensor) {
-  bool repeats = false;
-  for (int32_t i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
-    if (tensor.shape[i] == 0) return false;
-    repeats |= tensor.strides[i] == 0 && tensor.shape[i] > 1;
-  }
-  return repeats;
-}
-
-bool CheckOutputs(const hvd_request& request) {
-  if (request.kind != HVD_ALLREDUCE || request.outputs == nullptr) return true;
-  for (int32_t i = 0; i < request.tensor_count; ++i) {
-    if (RepeatsElements(request.outputs[i])) {
-      PyErr_SetString(PyExc_ValueError,
-                      "can't reduce into an expanded tensor, whose elements share memory: "
-                      "copy it, or use the form that returns a new tensor");
-      return false;
-    }
-  }
-  return true;
-}
-
 Ref Start(PyObject* self, std::span<PyObject* const> args, uint32_t flags) {
   if (args.size() < kReduceOp || args.size() > kArgumentCount) {
     PyErr_Format(PyExc_TypeError, "expected %d to %d arguments", kReduceOp, kArgumentCount);
@@ -135,7 +113,6 @@ Ref Start(PyObject* self, std::span<PyObject* const> args, uint32_t flags) {
     }
     request.outputs = outputs.tensors.data();
   }
-  if (!CheckOutputs(request)) return nullptr;
   if (!inputs.tensors.empty() && inputs.tensors[0].device != HVD_CPU) {
     const bool grouped = PyList_CheckExact(args[kInputs]);
     submission.gpu_tensor =

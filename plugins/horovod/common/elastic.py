@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import os
 import sys
 from array import array
 from collections.abc import Callable, Iterable
@@ -16,7 +17,10 @@ from horovod.common.exceptions import (
     HorovodMismatchError,
     HostsUpdatedInterrupt,
 )
-from horovod.common.runtime import is_elastic, runtime
+from horovod.common.runtime import env_flag, is_elastic, runtime
+
+# The launcher sets this for a worker that it adds to a running job.
+_NEWCOMER = "HVD_NEWCOMER"
 
 
 class HostUpdateResult(enum.IntFlag):
@@ -131,11 +135,23 @@ def _can_recover(error: HorovodInternalError) -> bool:
         return False  # It would only happen again.
     if is_elastic():
         return True
+    # A static job forms another generation only if all its ranks live, and all want one.
     try:
-        runtime.session.check()
+        _on_any_rank("elastic.alive", True)
     except HorovodInternalError:
-        return False  # Nobody will form another generation.
+        return False
     return True
+
+
+def _synchronize(state: State, needs_sync: bool) -> None:
+    # Ranks may arrive here by different routes, and newcomers always need the state.
+    stateless_root = basics.rank() == 0 and env_flag(_NEWCOMER)
+    needs_sync, lost = _on_any_rank("elastic.needs_sync", needs_sync, stateless_root)
+    if lost:
+        raise RuntimeError("the last worker that held the job's state was lost while sending it")
+    if needs_sync:
+        state.sync()
+        os.environ.pop(_NEWCOMER, None)
 
 
 def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Callable[..., Any]:
@@ -146,13 +162,12 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Cal
 
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> Any:
-        needs_sync = True
+        needs_sync, was_reset = True, False
         while True:
             try:
-                # Ranks may arrive here by different routes, and newcomers always need the state.
-                (needs_sync,) = _on_any_rank("elastic.needs_sync", needs_sync)
-                if needs_sync:
-                    state.sync()
+                if was_reset:
+                    state.on_reset()
+                _synchronize(state, needs_sync)
                 return func(state, *args, **kwargs)
             except HorovodInternalError as error:
                 if not _can_recover(error):
@@ -166,7 +181,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Cal
                 state._interrupted_commit = False
                 needs_sync = not interrupt.skip_sync
             reset()
-            state.on_reset()
+            was_reset = True
 
     return wrapper
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
-from horovod.common import _native, hooks
+from horovod.common import _native, hooks, preemption
 from horovod.common.exceptions import HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -68,6 +68,8 @@ class Runtime:
         return self._topology
 
     def start(self, ranks: Sequence[int]) -> None:
+        if is_elastic():
+            preemption.leave_on_sigterm()
         self.session = _native.init(hooks, ranks)
         self._topology = Topology(*self.session.topology())
         if is_elastic():

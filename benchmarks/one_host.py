@@ -116,9 +116,13 @@ def train(options):
     """The time that distribution adds to a PyTorch training step, beside DDP."""
     results = {
         "hvd": under("hvdrun", options.ranks, "train.py", "horovod"),
+        "DDP on hvd": under("hvdrun", options.ranks, "train.py", "ddp-hvd"),
         "DDP on Gloo": under("torchrun", options.ranks, "train.py", "ddp"),
     }
-    return added_time(options, "train", results, goal=0.25)
+    targets = added_time(options, "train", results, goal=0.25)
+    for target in targets[len(MODELS) :]:  # DDP's own work stays, whatever its back end.
+        target.at_most = 0.5
+    return targets
 
 
 def resources(options):

@@ -6,6 +6,8 @@ from horovod.common.util import require_framework
 
 require_framework("torch", "torch", oldest=(2, 1))
 
+import torch
+
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.torch import elastic, mpi_ops
 from horovod.torch.compression import Compression
@@ -13,3 +15,6 @@ from horovod.torch.functions import broadcast_optimizer_state, broadcast_paramet
 from horovod.torch.mpi_ops import *
 from horovod.torch.optimizer import DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
+
+if torch.distributed.is_available():
+    from horovod.torch import distributed

@@ -1,0 +1,267 @@
+"""A torch.distributed process group whose collectives are hvd's."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from horovod.common import constants
+from horovod.common._native import Op
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    NO_REDUCTION,
+    REDUCESCATTER,
+)
+from horovod.common.runtime import runtime
+from horovod.torch.distributed.channel import Channel
+from horovod.torch.distributed.work import Work
+from horovod.torch.tensors import resolved, result, results
+
+BACKEND = "hvd"
+
+_OPS = {
+    "SUM": constants.Sum,
+    "PREMUL_SUM": constants.Sum,
+    "AVG": constants.Average,
+    "MIN": constants.Min,
+    "MAX": constants.Max,
+    "PRODUCT": constants.Product,
+}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+
+
+def _read_op(options: Any) -> tuple[str, float]:
+    """The reduction's name and its prescale factor, from any form that ProcessGroup accepts."""
+    op = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
+    name = getattr(op, "op", op).name
+    return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
+
+
+def _as_list(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return resolved(tensor.detach()).reshape(-1)
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_flat(tensor) for tensor in tensors])
+
+
+def _fill(outputs: Sequence[Tensor], values: Tensor) -> None:
+    for output, part in zip(outputs, values.split([o.numel() for o in outputs]), strict=True):
+        output.copy_(part.view(output.shape))
+
+
+def _targets(outputs: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[Op], object] | None]:
+    """Flat tensors to receive into, and what then brings their values into `outputs`."""
+    flat = [_flat(output) for output in outputs]
+    pairs = [(o, f) for o, f in zip(outputs, flat, strict=True) if o.data_ptr() != f.data_ptr()]
+
+    def copy_back(_: Op) -> None:
+        for output, copy in pairs:
+            _fill([output], copy)
+
+    return flat, copy_back if pairs else None
+
+
+class ProcessGroupHvd(dist.ProcessGroup):
+    """PyTorch has renamed several of these methods over time, so they have all their names."""
+
+    def __init__(self, name: str, ranks: list[int], is_default: bool) -> None:
+        super().__init__(ranks.index(runtime.topology.rank), len(ranks))
+        self._name, self._description = name, "undefined"
+        self._ranks, self._is_default = ranks, is_default
+        self._channel = Channel(name, ranks)
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroupHvd":
+        return self
+
+    supports_coalescing = supports_splitting = False
+
+    def shutdown(self) -> None:
+        """One rank's exit ends an hvd job, so it waits for ranks that still talk to each other."""
+        if self._is_default and runtime.started and sys.exc_info()[0] is None:
+            self.barrier().wait()
+
+    def barrier(self, opts: Any = None, **_: Any) -> Work:
+        return Work(self._channel.start(BARRIER, None, None), [])
+
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
+        group, root = _as_list(tensors), self._ranks[getattr(opts, "rootRank", opts)]
+        return Work(self._channel.start(BROADCAST, group, group, *NO_REDUCTION, root), group)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        group, (name, factor) = _as_list(tensors), _read_op(opts)
+        if group[0].is_sparse:
+            return self._allreduce_sparse(group[0], name)
+        if name not in _BITWISE:
+            return Work(self._channel.start(ALLREDUCE, group, group, _OPS[name], factor), group)
+
+        def fold(op: Op) -> None:
+            for tensor, everyone in zip(group, results(op, len(group)), strict=True):
+                tensor.copy_(functools.reduce(_BITWISE[name], everyone))
+
+        return Work(
+            self._channel.start(ALLGATHER, [t[None] for t in group], None, finish=fold), group
+        )
+
+    allreduce_coalesced = allreduce
+
+    def _allreduce_sparse(self, tensor: Tensor, name: str) -> Work:
+        def add_up(op: Op) -> None:
+            indices, values = results(op, 2)
+            total = torch.sparse_coo_tensor(
+                indices.t(), values, tensor.shape, check_invariants=False
+            )
+            tensor.copy_(total.coalesce())
+
+        if name != "SUM":
+            raise NotImplementedError("sparse tensors can be reduced only with SUM")
+        parts = [tensor._indices().t(), tensor._values()]
+        return Work(self._channel.start(ALLGATHER, parts, None, finish=add_up), [tensor])
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        is_root = opts.rootRank == self.rank()
+        return self.allreduce(tensors if is_root else [t.detach().clone() for t in tensors], opts)
+
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        def spread(op: Op) -> None:
+            for index, row in enumerate(outputs):
+                _fill(row, result(op, index))
+
+        pending = self._channel.start(ALLGATHER, list(map(_flat, inputs)), None, finish=spread)
+        return Work(pending, [tensor for row in outputs for tensor in row])
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self.allgather([list(row) for row in zip(*outputs, strict=True)], inputs)
+
+    def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        targets, finish = _targets(_as_list(outputs))
+        sources = list(map(_flat, _as_list(inputs)))
+        return Work(
+            self._channel.start(ALLGATHER, sources, targets, finish=finish), _as_list(outputs)
+        )
+
+    _allgather_base = all_gather_single_coalesced = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single
+
+    def reduce_scatter_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        outputs, sources = _as_list(outputs), list(map(_flat, _as_list(inputs)))
+        name, factor = _read_op(opts)
+        for output, source in zip(outputs, sources, strict=True):
+            if source.numel() != output.numel() * self.size():
+                raise ValueError(f"the input must be {self.size()} times as large as the output")
+        if _OPS.get(name) not in (constants.Sum, constants.Average):
+            return self._reduce_and_pick(outputs, [s.view(self.size(), -1) for s in sources], opts)
+        targets, finish = _targets(outputs)
+        settings = _OPS[name], factor
+        return Work(
+            self._channel.start(REDUCESCATTER, sources, targets, *settings, finish=finish), outputs
+        )
+
+    _reduce_scatter_base = reduce_scatter_single_coalesced = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        if all(len({part.numel() for part in parts}) == 1 for parts in inputs):
+            return self.reduce_scatter_single(outputs, list(map(_joined, inputs)), opts)
+        return self._reduce_and_pick(outputs, inputs, opts)
+
+    def _reduce_and_pick(self, outputs: list[Tensor], inputs: Sequence[Any], opts: Any) -> Work:
+        """For the shapes and operations that hvd's reducescatter lacks."""
+        name, factor = _read_op(opts)
+        if name in _BITWISE:
+            raise NotImplementedError(f"reduce_scatter does not support {name}")
+
+        def pick(op: Op) -> None:
+            for index, (output, parts) in enumerate(zip(outputs, inputs, strict=True)):
+                shares = result(op, index).split([part.numel() for part in parts])
+                _fill([output], shares[self.rank()])
+
+        sources = [_joined(list(parts)) for parts in inputs]
+        return Work(
+            self._channel.start(ALLREDUCE, sources, None, _OPS[name], factor, finish=pick), outputs
+        )
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = None,
+    ) -> Work:
+        row = math.prod(source.shape[1:])
+        splits = [rows * row for rows in input_splits] or None
+        (target,), finish = _targets([output])
+        settings = *NO_REDUCTION, 0, splits
+        return Work(
+            self._channel.start(ALLTOALL, _flat(source), target, *settings, finish=finish), [output]
+        )
+
+    alltoall_base = all_to_all_single
+
+    def _exchange(self, outputs: list[Tensor], source: Tensor, splits: list[int]) -> Work:
+        def spread(op: Op) -> None:
+            if outputs:
+                _fill(outputs, result(op))
+
+        settings = *NO_REDUCTION, 0, splits
+        return Work(self._channel.start(ALLTOALL, source, None, *settings, finish=spread), outputs)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._exchange(outputs, _joined(inputs), [part.numel() for part in inputs])
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        splits = [inputs[0].numel() * (rank == opts.rootRank) for rank in range(self.size())]
+        return self._exchange(outputs[0] if outputs else [], _flat(inputs[0]), splits)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        if opts.rootRank == self.rank():
+            return self.alltoall(outputs, inputs[0])
+        return self._exchange(outputs, outputs[0].new_empty(0), [0] * self.size())
+
+    def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> Work:
+        ends = self._ranks[self.rank()], self._ranks[target]
+        return Work(self._channel.transfer(_flat(tensors[0]), *ends, tag, None), tensors)
+
+    def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> Work:
+        (target,), finish = _targets(tensors)
+        ends = self._ranks[source], self._ranks[self.rank()]
+        return Work(self._channel.transfer(target, *ends, tag, finish), tensors, source)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
+        raise NotImplementedError("the hvd back end can't receive from any source: give src")

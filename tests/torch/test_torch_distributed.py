@@ -1,0 +1,301 @@
+"""The back end "hvd" of torch.distributed."""
+
+import copy
+import os
+import re
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch_support import (
+    CASE_TIMEOUT,
+    DEVICE,
+    PAIR,
+    UNEVEN,
+    assert_equal,
+    sample,
+    samples,
+    start,
+    tensor,
+)
+
+import horovod.torch as hvd
+from harness import CaseTable, run, run_command
+
+
+def set_up():
+    dist.init_process_group("hvd")
+    start()
+
+
+pytestmark = pytest.mark.gpu
+table = CaseTable(PAIR, UNEVEN, setup=set_up, case_timeout=CASE_TIMEOUT)
+
+
+def blanks(like):
+    return [torch.zeros_like(each) for each in like]
+
+
+@table.case
+def test_the_group_is_the_job():
+    assert (dist.get_rank(), dist.get_world_size()) == (hvd.rank(), hvd.size())
+    assert dist.get_backend() == "hvd" and os.environ["LOCAL_RANK"] == str(hvd.local_rank())
+    dist.barrier()
+
+
+REDUCTIONS = {
+    "SUM": lambda x: x.sum(0),
+    "AVG": lambda x: x.mean(0),
+    "MIN": lambda x: x.amin(0),
+    "MAX": lambda x: x.amax(0),
+    "PRODUCT": lambda x: x.prod(0),
+    "PREMUL_SUM": lambda x: x.sum(0) / 2,
+}
+
+
+@table.case(name=list(REDUCTIONS))
+def test_reductions(name):
+    rank, size = hvd.rank(), hvd.size()
+    op = dist._make_nccl_premul_sum(0.5) if name == "PREMUL_SUM" else getattr(dist.ReduceOp, name)
+    everyone = samples((size * 2, 3))
+    mine, expected = everyone[rank], REDUCTIONS[name](torch.stack(everyone))
+    dist.all_reduce(total := mine.clone(), op)
+    torch.testing.assert_close(total, expected)
+    dist.reduce(total := mine.clone(), 1, op)
+    torch.testing.assert_close(total, expected if rank == 1 else mine)
+    dist.reduce_scatter_tensor(share := mine.new_zeros(2, 3), mine, op)
+    torch.testing.assert_close(share, expected.chunk(size)[rank])
+    for parts in ([2] * size, [size + 1] + [1] * (size - 1)):
+        dist.reduce_scatter(share := mine.new_zeros(parts[rank], 3), list(mine.split(parts)), op)
+        torch.testing.assert_close(share, expected.split(parts)[rank])
+
+
+@table.case
+def test_bitwise_and_sparse_reductions():
+    dist.all_reduce(bits := tensor([1 << hvd.rank()]), dist.ReduceOp.BOR)
+    assert bits == 2 ** hvd.size() - 1
+    everyone = samples((4, 2))
+    dist.all_reduce(sparse := everyone[hvd.rank()].to_sparse(1))
+    assert_equal(sparse.to_dense(), sum(everyone))
+
+
+@table.case
+def test_data_movement():
+    rank, size = hvd.rank(), hvd.size()
+    everyone = samples((size, 3))
+    mine, column = everyone[rank], [each[rank] for each in everyone]
+    dist.broadcast(copied := mine.clone(), 1)
+    assert_equal(copied, everyone[1])
+    dist.all_gather(gathered := blanks(everyone), mine)
+    assert_equal(gathered, everyone)
+    for whole in (mine.new_zeros(size * size, 3), mine.new_zeros(3, size * size).t()):
+        dist.all_gather_into_tensor(whole, mine)
+        assert_equal(whole, torch.cat(everyone))
+    gathered = blanks(everyone) if rank == 1 else None
+    dist.gather(mine, gathered, 1)
+    assert_equal(gathered, everyone if rank == 1 else None)
+    dist.scatter(part := torch.zeros_like(mine), everyone[::-1] if rank == 1 else None, 1)
+    assert_equal(part, everyone[::-1][rank])
+    dist.all_to_all(received := blanks(column), list(mine))
+    assert_equal(received, column)
+    dist.all_to_all_single(received := torch.zeros_like(mine), mine)
+    assert_equal(received, torch.stack(column))
+    source = mine.new_full((size * (size - 1) // 2, 2), rank)
+    dist.all_to_all_single(
+        received := mine.new_zeros(size * rank, 2), source, [rank] * size, list(range(size))
+    )
+    assert received[:, 1].tolist() == [sender for sender in range(size) for _ in range(rank)]
+    dist.all_gather_object(objects := [None] * size, "x" * rank)
+    assert objects == ["x" * r for r in range(size)]
+
+
+@table.case
+def test_many_calls_in_flight():
+    values = [tensor([float(index)]) for index in range(200)]
+    works = [dist.all_reduce(value, async_op=True) for value in values]
+    assert works[-1].get_future().wait()[0] == 199 * hvd.size()
+    assert all(work.wait() and work.is_completed() for work in works)
+    assert torch.cat(values).tolist() == [index * hvd.size() for index in range(200)]
+
+
+@table.case
+def test_send_and_receive():
+    rank, size = hvd.rank(), hvd.size()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    received = tensor([[0.0] * 3] * 2).t()
+    batch = [
+        dist.P2POp(dist.isend, sample(rank, (3, 2)), after),
+        dist.P2POp(dist.irecv, received, before),
+    ]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert_equal(received, sample(before, (3, 2)))
+    if rank == 0:
+        for work in [dist.isend(tensor([n]), size - 1, tag=tag) for n, tag in enumerate([7, 7, 8])]:
+            work.wait()
+    elif rank == size - 1:
+        for expected, tag in [(2, 8), (0, 7), (1, 7)]:
+            assert dist.recv(value := tensor([-1]), 0, tag=tag) == 0
+            assert value == expected
+
+
+@table.case(layouts=[UNEVEN])
+def test_subgroups():
+    rank = hvd.rank()
+    for ranks in ([0, 2], [1], [0, 2], [1, 2], [0, 1, 2]):
+        group = dist.new_group(ranks)
+        if rank in ranks:
+            dist.all_reduce(total := tensor([rank + 1]), group=group)
+            assert total == sum(ranks) + len(ranks)
+            dist.broadcast(value := tensor([rank]), ranks[-1], group=group)
+            assert value == ranks[-1]
+            dist.destroy_process_group(group)
+
+
+@table.case
+def test_a_mismatch_is_an_error():
+    with pytest.raises(hvd.HorovodInternalError, match=r"(?s)\[5\].*\[6\]"):
+        dist.all_reduce(tensor([0.0] * (5 + (hvd.rank() == 1))))
+    work = dist.all_reduce(tensor([0.0] * (5 + (hvd.rank() == 1))), async_op=True)
+    with pytest.raises(RuntimeError, match=r"(?s)\[5\].*\[6\]"):
+        work.get_future().wait()
+    dist.barrier()
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(6))).to(DEVICE)
+
+
+def train(model, part=slice(None), backward=None):
+    """Three steps, on this part of the batch's rows."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    for step in range(3):
+        batch = sample(step, (12, 6))[part]
+        optimizer.zero_grad()
+        if backward:
+            backward(batch)
+        else:
+            nn.functional.mse_loss(model(batch), batch).backward()
+        optimizer.step()
+    return model
+
+
+def own_rows():
+    return slice(hvd.rank(), None, hvd.size())
+
+
+DDP_OPTIONS = {
+    "default": {},
+    "views": {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.0002},
+    "unused": {"find_unused_parameters": True},
+    "static": {"static_graph": True},
+}
+
+
+@table.case(options=DDP_OPTIONS)
+def test_ddp_equals_one_process(options):
+    model = network()
+    if hvd.rank() > 0:
+        nn.init.zeros_(model[0][0].weight)  # DDP must replace it by rank 0's.
+    train(DistributedDataParallel(model, **options), own_rows())
+    torch.testing.assert_close(model.state_dict(), train(network()).state_dict())
+
+
+@table.case(layouts=[PAIR])
+def test_ddp_with_a_hook_that_chains_collectives():
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    model = DistributedDataParallel(network())
+    state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+    model.register_comm_hook(state, power.powerSGD_hook)
+    weight = train(model, own_rows()).module[0][0].weight.detach()
+    assert_equal(hvd.broadcast(weight, 0), weight)
+    torch.testing.assert_close(weight, train(network())[0][0].weight, atol=0.1, rtol=0)
+
+
+@table.case
+def test_fsdp2_equals_one_process():
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = network(), dist.device_mesh.init_device_mesh(DEVICE, (hvd.size(),))
+    for module in [*model, model]:
+        fully_shard(module, mesh=mesh)
+    whole = {
+        name: shard.full_tensor() for name, shard in train(model, own_rows()).state_dict().items()
+    }
+    torch.testing.assert_close(whole, dict(train(network()).state_dict()))
+
+
+@table.case(layouts=[PAIR])
+def test_tensor_parallelism_equals_one_process():
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    model, mesh = network()[:2], dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    expected = train(copy.deepcopy(model)).state_dict()
+    parallelize_module(model, mesh, {"0.0": ColwiseParallel(), "1.0": RowwiseParallel()})
+    whole = {name: shard.full_tensor() for name, shard in train(model).state_dict().items()}
+    torch.testing.assert_close(whole, dict(expected))
+
+
+@table.case(schedule=["ScheduleGPipe", "Schedule1F1B"])
+def test_a_pipeline_equals_one_process(schedule):
+    from torch.distributed import pipelining
+
+    rank, size = hvd.rank(), hvd.size()
+    layers = slice(rank * 6 // size, (rank + 1) * 6 // size)
+    part = network()[layers]
+    stage = pipelining.PipelineStage(part, rank, size, tensor(0).device)
+    steps = getattr(pipelining, schedule)(stage, n_microbatches=4, loss_fn=nn.functional.mse_loss)
+    train(
+        part,
+        backward=lambda batch: steps.step(
+            *[batch][: rank == 0], target=batch if rank == size - 1 else None
+        ),
+    )
+    torch.testing.assert_close(part.state_dict(), train(network())[layers].state_dict())
+
+
+def lose_a_rank_in_ddp():
+    set_up()
+    model = DistributedDataParallel(network())
+    train(model)
+    if hvd.rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with pytest.raises(RuntimeError) as caught:
+        train(model)
+    return str(caught.value)
+
+
+def test_ddp_names_a_dead_rank():
+    (message,) = run(lose_a_rank_in_ddp, check=False).values
+    assert "rank 1" in message
+
+
+def test_under_torchrun(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, torch, torch.distributed as dist, horovod.torch\n"
+        "dist.init_process_group('hvd')\n"
+        "dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))\n"
+        "sys.stdout.write(f'total {total}\\n')\n"
+        "dist.destroy_process_group()\n"
+    )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    output = run_command([*torchrun, "--nproc-per-node=2", script], env={"HOME": tmp_path}).stdout
+    assert re.findall(r"total (\d+)", output) == ["3", "3"]

@@ -23,6 +23,7 @@ NEEDS = {
 def pytest_configure(config):
     for mark, (what, _) in NEEDS.items():
         config.addinivalue_line("markers", f"{mark}: needs {what}")
+    config.addinivalue_line("markers", "gpu: uses CUDA tensors if HVD_TEST_DEVICE=cuda")
 
 
 def pytest_collection_modifyitems(items):

@@ -65,6 +65,22 @@ class Bucket:
         self.started = False
         self._settings = settings
         self._parameters = [slot.parameter for slot in slots]
+        # The CUDA streams on which gradients were accumulated, by their handles.
+        self._streams: dict[int, torch.cuda.Stream] = {}
+
+    def note_stream(self, device: int) -> None:
+        """Autograd accumulates each gradient on the stream of its part of forward."""
+        handle = torch._C._cuda_getCurrentRawStream(device)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(device)
+
+    def _await_other_streams(self) -> None:
+        """A submission is ordered only after the current stream."""
+        current = torch.cuda.current_stream(self._parameters[0].device)
+        for handle, stream in self._streams.items():
+            if handle != current.cuda_stream:
+                current.wait_stream(stream)
+        self._streams.clear()
 
     def reset(self) -> None:
         self.missing, self.started = len(self.slots), False
@@ -74,19 +90,17 @@ class Bucket:
     def start(self, flight: InFlight) -> None:
         self.started = True
         settings = self._settings
+        if self._streams:
+            self._await_other_streams()
         tensors = list(map(raw_grad, self._parameters))
         if settings.compression is not Compression.none or not self._are_plain(tensors):
             with torch.no_grad():
                 prepared = [self._prepare(slot, flight) for slot in self.slots if slot.is_trained()]
             tensors = [tensor for tensor in prepared if tensor is not None]
         if tensors:
-            how = (
-                settings.process_set.process_set_id,
-                settings.op,
-                settings.prescale,
-                settings.postscale,
-            )
-            flight.ops.append(runtime.session.submit(ALLREDUCE, tensors, tensors, self.name, *how))
+            set_id = settings.process_set.process_set_id
+            how = self.name, set_id, settings.op, settings.prescale, settings.postscale
+            flight.ops.append(runtime.session.submit(ALLREDUCE, tensors, tensors, *how))
 
     def _are_plain(self, gradients: list[Tensor | None]) -> bool:
         for slot, gradient in zip(self.slots, gradients, strict=True):

@@ -42,7 +42,7 @@ _COMPILER = ("torch._dynamo", "torch._subclasses")
 
 _lock = threading.RLock()
 _watchers: dict[Watcher, Collection[type]] = {}
-_guarded: set[type] = set()
+_guarded: set[Any] = set()
 
 
 def _notify(parameter: Tensor, caller: FrameType) -> None:

@@ -1,6 +1,7 @@
 """The collectives that move data without reducing it, and those that move none."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ from horovod.torch.tensors import (
     results,
 )
 
-Splits = Tensor | Iterable[int] | None
+Splits: TypeAlias = Tensor | Iterable[int] | None
 
 
 def _average(

@@ -44,8 +44,12 @@ class _Wrapper:
         return getattr(self._local, name)
 
     def _owner(self, name: str) -> Any:
-        shared = name in _SET_BY_SCALER or (name != "step" and name in vars(self._local))
-        return self._local if shared else super()
+        local = vars(self).get("_local")  # Lightning fills a blank instance through its __dict__.
+        if local is not None and (
+            name in _SET_BY_SCALER or (name != "step" and name in vars(local))
+        ):
+            return local
+        return super()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._owner(name).__setattr__(name, value)
@@ -187,7 +191,9 @@ class _DistributedOptimizer(_Wrapper):
 class _DistributedAdasumOptimizer(_Wrapper):
     def _set_up(self, settings: Settings, passes: int, groups: Any) -> None:
         size = runtime.topology.size
-        if settings.process_set is not global_process_set or not num_rank_is_power_2(size):
+        # On GPUs it may be the hosts that pair up, which only the first step finds out.
+        pairs_up = num_rank_is_power_2(size) or self._local.param_groups[0]["params"][0].is_cuda
+        if settings.process_set is not global_process_set or not pairs_up:
             raise NotImplementedError(
                 f"Adasum needs the global process set, and 2, 4, 8... ranks. The job has {size}."
             )

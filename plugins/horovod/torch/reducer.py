@@ -165,7 +165,11 @@ class Reducer:
                     "backward_passes_per_step to accumulate gradients locally."
                 )
 
-        return on_gradient
+        def on_gpu_gradient(parameter: Tensor) -> None:
+            bucket.note_stream(parameter.get_device())
+            on_gradient(parameter)
+
+        return on_gpu_gradient if slot.parameter.is_cuda else on_gradient
 
 
 def _forget_all() -> None:

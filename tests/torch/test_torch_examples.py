@@ -1,0 +1,52 @@
+"""The examples, as users run them. They take a GPU if there is one."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from harness import run, start
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.findall(pattern, text)]
+
+
+@pytest.mark.gpu
+def test_the_demo_learns_the_digits(checkout):
+    pytest.importorskip("sklearn")
+    output = run(checkout / "examples/pytorch_digits.py", timeout=300).stdout
+    assert numbers(r"held-out accuracy: ([\d.]+)%", output)[0] >= 97
+
+
+@pytest.mark.gpu
+def test_resnet50_learns_its_batch(checkout):
+    pytest.importorskip("torchvision")
+    small = ["--steps", 2, "--warmup-steps", 1, "--batch-size", 4, "--image-size", 32]
+    output = run(checkout / "examples/pytorch_resnet50.py", *small, timeout=300).stdout
+    first, last = numbers(r"loss .*: ([\d.]+)", output)
+    assert last < first and "images/s on 2 ranks" in output
+
+
+@pytest.mark.gpu
+def test_the_elastic_example_survives_a_kill(checkout):
+    pytest.importorskip("sklearn")
+    example = checkout / "examples/pytorch_elastic.py"
+    with start(example, hosts="localhost:1,127.0.0.1:1", flags=["--min-np", "1"]) as job:
+        (pid,) = job.wait_for_output(r"rank 0 of 2 .* pid (\d+)")
+        job.wait_for_output("epoch 2:")
+        os.kill(int(pid), signal.SIGKILL)
+        job.wait_for_output("rank 0 of 1")
+        assert numbers(r"held-out accuracy: ([\d.]+)%", job.wait().stdout)[0] > 95
+
+
+def test_distilgpt2_learns_a_text(checkout, tmp_path):
+    text = tmp_path / "a text.txt"
+    text.write_text("The ring passes each slice on, and the tree adds pairs.\r\n" * 12, "utf-8-sig")
+    small = ["--steps", 3, "--batch-size", 1, "--block", 16, "--output", tmp_path / "tuned"]
+    output = run(checkout / "examples/pytorch_finetune_gpt2.py", text, *small, timeout=600).stdout
+    before, after = numbers(r"perplexity \w+: ([\d.]+)", output)
+    assert after < before / 2
+    assert (tmp_path / "tuned/model.safetensors").exists()
+    (tmp_path / "tuned/model.safetensors").unlink()  # pytest keeps its folders.

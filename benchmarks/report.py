@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -57,6 +58,19 @@ class Target:
     def row(self):
         goal = f"at most {self.at_most}" if self.at_least is None else f"at least {self.at_least}"
         return [self.what, f"{self.value:.3g}", goal, "met" if self.met else "MISSED"]
+
+
+def summarize_steps(pairs):
+    """Takes the milliseconds of each local step and of the distributed one after it."""
+    local = statistics.median(alone for alone, _ in pairs)
+    added = sorted(together - alone for alone, together in pairs)
+    middle, reach = len(added) // 2, round(len(added) ** 0.5)
+    return {
+        "local": round(local, 1),
+        "added": round(added[middle], 1),
+        "interval": [round(added[middle - reach], 1), round(added[middle + reach], 1)],
+        "efficiency": round(local / (local + added[middle]), 3),
+    }
 
 
 def duration(microseconds):

@@ -69,7 +69,7 @@ class CaseTable:
 
         @pytest.mark.parametrize("table_case", parameters)
         def test(request, table_case):
-            self._report(request.session, function, *table_case[1:])
+            self._report(request.session, inspect.unwrap(function), *table_case[1:])
 
         test.__name__, test.__doc__ = function.__name__, function.__doc__
         test.pytestmark += getattr(function, "pytestmark", [])

@@ -24,7 +24,7 @@ def start(program, *args, np=None, hosts=None, flags=(), python=sys.executable, 
     folder = tempfile.TemporaryDirectory(prefix="hvd-test-")
     if callable(program):
         Path(folder.name, "arguments").write_bytes(pickle.dumps(args))
-        words = ["-m", "harness.rank", inspect.getfile(program), program.__name__, folder.name]
+        words = ["-m", "harness", inspect.getfile(program), program.__name__, folder.name]
     elif isinstance(program, Path):
         words = [program, *args]
     else:

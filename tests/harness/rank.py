@@ -1,4 +1,4 @@
-"""rank.py FILE FUNCTION FOLDER: one rank's call of a launched function."""
+"""One rank's call of a launched function."""
 
 import importlib
 import os
@@ -23,7 +23,3 @@ def main(file, function, folder):
     call = getattr(import_file(file), function)
     value = call(*pickle.loads(Path(folder, "arguments").read_bytes()))
     Path(folder, f"{number}.value").write_bytes(pickle.dumps(value))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

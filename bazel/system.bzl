@@ -12,13 +12,18 @@ _ABSEIL = [
     "absl_time",
 ]
 
-def _static_link_flag(ctx, packages):
-    """Links the packages' archives, so that the wheel needs none of them installed."""
+def _link_flags(ctx, packages):
     result = ctx.execute(["pkg-config", "--static", "--libs"] + packages)
     if result.return_code:
         fail("%sRun ./dev setup to install what the build needs." % result.stderr)
-    flags = [f for f in result.stdout.strip().split(" ") if f.startswith("-l") and f not in _GLIBC]
-    archives = {"-l:lib%s.a" % flag[2:]: None for flag in flags}
+    return [f for f in result.stdout.strip().split(" ") if f.startswith("-l") and f not in _GLIBC]
+
+def _shared_link_flag(ctx, packages):
+    return ",".join(["-Wl", "--as-needed"] + _link_flags(ctx, packages))
+
+def _static_link_flag(ctx, packages):
+    """Links the packages' archives, so that the wheel needs none of them installed."""
+    archives = {"-l:lib%s.a" % flag[2:]: None for flag in _link_flags(ctx, packages)}
 
     # One comma-joined flag, which Bazel can neither reorder nor deduplicate.
     return ",".join(["-Wl", "--start-group"] + archives.keys() + ["--end-group"])
@@ -46,6 +51,8 @@ def _system_libraries(ctx):
         "exports_files(%r)" % tools,
         _python_headers(ctx),
         _library("absl", [_static_link_flag(ctx, _ABSEIL)]),
+        # For shared libraries, as their first dependency: Debian's archives are not relocatable.
+        _library("absl_shared", [_shared_link_flag(ctx, _ABSEIL)]),
         _library("catch2"),
         _library("crypto", [_static_link_flag(ctx, ["libcrypto"])]),
         _library("gloo", ["-lgloo"]),

@@ -16,6 +16,8 @@ class Bell {
   uint32_t Arm() { return word_.fetch_or(kArmed) | kArmed; }
   // Returns at once if the bell has rung since Arm(). A signal ends the sleep too.
   void Sleep(uint32_t ticket, std::optional<std::chrono::nanoseconds> timeout = std::nullopt);
+  // For a bell with only one sleeper, which has found work after all.
+  void Disarm() { word_.fetch_and(~kArmed); }
   // Costs one load unless the bell is armed, which is what it returns.
   bool Ring() {
     uint32_t word = word_.load();

@@ -1,0 +1,203 @@
+// What a rank and its agent tell each other.
+#ifndef HVD_PROTO_RECORDS_H_
+#define HVD_PROTO_RECORDS_H_
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "proto/request.h"
+#include "proto/wire.h"
+
+namespace hvd {
+
+// An absl::Status. Its codes map to the C ABI's in client/c_api.cc.
+struct Outcome {
+  int code = 0;
+  std::string message;
+
+  static Outcome Of(const absl::Status& status) {
+    return {status.raw_code(), std::string(status.message())};
+  }
+  absl::Status status() const { return {static_cast<absl::StatusCode>(code), message}; }
+  static void Fields(auto& self, auto& visit) { visit(self.code, self.message); }
+};
+
+// The handshake, on the socket. -------------------------------------------------------------------
+
+struct Variable {
+  std::string name, value;
+  static void Fields(auto& self, auto& visit) { visit(self.name, self.value); }
+};
+
+struct Hello {
+  uint32_t protocol = kProtocolVersion;  // First, so that every version can read it.
+  std::string job, token, subset, host;
+  std::string rendezvous_host;  // Empty for a job of one agent.
+  int rendezvous_port = 0;
+  int64_t worker = 0;
+  int size = 1;
+  bool elastic = false;
+  std::vector<int> cpus;
+  std::vector<Variable> variables;
+
+  static void Fields(auto& self, auto& visit) {
+    visit(self.protocol, self.job, self.token, self.subset, self.host, self.rendezvous_host,
+          self.rendezvous_port, self.worker, self.size, self.elastic, self.cpus, self.variables);
+  }
+};
+
+// The sizes from which ranks and agents work out the same windows.
+struct Geometry {
+  int64_t slice_bytes = 0;         // What a rank sums in one step, if the set is within its host.
+  int depth = 0;                   // Steps in such a window.
+  int64_t chunk_bytes = 0;         // What hosts exchange in one step.
+  int64_t device_chunk_bytes = 0;  // One step of tensors on a GPU.
+  bool always_exchange = false;    // Even a set with one site goes through its back end.
+
+  static void Fields(auto& self, auto& visit) {
+    visit(self.slice_bytes, self.depth, self.chunk_bytes, self.device_chunk_bytes,
+          self.always_exchange);
+  }
+};
+
+// If OK, it comes with the descriptors of the host's segment and of the agent's signal. A packet
+// with that of the global set's segment follows.
+struct Welcome {
+  Outcome outcome;  // First, so that every version can read a refusal.
+  int64_t generation = 0;
+  int rank = 0;
+  std::vector<int> host_of_rank;
+  Geometry geometry;
+  bool crowded = false;  // The host has more ranks than processors.
+  int agent_pid = 0;
+  int64_t silence_ms = 0;  // After which an agent that does not tick is given up.
+
+  static void Fields(auto& self, auto& visit) {
+    visit(self.outcome, self.generation, self.rank, self.host_of_rank, self.geometry, self.crowded,
+          self.agent_pid, self.silence_ms);
+  }
+};
+
+// From a rank, on its submission ring. ------------------------------------------------------------
+
+// A request with its row counts: those of one member when it is submitted, and those of all, one
+// member after the other, when it is scheduled.
+struct Item {
+  RequestPtr request;
+  std::vector<int64_t> rows;
+  static void Fields(auto& self, auto& visit) { visit(self.request, self.rows); }
+};
+
+struct Leave {};
+
+// Precedes the rank's first request for tensors on a GPU.
+struct UseDevice {
+  std::string uuid;
+  static void Fields(auto& self, auto& visit) { visit(self.uuid); }
+};
+
+// A thread has long been waiting for this collective. With an empty name: it no longer is.
+struct Blocked {
+  int set = kGlobalSet;
+  std::string name, location;
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.name, self.location); }
+};
+
+// The rank can't go on, and so neither can the generation.
+struct Abort {
+  std::string cause;
+  static void Fields(auto& self, auto& visit) { visit(self.cause); }
+};
+
+struct SetTimeline {
+  std::string path;  // Empty to stop.
+  bool mark_cycles = false;
+  static void Fields(auto& self, auto& visit) { visit(self.path, self.mark_cycles); }
+};
+
+using RankRecord = std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline>;
+
+// The schedule: from the root to every agent, and on to the ranks that an entry concerns. ---------
+
+// Collectives that are carried out together. All have the same set, kind, operation and factors.
+struct Batch {
+  std::vector<Item> items;
+
+  const Request& first() const { return *items.front().request; }
+  bool IsValid() const { return !items.empty(); }
+  static void Fields(auto& self, auto& visit) { visit(self.items); }
+};
+
+struct Refusal {
+  int set = kGlobalSet;
+  std::string name;
+  Outcome outcome;
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.name, self.outcome); }
+};
+
+struct AllJoined {
+  int last_rank = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.last_rank); }
+};
+
+// To a member it comes after a packet with the descriptor of the set's segment.
+struct SetAdded {
+  int set = 0;
+  std::vector<int> ranks;
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.ranks); }
+};
+
+struct SetRemoved {
+  int set = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.set); }
+};
+
+// Precedes a set's first batch of tensors on a GPU.
+struct DevicesChosen {
+  int set = kGlobalSet;
+  std::vector<std::string> uuids;  // By member.
+  bool have_nccl = false;          // Whether all their agents do.
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.uuids, self.have_nccl); }
+};
+
+// Nothing more will be scheduled.
+struct Shutdown {
+  std::string message;
+  static void Fields(auto& self, auto& visit) { visit(self.message); }
+};
+
+// From an agent to its own ranks alone. -----------------------------------------------------------
+
+// From now on the members may repeat this collective without the agent.
+struct PlanGranted {
+  int slot = 0;
+  uint16_t epoch = 0;
+  Item item;
+  static void Fields(auto& self, auto& visit) { visit(self.slot, self.epoch, self.item); }
+};
+
+// The rank was waiting at a plan that is now revoked. Its collective counts as submitted.
+struct PlanRecalled {
+  int set = kGlobalSet;
+  int slot = 0;
+  uint16_t epoch = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.slot, self.epoch); }
+};
+
+// Answers the oldest DevicesChosen that needs a window on the rank's GPU. It comes after a packet
+// with that window's descriptor.
+struct DeviceWindow {};
+
+using AgentRecord = std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen,
+                                 Shutdown, PlanGranted, PlanRecalled, DeviceWindow>;
+
+// The names under which the collectives that have none are matched.
+inline constexpr char kJoinName[] = "join.noname";
+inline constexpr char kSetChangeName[] = "process_set";
+
+}  // namespace hvd
+
+#endif  // HVD_PROTO_RECORDS_H_

@@ -1,0 +1,85 @@
+// What ranks ask for, and must agree on.
+#ifndef HVD_PROTO_REQUEST_H_
+#define HVD_PROTO_REQUEST_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "proto/types.h"
+
+namespace hvd {
+
+inline constexpr int kGlobalSet = 0;
+inline constexpr int kMaxNameBytes = 1024;
+inline constexpr int kMaxDims = 32;
+inline constexpr int kMaxGroupTensors = 8192;
+inline constexpr int kMaxInFlight = 32768;
+inline constexpr int kMaxProcessSets = 1024;
+inline constexpr int kMaxAlltoallRanks = 512;
+// For one rank's tensor. Times any number of ranks that can be gathered, it still fits 64 bits.
+inline constexpr int64_t kMaxTensorElements = int64_t{1} << 40;
+
+using Dims = absl::InlinedVector<int64_t, 4>;
+
+struct TensorSpec {
+  DType dtype = DType::kUint8;
+  Dims shape;  // In an allgather or an alltoall, where ranks may differ in it, shape[0] is 1.
+
+  int64_t elements() const;
+  int64_t bytes() const { return elements() * SizeOf(dtype); }
+
+  bool operator==(const TensorSpec&) const = default;
+  bool IsValid() const;
+  static void Fields(auto& self, auto& visit) { visit(self.dtype, self.shape); }
+};
+
+struct Signature {
+  Kind kind = Kind::kBarrier;
+  ReduceOp op = ReduceOp::kSum;
+  bool on_device = false;
+  bool needs_every_rank = false;  // A joined rank is waited for, not counted as zeros.
+  double prescale = 1;
+  double postscale = 1;
+  int root = 0;  // A global rank.
+  absl::InlinedVector<TensorSpec, 1> tensors;
+  std::vector<int> values;  // The ranks of a set to add, or the id of one to remove.
+
+  int64_t bytes() const;
+  bool Reduces() const { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
+  bool CanReduce(DType dtype) const;
+  // How many row counts each member gives: its first dimensions, or its splits.
+  size_t RowsPerMember(size_t members) const;
+  // Such as "allreduce (Sum) of float32[2, 3]".
+  std::string Describe() const;
+
+  bool operator==(const Signature& other) const;
+  bool IsValid() const;
+  static void Fields(auto& self, auto& visit) {
+    visit(self.kind, self.op, self.on_device, self.needs_every_rank, self.prescale, self.postscale,
+          self.root, self.tensors, self.values);
+  }
+};
+
+struct Request {
+  int set = kGlobalSet;
+  std::string name;     // "<kind>.<the user's name>", or "noname.<count>".
+  bool recurs = false;  // Whether the name may come again, and so is worth remembering.
+  Signature signature;
+
+  bool IsValid() const { return name.size() <= kMaxNameBytes + 64; }
+  static void Fields(auto& self, auto& visit) {
+    visit(self.set, self.name, self.recurs, self.signature);
+  }
+};
+using RequestPtr = std::shared_ptr<const Request>;
+
+// Every rank ends a generation with a barrier of this name, once it has done all that was
+// scheduled.
+inline constexpr char kFarewellName[] = "shutdown";
+
+}  // namespace hvd
+
+#endif  // HVD_PROTO_REQUEST_H_

@@ -1,0 +1,81 @@
+// The records that live in shared memory. All start as zeros. Unless a comment says otherwise,
+// accesses are sequentially consistent, as the conditions of bells must be.
+#ifndef HVD_PROTO_SHARED_BLOCKS_H_
+#define HVD_PROTO_SHARED_BLOCKS_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "platform/bell.h"
+#include "proto/byte_ring.h"
+#include "proto/request.h"
+
+namespace hvd {
+
+// The host's segment is a HostBlock, then a RankBlock for each local rank. ------------------------
+
+enum class Ending : uint32_t { kNone, kShutDown, kFailed };
+
+struct HostBlock {
+  // How many collectives somebody is asleep for. While it is 0, nobody is woken for work that can
+  // wait, since on a busy host that would only interrupt the training threads. The agent holds it
+  // above 0 where overlap pays: between hosts, and with processors to spare.
+  alignas(kCacheLine) std::atomic<uint32_t> demand;
+  alignas(kCacheLine) std::atomic<bool> agent_asleep;
+  alignas(kCacheLine) Bell exchanger_bell;
+  alignas(kCacheLine) std::atomic<Ending> ending;  // Set after `cause`.
+  std::atomic<uint32_t> host_updates;
+  std::atomic<uint32_t> agent_ticks;  // Tells a stopped agent from one that has nothing to say.
+  char cause[4096];
+};
+
+struct RankBlock {
+  static constexpr int kRecentNames = 8;
+
+  alignas(kCacheLine) Bell caller_bell;  // Threads that wait for a collective sleep here,
+  Bell progress_bell;                    // and the progress thread here.
+  alignas(kCacheLine) std::atomic<uint32_t> callers;  // Threads inside a wait, which do the work.
+  std::atomic<bool> busy;                             // Whether any collective is in flight.
+  // For reports, and read without ordering: running totals, and the names last submitted.
+  alignas(kCacheLine) std::atomic<uint64_t> submitted;
+  std::atomic<uint64_t> submitted_bytes, waited_nanos;
+  char recent[kRecentNames][96];
+  ByteRing submissions;
+  ByteRing schedule;
+};
+
+// A process set's segment is a PlanBlock, then the counters and the window of each lane. ----------
+
+// How many steps of a lane one party has finished, by stage. Only that party writes them.
+struct alignas(kCacheLine) StepCounters {
+  std::atomic<uint64_t> put, combined, taken;
+};
+struct alignas(kCacheLine) ExchangeCounter {
+  std::atomic<uint64_t> exchanged;
+};
+
+struct PlanBlock {
+  static constexpr int kSlots = 8192;
+  static constexpr int kMaxMembers = 48;
+  // A rank can't lag by more than it has in flight, so an entry is never overwritten unread.
+  static constexpr int kOrderEntries = 2 * kMaxInFlight;
+
+  // The epoch in the high 16 bits, and a bit for each member that waits. The last to come clears
+  // those bits, which commits one use. The agent revokes by raising the epoch.
+  struct alignas(64) Word {
+    std::atomic<uint64_t> value;
+  };
+  Word words[kSlots];
+  // The committed uses, in the order in which members carry them out. An entry holds the low half
+  // of its position plus one in its high half, which tells a fresh entry from an old one.
+  alignas(kCacheLine) std::atomic<uint64_t> order_length;
+  alignas(kCacheLine) std::atomic<uint64_t> order[kOrderEntries];
+};
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+static_assert(sizeof(HostBlock) == 4608 && sizeof(RankBlock) == 132736);
+static_assert(sizeof(StepCounters) == kCacheLine && sizeof(PlanBlock) == (1 << 20) + kCacheLine);
+
+}  // namespace hvd
+
+#endif  // HVD_PROTO_SHARED_BLOCKS_H_

@@ -1,0 +1,304 @@
+#include "daemon/agent.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "daemon/environment.h"
+#include "platform/local_socket.h"
+#include "platform/status_macros.h"
+
+namespace hvd {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+Variables SettingsOf(const Hello& hello) {
+  Variables settings;
+  for (const auto& [name, value] : hello.variables) {
+    if (absl::StartsWith(name, "HOROVOD_") || absl::StartsWith(name, "HVD_"))
+      settings[name] = value;
+  }
+  return settings;
+}
+
+bool IsSameJob(const Hello& a, const Hello& b) {
+  return std::tie(a.job, a.token, a.subset, a.host, a.rendezvous_port) ==
+         std::tie(b.job, b.token, b.subset, b.host, b.rendezvous_port);
+}
+
+// Without a rendezvous there are no other hosts, and nothing beyond loopback is touched.
+absl::StatusOr<std::string> OwnAddress(const Hello& hello) {
+  if (hello.rendezvous_host.empty()) return "127.0.0.1";
+  const std::string interfaces = SettingsOf(hello)["HOROVOD_GLOO_IFACE"];
+  return interfaces.empty() ? AddressTowards(hello.rendezvous_host)
+                            : AddressOfInterface(interfaces);
+}
+
+std::string TargetOf(const Hello& hello) {
+  const std::string& host = hello.rendezvous_host;
+  if (host.empty()) return "";
+  return absl::StrCat(absl::StrContains(host, ':') ? "[" + host + "]" : host, ":",
+                      hello.rendezvous_port);
+}
+
+}  // namespace
+
+Agent::Agent(Fd listener, Fd lifeline)
+    : listener_(std::move(listener)),
+      lifeline_(std::move(lifeline)),
+      listener_watch_(loop_, listener_.get(), [this] { Accept(); }) {
+  fcntl(listener_.get(), F_SETFL, O_NONBLOCK);
+  fcntl(listener_.get(), F_SETFD, FD_CLOEXEC);
+  if (lifeline_.valid()) {
+    lifeline_watch_.emplace(loop_, lifeline_.get(), [this] { launcher_gone_ = true; });
+  }
+}
+
+Agent::~Agent() {
+  // A rank that starts now finds the name free, and starts an agent of its own.
+  if (!lifeline_.valid()) shutdown(listener_.get(), SHUT_RDWR);
+  if (generation_) generation_->Fail("the launcher has ended");
+}
+
+bool Agent::Done() const {
+  if (lifeline_.valid()) return launcher_gone_;
+  return processes_.empty() && callers_.empty() && (!generation_ || generation_->ended()) &&
+         !WaitReadable(listener_, 0);
+}
+
+void Agent::Run() {
+  for (Clock::time_point next_tick = Clock::now() + kTick;;) {
+    const bool may_sleep = !generation_ || generation_->Work();
+    if (Done()) return;
+    const auto until_tick = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
+    loop_.RunOnce(may_sleep ? static_cast<int>(std::max<int64_t>(until_tick.count(), 0)) : 0);
+    if (const Clock::time_point now = Clock::now(); now >= next_tick) {
+      next_tick = now - next_tick < kTick / 2 ? next_tick + kTick : now + kTick;
+      Tick();
+    }
+  }
+}
+
+void Agent::Tick() {
+  if (generation_) generation_->Tick();
+  if (doorway_) doorway_->Tick();
+  std::vector<pid_t> ended;
+  for (const auto& [pid, process] : processes_) {
+    if (!process.watch && process.watched->state() == WatchedProcess::State::kEnded) {
+      ended.push_back(pid);
+    }
+  }
+  for (const pid_t pid : ended) OnProcessEnd(pid);
+}
+
+void Agent::Accept() {
+  Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!socket.valid()) return;
+  const absl::StatusOr<pid_t> pid = TrustedPeer(socket);
+  const auto caller = callers_.emplace(callers_.end());
+  caller->applicant.socket = std::move(socket);
+  if (!pid.ok()) return Refuse(caller, pid.status());
+  caller->applicant.process = Watch(*pid);
+  caller->watch.emplace(loop_, caller->applicant.socket.get(), [this, caller] { Hear(caller); });
+}
+
+std::shared_ptr<const WatchedProcess> Agent::Watch(pid_t pid) {
+  // One in another PID namespace is known by its socket alone.
+  if (pid == 0) return std::make_shared<WatchedProcess>(pid);
+  Process& process = processes_[pid];
+  if (!process.watched) {
+    process.watched = std::make_shared<WatchedProcess>(pid);
+    // A forked child may keep the socket open after its parent has ended.
+    if (const Fd& end = process.watched->end_event(); end.valid()) {
+      process.watch.emplace(loop_, end.get(), [this, pid] { OnProcessEnd(pid); });
+    }
+  }
+  return process.watched;
+}
+
+void Agent::OnProcessEnd(pid_t pid) {
+  const auto node = processes_.extract(pid);
+  const Process& process = node.mapped();
+  const bool was_waiting = std::erase_if(callers_, [&](const Caller& caller) {
+                             return caller.applicant.process == process.watched;
+                           }) > 0;
+  if (generation_) generation_->NoticeEnd(*process.watched);
+  if (!process.worker) return;
+  // An elastic job's workers end one by one when it is done, which is no loss.
+  const std::string end = DescribeLoss(*process.watched);
+  if (first_hello_->elastic && !was_waiting && end == "exited with code 0") return;
+  rendezvous_->Depart(*process.worker,
+                      absl::StrCat(first_hello_->elastic ? "worker " : "rank ", *process.worker,
+                                   " on host ", first_hello_->host, " ", end));
+}
+
+void Agent::Hear(Callers::iterator caller) {
+  const absl::StatusOr<Packet> packet = ReceivePacket(caller->applicant.socket);
+  if (packet.ok() && !caller->waiting) {
+    if (const absl::Status status = Admit(*caller, packet->bytes); !status.ok()) {
+      Refuse(caller, status);
+    }
+    return;
+  }
+  if (caller->waiting) rendezvous_->Depart(caller->applicant.hello.worker, "");
+  callers_.erase(caller);
+}
+
+absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
+  Hello& hello = caller.applicant.hello;
+  const bool whole = wire::Decode(bytes, hello);
+  if (hello.protocol != kProtocolVersion) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the library speaks protocol ", hello.protocol, ", but the agent, hvd ",
+                     kVersion, ", speaks ", kProtocolVersion, "; install one version of hvd"));
+  }
+  if (!whole) return absl::InvalidArgumentError("the agent received a malformed hello");
+  if (first_hello_ && !IsSameJob(*first_hello_, hello)) {
+    return absl::InvalidArgumentError(absl::StrCat("the agent of job ", hello.job, " on host ",
+                                                   hello.host, " has another token or rendezvous"));
+  }
+  if (FindWaiting(hello.worker) != callers_.end()) {
+    return absl::InvalidArgumentError(absl::StrCat("two processes on host ", hello.host,
+                                                   " say that they are rank ", hello.worker));
+  }
+  const Variables settings = SettingsOf(hello);
+  HVD_RETURN_IF_ERROR(Settings::Parse(settings).status());
+  HVD_RETURN_IF_ERROR(Register(hello));
+
+  std::erase_if(hello.cpus, [](int cpu) { return cpu < 0 || cpu >= CPU_SETSIZE; });
+  for (const int cpu : hello.cpus) {
+    if (std::ranges::find(cpus_, cpu) == cpus_.end()) cpus_.push_back(cpu);
+  }
+  // An agent that a rank has started would otherwise be bound to that rank's core.
+  if (!lifeline_.valid()) AllowCpus(cpus_);
+  if (const auto found = processes_.find(caller.applicant.process->pid());
+      found != processes_.end()) {
+    found->second.worker = hello.worker;
+  }
+  caller.waiting = true;
+  rendezvous_->Arrive(hello.worker, hello.size, settings);
+  return absl::OkStatus();
+}
+
+absl::Status Agent::Register(const Hello& hello) {
+  if (rendezvous_ && rendezvous_lost_.ok()) return absl::OkStatus();
+  if (!first_hello_) {
+    HVD_ASSIGN_OR_RETURN(address_, OwnAddress(hello));
+    if (!hello.rendezvous_host.empty()) {
+      HVD_ASSIGN_OR_RETURN(TcpListener listener, ListenTcp(address_));
+      doorway_.emplace(loop_, std::move(listener), std::bind_front(&Agent::Offer, this));
+    }
+    AdoptEnvironment(hello, address_);
+  }
+  const RendezvousOptions options{.target = TargetOf(hello),
+                                  .job = hello.job,
+                                  .token = hello.token,
+                                  .subset = hello.subset,
+                                  .host = hello.host,
+                                  .address = address_,
+                                  .port = doorway_ ? doorway_->port() : 0};
+  HVD_ASSIGN_OR_RETURN(rendezvous_, RendezvousClient::Connect(options, EventsForLoop()));
+  rendezvous_lost_ = absl::OkStatus();
+  first_hello_ = hello;
+  return absl::OkStatus();
+}
+
+RendezvousEvents Agent::EventsForLoop() {
+  const auto on_loop = [this](auto handler) {
+    return [this, handler](auto... arguments) { loop_.Post([=] { handler(arguments...); }); };
+  };
+  const auto is_running = [this](int64_t number) {
+    return generation_ && generation_->number() == number;
+  };
+  return {
+      .on_generation = on_loop([this](const Generation& it) { StartGeneration(it); }),
+      .on_refused = on_loop([this](int64_t worker, const absl::Status& reason) {
+        if (const auto caller = FindWaiting(worker); caller != callers_.end())
+          Refuse(caller, reason);
+      }),
+      .on_failure = on_loop([this, is_running](int64_t number, const std::string& cause) {
+        if (is_running(number)) generation_->Fail(cause);
+      }),
+      .on_hosts_updated = on_loop([this, is_running](int64_t number, uint32_t updates) {
+        if (is_running(number)) generation_->NoticeHostUpdates(updates);
+      }),
+      // A running generation needs it no more.
+      .on_lost = on_loop([this](const absl::Status& reason) {
+        rendezvous_lost_ = absl::UnavailableError(reason.message());
+        for (auto caller = callers_.begin(); caller != callers_.end();) {
+          if (const auto at = caller++; at->waiting) Refuse(at, rendezvous_lost_);
+        }
+      }),
+  };
+}
+
+void Agent::StartGeneration(const Generation& generation) {
+  const auto own = std::ranges::find_if(generation.hosts, [&](const Host& host) {
+    return host.name == first_hello_->host && host.address == address_ &&
+           host.port == (doorway_ ? doorway_->port() : 0);
+  });
+  if (own == generation.hosts.end()) return;
+  if (generation_) generation_->Fail("a new generation has formed");
+  generation_.reset();
+
+  std::vector<Applicant> applicants;
+  std::optional<int> absent;
+  for (const int64_t worker : own->workers) {
+    if (const auto caller = FindWaiting(worker); caller != callers_.end()) {
+      caller->watch.reset();
+      applicants.push_back(std::move(caller->applicant));
+      callers_.erase(caller);
+    } else {
+      applicants.push_back({.process = std::make_shared<WatchedProcess>(0)});
+      absent = own->ranks[applicants.size() - 1];
+    }
+  }
+  auto started =
+      LiveGeneration::Start({loop_, gpu_library_, rendezvous_, first_hello_->token}, generation,
+                            static_cast<int>(own - generation.hosts.begin()), applicants);
+  if (started.ok()) {
+    generation_ = *std::move(started);
+    if (doorway_) doorway_->OfferAgain();
+    // The others are let in all the same, since elastic ranks recover only from a generation.
+    if (absent) {
+      generation_->Fail(absl::StrCat("rank ", *absent, " on host ", own->name,
+                                     " has left while the job was forming"));
+    }
+    return;
+  }
+  const std::string cause = absl::StrCat("on host ", own->name, ": ", started.status().message());
+  rendezvous_->ReportFailure(generation.number, cause, "");
+  for (Applicant& applicant : applicants) {
+    Refuse(callers_.emplace(callers_.end(), std::move(applicant)),
+           {started.status().code(), cause});
+  }
+}
+
+bool Agent::Offer(const Greeting& greeting, Fd& socket) {
+  if (!generation_ || greeting.generation > generation_->number()) return false;
+  if (greeting.generation == generation_->number()) generation_->Adopt(greeting, std::move(socket));
+  return true;
+}
+
+Agent::Callers::iterator Agent::FindWaiting(int64_t worker) {
+  return std::ranges::find_if(callers_, [&](const Caller& caller) {
+    return caller.waiting && caller.applicant.hello.worker == worker;
+  });
+}
+
+void Agent::Refuse(Callers::iterator caller, const absl::Status& reason) {
+  // Other codes mean other things to a rank, such as that it was interrupted.
+  const bool keeps_code = absl::IsNotFound(reason) || absl::IsInvalidArgument(reason) ||
+                          absl::IsResourceExhausted(reason);
+  const Welcome refusal{
+      Outcome::Of(keeps_code ? reason : absl::UnavailableError(reason.message()))};
+  SendPacket(caller->applicant.socket, wire::Encode(refusal)).IgnoreError();
+  callers_.erase(caller);
+}
+
+}  // namespace hvd

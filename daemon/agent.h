@@ -1,0 +1,75 @@
+#ifndef HVD_DAEMON_AGENT_H_
+#define HVD_DAEMON_AGENT_H_
+
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "daemon/doorway.h"
+#include "daemon/generation.h"
+
+namespace hvd {
+
+// Serves one job on one host: admits its processes, registers them with the rendezvous, and runs
+// each generation that forms.
+class Agent {
+ public:
+  // With a valid `lifeline` it runs until that is closed, and otherwise until its last rank ends.
+  Agent(Fd listener, Fd lifeline);
+  ~Agent();
+
+  void Run();
+  EventLoop& loop() { return loop_; }
+  // Null before the first.
+  const LiveGeneration* generation() const { return generation_.get(); }
+
+ private:
+  struct Caller {
+    Applicant applicant;
+    std::optional<EventLoop::Watch> watch;
+    bool waiting = false;  // Its hello has been passed on.
+  };
+  using Callers = std::list<Caller>;
+  struct Process {
+    std::shared_ptr<const WatchedProcess> watched;
+    std::optional<EventLoop::Watch> watch;
+    std::optional<int64_t> worker;
+  };
+
+  bool Done() const;
+  void Tick();
+  void Accept();
+  std::shared_ptr<const WatchedProcess> Watch(pid_t pid);
+  void OnProcessEnd(pid_t pid);
+  void Hear(Callers::iterator caller);
+  absl::Status Admit(Caller& caller, absl::string_view bytes);
+  absl::Status Register(const Hello& hello);
+  RendezvousEvents EventsForLoop();
+  void StartGeneration(const Generation& generation);
+  bool Offer(const Greeting& greeting, Fd& socket);
+  Callers::iterator FindWaiting(int64_t worker);
+  void Refuse(Callers::iterator caller, const absl::Status& reason);
+
+  EventLoop loop_;
+  const Fd listener_, lifeline_;
+  EventLoop::Watch listener_watch_;
+  std::optional<EventLoop::Watch> lifeline_watch_;
+  bool launcher_gone_ = false;
+
+  Callers callers_;
+  std::map<pid_t, Process> processes_;
+  std::optional<Hello> first_hello_;
+  std::vector<int> cpus_;  // Of all ranks so far.
+  std::string address_;
+  std::optional<Doorway> doorway_;
+  std::shared_ptr<RendezvousClient> rendezvous_;
+  absl::Status rendezvous_lost_;
+  GpuLibrary gpu_library_{loop_};
+  std::unique_ptr<LiveGeneration> generation_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_AGENT_H_

@@ -1,0 +1,115 @@
+// What neighbours in the tree of agents tell each other.
+#ifndef HVD_DAEMON_NEGOTIATION_MESSAGES_H_
+#define HVD_DAEMON_NEGOTIATION_MESSAGES_H_
+
+#include <chrono>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "daemon/negotiation/rank_set.h"
+#include "proto/records.h"
+
+namespace hvd {
+
+// Agents count time in their own ticks, so one that was held up itself blames nobody for that.
+inline constexpr std::chrono::milliseconds kTick{250};
+
+// Up the tree. ------------------------------------------------------------------------------------
+
+// These ranks have all asked for the same. `rows` holds theirs, one rank after the other.
+struct Claim {
+  RequestPtr request;
+  RankSet ranks;
+  std::vector<int64_t> rows;
+  static void Fields(auto& self, auto& visit) { visit(self.request, self.ranks, self.rows); }
+};
+
+// Every member in the subtree has submitted this name, or has joined. More than one claim means
+// that they disagree.
+struct Ready {
+  absl::InlinedVector<Claim, 1> claims;
+  int64_t clashes_seen = 0;  // Tells whether this message crossed a Clash on its way.
+
+  const Request& request() const { return *claims.front().request; }
+  bool IsValid() const { return !claims.empty(); }
+  static void Fields(auto& self, auto& visit) { visit(self.claims, self.clashes_seen); }
+};
+
+// Every rank in the subtree has joined.
+struct Joined {
+  int last_rank = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.last_rank); }
+};
+
+struct Leaving {
+  int rank = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.rank); }
+};
+
+struct RankDevice {
+  int rank = 0;
+  std::string uuid;
+  bool have_nccl = false;
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.uuid, self.have_nccl); }
+};
+
+// Both ways. --------------------------------------------------------------------------------------
+
+// A collective that only some members have submitted.
+struct Stall {
+  int set = kGlobalSet;
+  std::string name;
+  RankSet ranks;  // Those that have.
+  bool needs_every_rank = false;
+  int64_t ticks = 0;
+  static void Fields(auto& self, auto& visit) {
+    visit(self.set, self.name, self.ranks, self.needs_every_rank, self.ticks);
+  }
+};
+
+// These ranks are blocked on a collective that has not been scheduled.
+struct Wait {
+  int set = kGlobalSet;
+  std::string name, location;
+  RankSet ranks;
+  static void Fields(auto& self, auto& visit) {
+    visit(self.set, self.name, self.location, self.ranks);
+  }
+};
+
+// The heartbeat, once a tick. Upwards it carries what has been stuck in the subtree for a while.
+struct Pulse {
+  std::vector<Stall> stalls;
+  std::vector<Wait> waits;  // Only the first few.
+  RankSet blocked, joined;
+  static void Fields(auto& self, auto& visit) {
+    visit(self.stalls, self.waits, self.blocked, self.joined);
+  }
+};
+
+struct Failure {
+  std::string cause;
+  static void Fields(auto& self, auto& visit) { visit(self.cause); }
+};
+
+// Down the tree. ----------------------------------------------------------------------------------
+
+// Refuses a collective that not all members have submitted, because the others are blocked on
+// another kind under the same name.
+struct Clash {
+  Refusal refusal;
+  static void Fields(auto& self, auto& visit) { visit(self.refusal); }
+};
+
+// All ranks have done all that was scheduled before the Shutdown.
+struct Finished {};
+
+using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemoved, DevicesChosen,
+                           Shutdown, Finished>;
+
+using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure>;
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_NEGOTIATION_MESSAGES_H_

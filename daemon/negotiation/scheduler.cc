@@ -1,0 +1,142 @@
+#include "daemon/negotiation/scheduler.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/negotiation/rules.h"
+#include "platform/status_macros.h"
+
+namespace hvd {
+
+Scheduler::Scheduler(const HostTree& tree, int64_t fusion_bytes)
+    : tree_(tree), fusion_bytes_(fusion_bytes) {
+  sets_[kGlobalSet].members = RankSet::Range(0, tree.size());
+}
+
+void Scheduler::Add(Ready ready) {
+  const RequestPtr request = ready.claims.front().request;
+  if (closing_) {
+    if (request->name == kFarewellName) Append(Finished{});
+    return;
+  }
+  const auto set = sets_.find(request->set);
+  if (set == sets_.end()) return;
+  if (const absl::Status status = Schedule(ready, set->second); !status.ok()) {
+    entries_.emplace_back(Refusal{request->set, request->name, Outcome::Of(status)});
+  }
+}
+
+absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
+  HVD_RETURN_IF_ERROR(CheckClaims(ready, set.members));
+  const Request& request = ready.request();
+  if (request.signature.kind == Kind::kAddProcessSet) return AddSet(request);
+  if (request.signature.kind == Kind::kRemoveProcessSet) return RemoveSet(request);
+  if (request.signature.on_device) HVD_RETURN_IF_ERROR(ChooseDevices(request, set));
+  Claim& claim = ready.claims.front();
+  Fuse({std::move(claim.request), std::move(claim.rows)});
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::AddSet(const Request& request) {
+  const std::vector<int>& ranks = request.signature.values;
+  if (!IsRankList(ranks, tree_.size())) {
+    return absl::InvalidArgumentError("a process set must list ranks of the job, each once");
+  }
+  RankSet members = RankSet::Of(ranks);
+  for (const auto& [id, set] : sets_) {
+    if (set.members != members) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("process set ", id, " already consists of ", members.Describe()));
+  }
+  if (sets_.size() > kMaxProcessSets) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the limit of ", kMaxProcessSets, " process sets has been reached"));
+  }
+  int id = static_cast<int>(sets_.size());
+  if (!freed_ids_.empty()) {
+    id = freed_ids_.front();
+    freed_ids_.pop_front();
+  }
+  sets_[id].members = std::move(members);
+  Append(SetAdded{id, ranks});
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::RemoveSet(const Request& request) {
+  const int id = request.signature.values.front();
+  if (id == kGlobalSet || sets_.erase(id) == 0) {
+    return absl::InvalidArgumentError(absl::StrCat("there is no process set ", id, " to remove"));
+  }
+  freed_ids_.push_back(id);
+  Append(SetRemoved{id});
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::ChooseDevices(const Request& request, Set& set) {
+  if (set.has_devices) return absl::OkStatus();
+  DevicesChosen chosen{.set = request.set, .have_nccl = true};
+  for (const int rank : set.members.List()) {
+    const auto device = devices_.find(rank);
+    if (device == devices_.end()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(request.name, ": the tensor is on a GPU, but rank ", rank,
+                       " has joined without one; give its GPU to join()"));
+    }
+    chosen.uuids.push_back(device->second.uuid);
+    chosen.have_nccl &= device->second.have_nccl;
+  }
+  set.has_devices = true;
+  entries_.emplace_back(std::move(chosen));
+  return absl::OkStatus();
+}
+
+void Scheduler::Fuse(Item item) {
+  // A long search means many kinds of collective at once, and little to fuse.
+  constexpr ptrdiff_t kLongestSearch = 16;
+  const Signature& signature = item.request->signature;
+  const int64_t bytes = signature.bytes();
+  const auto last = open_.rbegin() + std::min(std::ssize(open_), kLongestSearch);
+  auto open = std::find_if(open_.rbegin(), last, [&](const OpenBatch& candidate) {
+    return CanFuse(candidate.batch.first(), *item.request);
+  });
+  if (open == last || fusion_bytes_ == 0 || open->bytes + bytes > fusion_bytes_ ||
+      open->tensors + signature.tensors.size() > kMaxGroupTensors) {
+    open_.emplace_back();
+    open = open_.rbegin();
+  }
+  open->bytes += bytes;
+  open->tensors += signature.tensors.size();
+  open->batch.items.push_back(std::move(item));
+}
+
+void Scheduler::Flush(int64_t keep_below) {
+  std::vector<OpenBatch> kept;
+  for (OpenBatch& open : open_) {
+    const Request& first = open.batch.first();
+    if (open.bytes < std::min(keep_below, fusion_bytes_) && !first.signature.on_device &&
+        CanFuse(first, first)) {
+      kept.push_back(std::move(open));
+    } else {
+      entries_.emplace_back(std::move(open.batch));
+    }
+  }
+  open_ = std::move(kept);
+}
+
+void Scheduler::Append(Entry entry) {
+  Flush();
+  entries_.push_back(std::move(entry));
+}
+
+void Scheduler::EndJoin(int last_rank) {
+  if (!closing_) Append(AllJoined{last_rank});
+}
+
+void Scheduler::ShutDown(int rank) {
+  if (std::exchange(closing_, true)) return;
+  Append(Shutdown{absl::StrCat("Horovod has been shut down, because ",
+                               tree_.Describe(RankSet::Of(rank)),
+                               " has exited or called shutdown()")});
+}
+
+}  // namespace hvd

@@ -1,0 +1,62 @@
+#ifndef HVD_DAEMON_NEGOTIATION_SCHEDULER_H_
+#define HVD_DAEMON_NEGOTIATION_SCHEDULER_H_
+
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "daemon/negotiation/host_tree.h"
+#include "daemon/negotiation/messages.h"
+
+namespace hvd {
+
+// The root's part: turns what all members have submitted into the job's one schedule.
+class Scheduler {
+ public:
+  Scheduler(const HostTree& tree, int64_t fusion_bytes);
+
+  void set_fusion_bytes(int64_t bytes) { fusion_bytes_ = bytes; }
+
+  // A collective that can run waits for Flush(), and so for others to be fused with.
+  void Add(Ready ready);
+  void AddDevice(RankDevice device) { devices_[device.rank] = std::move(device); }
+  void EndJoin(int last_rank);
+  void ShutDown(int rank);
+  // Schedules what waits, but for fusible host tensors that come to less than `keep_below` bytes.
+  void Flush(int64_t keep_below = 0);
+  bool has_waiting() const { return !open_.empty(); }
+
+  std::vector<Entry> TakeEntries() { return std::exchange(entries_, {}); }
+
+ private:
+  struct Set {
+    RankSet members;
+    bool has_devices = false;
+  };
+  struct OpenBatch {
+    Batch batch;
+    int64_t bytes = 0;
+    size_t tensors = 0;
+  };
+
+  absl::Status Schedule(Ready& ready, Set& set);
+  absl::Status AddSet(const Request& request);
+  absl::Status RemoveSet(const Request& request);
+  absl::Status ChooseDevices(const Request& request, Set& set);
+  void Fuse(Item item);
+  // After all that is ready.
+  void Append(Entry entry);
+
+  const HostTree& tree_;
+  int64_t fusion_bytes_;
+  std::map<int, Set> sets_;
+  std::deque<int> freed_ids_;
+  std::map<int, RankDevice> devices_;
+  std::vector<OpenBatch> open_;
+  std::vector<Entry> entries_;
+  bool closing_ = false;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_NEGOTIATION_SCHEDULER_H_

@@ -1,0 +1,109 @@
+#include "daemon/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "proto/byte_ring.h"
+
+namespace hvd {
+namespace {
+
+// Leaves a value alone if its variable is unset or empty, and keeps the first error.
+class Reader {
+ public:
+  explicit Reader(const Variables& variables) : variables_(variables) {}
+
+  const absl::Status& status() const { return status_; }
+
+  template <typename T>
+  void Integer(const char* name, T& value, int64_t lowest, int64_t highest) {
+    if (Text(name).empty()) return;
+    int64_t number = 0;
+    if (!absl::SimpleAtoi(Text(name), &number) || number < lowest || number > highest) {
+      return Refuse(name, absl::StrCat("a whole number from ", lowest, " to ", highest));
+    }
+    value = static_cast<T>(number);
+  }
+
+  // Rounded down to whole cache lines.
+  void Bytes(const char* name, int64_t& value, int64_t highest) {
+    Integer(name, value, kCacheLine, highest);
+    value -= value % kCacheLine;
+  }
+
+  void Ticks(const char* name, int64_t& ticks, double least_seconds = 0) {
+    if (Text(name).empty()) return;
+    double seconds = 0;
+    if (!absl::SimpleAtod(Text(name), &seconds) || !(seconds >= least_seconds && seconds <= 1e10)) {
+      return Refuse(name, absl::StrCat("a number of seconds, at least ", least_seconds));
+    }
+    ticks = static_cast<int64_t>(std::ceil(std::chrono::duration<double>(seconds) / kTick));
+  }
+
+  bool Switch(const char* name) {
+    bool on = false;
+    if (int64_t number = 0; absl::SimpleAtoi(Text(name), &number)) return number > 0;
+    if (!Text(name).empty() && !absl::SimpleAtob(Text(name), &on)) Refuse(name, "0 or 1");
+    return on;
+  }
+
+  // `words` are in lower case, and in the order of the enumeration.
+  template <typename T>
+  void Choice(const char* name, T& value, std::initializer_list<const char*> words) {
+    if (Text(name).empty()) return;
+    const auto* found = std::ranges::find(words, absl::AsciiStrToLower(Text(name)));
+    if (found == words.end()) return Refuse(name, "one of " + absl::StrJoin(words, ", "));
+    value = static_cast<T>(found - words.begin());
+  }
+
+ private:
+  absl::string_view Text(const char* name) const {
+    const auto found = variables_.find(name);
+    return found == variables_.end() ? "" : absl::StripAsciiWhitespace(found->second);
+  }
+  void Refuse(const char* name, const std::string& wanted) {
+    status_.Update(absl::InvalidArgumentError(
+        absl::StrCat(name, " is \"", Text(name), "\", but must be ", wanted)));
+  }
+
+  const Variables& variables_;
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
+  Settings settings;
+  Reader read(variables);
+
+  NegotiationOptions& negotiation = settings.negotiation;
+  read.Integer("HOROVOD_FUSION_THRESHOLD", negotiation.fusion_bytes, 0, int64_t{1} << 50);
+  if (read.Switch("HVD_DETERMINISTIC")) negotiation.fusion_bytes = 0;
+  read.Integer("HOROVOD_CACHE_CAPACITY", settings.cache_capacity, 0, INT32_MAX);
+  read.Ticks("HOROVOD_STALL_CHECK_TIME_SECONDS", negotiation.stall.warning);
+  negotiation.stall.warning = std::max<int64_t>(negotiation.stall.warning, 1);
+  read.Ticks("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", negotiation.stall.failure);
+  if (read.Switch("HOROVOD_STALL_CHECK_DISABLE")) negotiation.stall = {};
+  read.Ticks("HVD_SILENCE_TIMEOUT_SECONDS", negotiation.silence_ticks, 1);
+
+  Geometry& geometry = settings.geometry;
+  read.Bytes("HVD_SLICE_BYTES", geometry.slice_bytes, 16 << 20);
+  read.Integer("HVD_WINDOW_DEPTH", geometry.depth, 2, 64);
+  read.Bytes("HVD_CHUNK_BYTES", geometry.chunk_bytes, 1 << 30);
+  read.Bytes("HVD_GPU_CHUNK_BYTES", geometry.device_chunk_bytes, int64_t{1} << 40);
+  geometry.always_exchange = read.Switch("HVD_FORCE_EXCHANGE");
+  read.Integer("HVD_TREE_THRESHOLD_BYTES", settings.tree_threshold_bytes, 0, 1 << 30);
+
+  read.Choice("HOROVOD_LOG_LEVEL", settings.log_level,
+              {"trace", "debug", "info", "warning", "error", "fatal"});
+  settings.log_time = !read.Switch("HOROVOD_LOG_HIDE_TIME");
+  if (!read.status().ok()) return read.status();
+  return settings;
+}
+
+}  // namespace hvd

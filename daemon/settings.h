@@ -1,0 +1,30 @@
+#ifndef HVD_DAEMON_SETTINGS_H_
+#define HVD_DAEMON_SETTINGS_H_
+
+#include "absl/status/statusor.h"
+#include "daemon/log.h"
+#include "daemon/negotiation/negotiator.h"
+#include "daemon/rendezvous/generation.h"
+
+namespace hvd {
+
+// What rank 0's environment says at init(), for the whole generation. docs/settings.md has the
+// variables.
+struct Settings {
+  NegotiationOptions negotiation;
+  int cache_capacity = 8192;  // Requests for each link, and standing plans for each set.
+  Geometry geometry{.slice_bytes = 128 << 10,
+                    .depth = 4,
+                    .chunk_bytes = 2 << 20,
+                    .device_chunk_bytes = 104 << 20};
+  int64_t tree_threshold_bytes = 64 << 10;
+  LogLevel log_level = LogLevel::kWarning;
+  bool log_time = true;
+
+  // An error names the variable.
+  static absl::StatusOr<Settings> Parse(const Variables& variables);
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_SETTINGS_H_

@@ -110,8 +110,9 @@ absl::Status Executor::Apply(AgentRecord& record) {
       },
       [&](SetAdded& added) {
         status = AddSet(added.set, std::move(added.ranks));
-        if (status.ok()) FinishNamed(kSetChangeName, added.set);
+        if (status.ok() && !added.asked_alone) FinishNamed(kSetChangeName, added.set);
       },
+      [&](SetFound& found) { FinishNamed(kSetSearchName, found.set, found.outcome.status()); },
       [&](SetRemoved& removed) { ApplySetRemoved(removed.set); },
       [&](DevicesChosen& chosen) { status = device_.ChooseDevices(*FindSet(chosen.set), chosen); },
       [&](Shutdown& shutdown) {
@@ -317,10 +318,10 @@ void Executor::BeginAdasum(const Item& item, const OpPtr& op) {
   after_turn_.emplace_back([job = std::move(job)] { StartAdasum(job); });
 }
 
-void Executor::FinishNamed(const char* name, int64_t value) {
+void Executor::FinishNamed(const char* name, int64_t value, const absl::Status& status) {
   if (const OpPtr op = ledger_.Claim(kGlobalSet, name)) {
     op->value = value;
-    Finish(op, absl::OkStatus());
+    Finish(op, status);
   }
 }
 

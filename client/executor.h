@@ -53,7 +53,7 @@ class Executor {
   void EndLocked(const absl::Status& reason, bool ours);
 
   void BeginAdasum(const Item& item, const OpPtr& op);
-  void FinishNamed(const char* name, int64_t value);
+  void FinishNamed(const char* name, int64_t value, const absl::Status& status = {});
   void Finish(const Work& work);
   void Finish(const OpPtr& op, const absl::Status& status);
 

@@ -145,7 +145,7 @@ absl::Status DescribeReduction(const hvd_request& request, int job_size, Op& op)
 
 absl::Status DescribeSetChange(const hvd_request& request, int job_size, Op& op) {
   op.request.set = kGlobalSet;
-  op.request.name = kSetChangeName;
+  op.request.name = op.signature().kind == Kind::kFindProcessSet ? kSetSearchName : kSetChangeName;
   op.request.signature.needs_every_rank = true;
   std::vector<int>& values = op.request.signature.values;
   if (op.signature().kind == Kind::kRemoveProcessSet) {

@@ -154,6 +154,7 @@ absl::Status LiveGeneration::Deliver(Negotiator::Delivery& delivery) {
         status = segment.status();
         if (status.ok()) ranks_->Deliver(std::move(added), *std::move(segment));
       },
+      [&](SetFound& found) { ranks_->Deliver(std::move(found)); },
       [&](SetRemoved& removed) {
         engine_->RemoveSet(removed.set);
         ranks_->Deliver(removed);

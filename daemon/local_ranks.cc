@@ -185,6 +185,12 @@ void LocalRanks::Deliver(SetAdded added, std::shared_ptr<const SetSegment> segme
   Send(std::move(added), everybody_);
 }
 
+void LocalRanks::Deliver(SetFound found) {
+  const auto asker = std::ranges::find(ranks_, found.rank, &Rank::rank);
+  if (asker == ranks_.end()) return;
+  Send(std::move(found), std::array{static_cast<int>(asker - ranks_.begin())});
+}
+
 void LocalRanks::Deliver(SetRemoved removed) {
   if (auto set = sets_.extract(removed.set)) set.mapped().plans.RevokeAll(recalls_);
   Resubmit();

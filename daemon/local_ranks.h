@@ -65,6 +65,7 @@ class LocalRanks {
   void Deliver(Refusal refusal, std::span<const int> local_ranks);
   // `segment` is null if no member is here.
   void Deliver(SetAdded added, std::shared_ptr<const SetSegment> segment);
+  void Deliver(SetFound found);
   void Deliver(SetRemoved removed);
   void Deliver(DevicesChosen chosen);
   void Deliver(AllJoined joined) { Send(joined, everybody_); }

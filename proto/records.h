@@ -147,7 +147,16 @@ struct AllJoined {
 struct SetAdded {
   int set = 0;
   std::vector<int> ranks;
-  static void Fields(auto& self, auto& visit) { visit(self.set, self.ranks); }
+  bool asked_alone = false;  // Then it answers no collective, and a SetFound follows.
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.ranks, self.asked_alone); }
+};
+
+// Answers the one rank that has asked for a set on its own.
+struct SetFound {
+  int rank = 0;
+  int set = 0;
+  Outcome outcome;
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.set, self.outcome); }
 };
 
 struct SetRemoved {
@@ -192,11 +201,12 @@ struct PlanRecalled {
 struct DeviceWindow {};
 
 using AgentRecord = std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen,
-                                 Shutdown, PlanGranted, PlanRecalled, DeviceWindow>;
+                                 Shutdown, PlanGranted, PlanRecalled, DeviceWindow, SetFound>;
 
 // The names under which the collectives that have none are matched.
 inline constexpr char kJoinName[] = "join.noname";
 inline constexpr char kSetChangeName[] = "process_set";
+inline constexpr char kSetSearchName[] = "find_process_set";
 
 }  // namespace hvd
 

@@ -44,8 +44,9 @@ enum class Kind : uint8_t {
   kJoin,
   kAddProcessSet,
   kRemoveProcessSet,
+  kFindProcessSet,
 };
-inline constexpr int kKindCount = 9;
+inline constexpr int kKindCount = 10;
 
 constexpr int64_t SizeOf(DType dtype) {
   constexpr std::array<int8_t, kDTypeCount> kSizes = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 8, 16};
@@ -71,8 +72,8 @@ constexpr const char* NameOf(ReduceOp op) {
 
 constexpr const char* NameOf(Kind kind) {
   constexpr std::array<const char*, kKindCount> kNames = {
-      "allreduce", "allgather", "broadcast",       "alltoall",          "reducescatter",
-      "barrier",   "join",      "add_process_set", "remove_process_set"};
+      "allreduce", "allgather", "broadcast",       "alltoall",           "reducescatter",
+      "barrier",   "join",      "add_process_set", "remove_process_set", "find_process_set"};
   return kNames[static_cast<size_t>(kind)];
 }
 

@@ -54,6 +54,13 @@ struct RankDevice {
   static void Fields(auto& self, auto& visit) { visit(self.rank, self.uuid, self.have_nccl); }
 };
 
+// This rank alone asks for a set of these ranks.
+struct SetWanted {
+  int rank = 0;
+  std::vector<int> ranks;
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.ranks); }
+};
+
 // Both ways. --------------------------------------------------------------------------------------
 
 // A collective that only some members have submitted.
@@ -106,9 +113,9 @@ struct Clash {
 struct Finished {};
 
 using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemoved, DevicesChosen,
-                           Shutdown, Finished>;
+                           Shutdown, Finished, SetFound>;
 
-using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure>;
+using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted>;
 
 }  // namespace hvd
 

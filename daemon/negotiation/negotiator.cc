@@ -70,6 +70,9 @@ std::string Negotiator::DescribeLocal(int local_rank) const {
 void Negotiator::Submit(int local_rank, Item item) {
   if (ended_) return;
   const int rank = local_ranks_[local_rank];
+  if (item.request->signature.kind == Kind::kFindProcessSet) {
+    return SendUp(SetWanted{rank, item.request->signature.values});
+  }
   const absl::Status status =
       item.request->signature.kind == Kind::kJoin
           ? Join(local_rank, rank)
@@ -142,7 +145,7 @@ absl::Status Negotiator::Merge(int source, Ready ready) {
     if (clash != clashed_.end() && ready.clashes_seen < clash->second) return absl::OkStatus();
   }
   const bool changes_sets = request.signature.kind > Kind::kJoin;
-  if (request.signature.kind == Kind::kJoin ||
+  if (request.signature.kind == Kind::kJoin || request.signature.kind == Kind::kFindProcessSet ||
       (changes_sets && (request.set != kGlobalSet || request.name != kSetChangeName))) {
     return absl::InternalError(absl::StrCat("a malformed request for ", request.name));
   }
@@ -178,7 +181,8 @@ void Negotiator::SendUp(Message message) {
       [&](Joined& joined) { scheduler_->EndJoin(joined.last_rank); },
       [&](Leaving& leaving) { scheduler_->ShutDown(leaving.rank); },
       [&](RankDevice& device) { scheduler_->AddDevice(std::move(device)); },
-      [&](Pulse& pulse) { Judge(pulse); }, [](auto&) {});
+      [&](SetWanted& wanted) { scheduler_->FindSet(wanted); }, [&](Pulse& pulse) { Judge(pulse); },
+      [](auto&) {});
   ApplyScheduled();
 }
 
@@ -216,9 +220,13 @@ absl::Status Negotiator::Apply(Entry entry) {
                                        !merger_.members(added.set) &&
                                        IsRankList(added.ranks, tree_->size()),
                                    "a malformed process set"));
-        merger_.Forget(kGlobalSet, kSetChangeName);
+        if (!added.asked_alone) merger_.Forget(kGlobalSet, kSetChangeName);
         merger_.AddSet(added.set, RankSet::Of(added.ranks));
         return absl::OkStatus();
+      },
+      [&](SetFound& found) {
+        return Expect(!found.outcome.status().ok() || merger_.members(found.set),
+                      "word of no process set");
       },
       [&](SetRemoved& removed) {
         HVD_RETURN_IF_ERROR(Expect(removed.set != kGlobalSet && merger_.members(removed.set),

@@ -29,7 +29,9 @@ void Scheduler::Add(Ready ready) {
 absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
   HVD_RETURN_IF_ERROR(CheckClaims(ready, set.members));
   const Request& request = ready.request();
-  if (request.signature.kind == Kind::kAddProcessSet) return AddSet(request);
+  if (request.signature.kind == Kind::kAddProcessSet) {
+    return AddSet(request.signature.values, /*asked_alone=*/false).status();
+  }
   if (request.signature.kind == Kind::kRemoveProcessSet) return RemoveSet(request);
   if (request.signature.on_device) HVD_RETURN_IF_ERROR(ChooseDevices(request, set));
   Claim& claim = ready.claims.front();
@@ -37,14 +39,20 @@ absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
   return absl::OkStatus();
 }
 
-absl::Status Scheduler::AddSet(const Request& request) {
-  const std::vector<int>& ranks = request.signature.values;
+void Scheduler::FindSet(const SetWanted& wanted) {
+  if (closing_) return;
+  const absl::StatusOr<int> id = AddSet(wanted.ranks, /*asked_alone=*/true);
+  entries_.emplace_back(SetFound{wanted.rank, id.value_or(0), Outcome::Of(id.status())});
+}
+
+absl::StatusOr<int> Scheduler::AddSet(const std::vector<int>& ranks, bool asked_alone) {
   if (!IsRankList(ranks, tree_.size())) {
     return absl::InvalidArgumentError("a process set must list ranks of the job, each once");
   }
   RankSet members = RankSet::Of(ranks);
   for (const auto& [id, set] : sets_) {
-    if (set.members != members) continue;
+    if (set.members != members || set.asked_alone != asked_alone) continue;
+    if (asked_alone) return id;
     return absl::InvalidArgumentError(
         absl::StrCat("process set ", id, " already consists of ", members.Describe()));
   }
@@ -57,16 +65,17 @@ absl::Status Scheduler::AddSet(const Request& request) {
     id = freed_ids_.front();
     freed_ids_.pop_front();
   }
-  sets_[id].members = std::move(members);
-  Append(SetAdded{id, ranks});
-  return absl::OkStatus();
+  sets_[id] = {.members = std::move(members), .asked_alone = asked_alone};
+  Append(SetAdded{id, ranks, asked_alone});
+  return id;
 }
 
 absl::Status Scheduler::RemoveSet(const Request& request) {
   const int id = request.signature.values.front();
-  if (id == kGlobalSet || sets_.erase(id) == 0) {
+  if (id == kGlobalSet || !sets_.contains(id) || sets_[id].asked_alone) {
     return absl::InvalidArgumentError(absl::StrCat("there is no process set ", id, " to remove"));
   }
+  sets_.erase(id);
   freed_ids_.push_back(id);
   Append(SetRemoved{id});
   return absl::OkStatus();

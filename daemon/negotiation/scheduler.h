@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "daemon/negotiation/host_tree.h"
 #include "daemon/negotiation/messages.h"
 
@@ -20,6 +21,7 @@ class Scheduler {
   // A collective that can run waits for Flush(), and so for others to be fused with.
   void Add(Ready ready);
   void AddDevice(RankDevice device) { devices_[device.rank] = std::move(device); }
+  void FindSet(const SetWanted& wanted);
   void EndJoin(int last_rank);
   void ShutDown(int rank);
   // Schedules what waits, but for fusible host tensors that come to less than `keep_below` bytes.
@@ -32,6 +34,7 @@ class Scheduler {
   struct Set {
     RankSet members;
     bool has_devices = false;
+    bool asked_alone = false;  // Shared by all who ask for these ranks, and never removed.
   };
   struct OpenBatch {
     Batch batch;
@@ -40,7 +43,7 @@ class Scheduler {
   };
 
   absl::Status Schedule(Ready& ready, Set& set);
-  absl::Status AddSet(const Request& request);
+  absl::StatusOr<int> AddSet(const std::vector<int>& ranks, bool asked_alone);
   absl::Status RemoveSet(const Request& request);
   absl::Status ChooseDevices(const Request& request, Set& set);
   void Fuse(Item item);

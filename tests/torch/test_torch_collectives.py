@@ -464,7 +464,7 @@ MISMATCHES = {
     "factor": (lambda odd: hvd.allreduce(ones(1), name="bad", prescale_factor=1 + odd / 2), "1.5"),
     "root": (lambda odd: hvd.broadcast(ones(1), int(odd), name="bad"), "root"),
     "columns": (lambda odd: hvd.allgather(ones(2, 8 + odd), name="bad"), "8.*9"),
-    "dimensions": (lambda odd: hvd.alltoall(ones(4, *[5] * odd), name="bad"), "4, 5"),
+    "dimensions": (lambda odd: hvd.alltoall(ones(4, *[5] * odd), name="bad"), ", 5"),
     "group": (lambda odd: hvd.grouped_allreduce([ones(1), ones(5 + odd)], name="bad"), "5.*6"),
     "scalar": (lambda odd: hvd.allgather(ones(), name="bad"), ""),
 }

@@ -73,9 +73,12 @@ typedef enum hvd_kind {
   HVD_ALLTOALL = 3,
   HVD_REDUCESCATTER = 4,
   HVD_BARRIER = 5,
-  HVD_JOIN = 6,              /* hvd_op_value() is the rank that joined last. */
-  HVD_ADD_PROCESS_SET = 7,   /* Called by all ranks. hvd_op_value() is the new set's id. */
-  HVD_REMOVE_PROCESS_SET = 8 /* Called by all ranks, with the set's id in `process_set`. */
+  HVD_JOIN = 6,               /* hvd_op_value() is the rank that joined last. */
+  HVD_ADD_PROCESS_SET = 7,    /* Called by all ranks. hvd_op_value() is the new set's id. */
+  HVD_REMOVE_PROCESS_SET = 8, /* Called by all ranks, with the set's id in `process_set`. */
+  /* Like adding a set, but any rank may call it alone, one call at a time. All who ask for the same
+   * ranks get the same id. The set lasts as long as the session. */
+  HVD_FIND_PROCESS_SET = 9
 } hvd_kind;
 
 /* One membership in one generation of a job, from hvd_init() to hvd_shutdown() or a failure. */

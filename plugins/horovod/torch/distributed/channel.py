@@ -16,6 +16,7 @@ from horovod.torch.distributed.work import Pending
 
 # Names go round, because a repeated name takes the faster path.
 _NAMES = 64
+_finding = threading.Lock()
 
 
 def _find_set(ranks: Collection[int]) -> int:
@@ -23,7 +24,8 @@ def _find_set(ranks: Collection[int]) -> int:
     if len(ranks) == runtime.topology.size:
         return GLOBAL_SET_ID
     arguments = None, GLOBAL_SET_ID, *NO_REDUCTION, 0, ranks
-    return runtime.session.run(FIND_PROCESS_SET, None, None, *arguments).value()
+    with _finding:
+        return runtime.session.run(FIND_PROCESS_SET, None, None, *arguments).value()
 
 
 class Channel:

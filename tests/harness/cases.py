@@ -103,7 +103,9 @@ class CaseTable:
                 self._outcomes[layout, key] = _merge(logs, key)
             # A job that fails after its last case, say by leaving a process behind, fails that one.
             culprit, *rest = keys[len(finished) :] or keys[-1:]
-            if problem or culprit not in finished:
+            if culprit not in finished and finished and _merge(logs, finished[-1])[0] == "failed":
+                rest = [culprit, *rest]  # That failure may be what ended the job.
+            elif problem or culprit not in finished:
                 self._outcomes[layout, culprit] = "failed", f"{_merge(logs, culprit)[1]}\n{problem}"
             keys = rest
             if not keys or not any("setup" in log for log in logs):

@@ -6,6 +6,8 @@ import sys
 
 from stage import ROOT
 
+PYTHON = [sys.executable, "-m"]
+
 
 def files(*patterns: str) -> list[str]:
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z", *patterns]
@@ -17,12 +19,12 @@ def linters(fix: bool = False) -> dict[str, list[str]]:
     native = files("*.c", "*.cc", "*.cu", "*.cuh", "*.h", "*.hpp")
     rewriting = {
         "clang-format": ["clang-format", *(["-i"] if fix else ["--dry-run", "-Werror"]), *native],
-        "ruff-format": ["ruff", "format", "--quiet", *([] if fix else ["--diff"])],
-        "ruff": ["ruff", "check", "--quiet", *(["--fix"] if fix else [])],
+        "ruff-format": [*PYTHON, "ruff", "format", "--quiet", *([] if fix else ["--diff"])],
+        "ruff": [*PYTHON, "ruff", "check", "--quiet", *(["--fix"] if fix else [])],
     }
     checking = {
         "shellcheck": ["shellcheck", "dev", ".ci/run", *files("*.sh")],
-        "mypy": ["mypy", "--no-error-summary"],
+        "mypy": [*PYTHON, "mypy", "--no-error-summary"],
         "clang-tidy": [sys.executable, "tools/tidy.py"],
     }
     return rewriting if fix else rewriting | checking

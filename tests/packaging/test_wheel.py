@@ -1,0 +1,159 @@
+"""The distribution, as a user installs it: no compiler, and any PyTorch before or after."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from harness import run_command
+
+INSTALL_TIMEOUT = 1500
+UV = Path(sys.executable).with_name("uv")
+
+SMOKE = """
+import json, torch, horovod, horovod.torch as hvd
+hvd.init()
+total = hvd.allreduce(torch.tensor([hvd.rank() + 1.0]), op=hvd.Sum).item()
+maps = sorted({line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if " /" in line})
+reports = hvd.allgather_object([total, torch.__version__, horovod.__file__, maps])
+if hvd.rank() == 0:
+    json.dump(reports, open("reports.json", "w"))
+"""
+
+
+class Environment:
+    """A new virtual environment, used with nothing else on PATH."""
+
+    def __init__(self, folder, python=sys.executable):
+        self.folder = folder
+        self.python = folder / "bin/python"
+        self.bare = {"PATH": folder / "bin", "PYTHONPATH": None, "LD_LIBRARY_PATH": None}
+        subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+
+    def pip_install(self, *arguments, env=None):
+        command = [sys.executable, "-m", "pip", "--python", self.python, "install", *arguments]
+        # Not a watched job: a build may leave Bazel's server running.
+        subprocess.run(command, env=env, check=True, timeout=INSTALL_TIMEOUT)
+
+    def uv_install(self, *arguments):
+        """For PyTorch, which takes pip minutes."""
+        uv = [UV, "pip", "install", "--system-certs", "-q"]
+        run_command([*uv, "--python", self.python, *arguments], timeout=INSTALL_TIMEOUT)
+
+    def smoke(self, launcher="hvdrun", hosts="localhost:2"):
+        command = [self.folder / "bin" / launcher, "-np", 2, "-H", hosts, "python", "-c", SMOKE]
+        run_command(command, env=self.bare, cwd=self.folder)
+        reports = json.loads((self.folder / "reports.json").read_text())
+        assert [total for total, *_ in reports] == [3.0, 3.0]
+        _, torch_version, package, maps = reports[0]
+        assert Path(package).is_relative_to(self.folder)
+        return torch_version, maps
+
+
+@pytest.fixture(scope="module")
+def repository(checkout, tmp_path_factory):
+    """The working tree as a new repository, with nothing built and a Bazel server of its own."""
+    folder = tmp_path_factory.mktemp("source")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test", f"--git-dir={folder}/.git"]
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
+    for command in (["add", "--all"], ["commit", "--quiet", "--message=all"]):
+        subprocess.run([*git, "--work-tree=.", *command], cwd=checkout, check=True)
+    subprocess.run(["git", "reset", "--quiet", "--hard"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository):
+    subprocess.run([repository / "dev", "wheel"], check=True, timeout=INSTALL_TIMEOUT)
+    (path,) = repository.glob("dist/*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    """hvd first, with no tools in reach, and only then a framework."""
+    environment = Environment(tmp_path_factory.mktemp("venv") / "with [odd] name")
+    environment.pip_install(wheel, "--no-deps", env=os.environ | {"PATH": ""})
+    environment.uv_install(wheel, f"torch=={metadata.version('torch')}")
+    yield environment
+    shutil.rmtree(environment.folder)
+
+
+@pytest.fixture(scope="module")
+def first_job(installed):
+    return installed.smoke("horovodrun", hosts="localhost:1,127.0.0.1:1")
+
+
+def test_one_wheel_serves_every_python(wheel, checkout):
+    version = re.search(r'kVersion\[\] = "(.+)"', (checkout / "proto/types.h").read_text())[1]
+    assert re.fullmatch(rf"hvd-{version}-cp310-abi3-manylinux_2_\d+_\w+\.whl", wheel.name)
+
+
+def test_every_python_on_this_machine_runs_a_job(wheel, tmp_path):
+    listing = run_command([UV, "python", "list", "--only-installed", "--output-format=json"])
+    found = [x["path"] for x in json.loads(listing.stdout)]
+    found += Path.home().glob(".pyenv/versions/*/bin/python3")
+    probe = "import sys; print(sys.version_info[1])"
+    by_minor = {int(run_command([path, "-c", probe]).stdout): path for path in found}
+    program = "from horovod.common import basics, objects as o; basics.init(); "
+    program += "assert o.allgather_object(basics.rank()) == [0, 1]"
+    for minor in {min(x for x in by_minor if x >= 10), max(by_minor)}:
+        environment = Environment(tmp_path / str(minor), by_minor[minor])
+        environment.uv_install(wheel)
+        run_command(["hvdrun", "-np", 2, "python", "-c", program], env=environment.bare)
+
+
+def test_the_wheel_has_headers_and_third_parties_licences(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    for name in ("include/hvd/hvd.hpp", "lib/cmake/hvd/hvdConfig.cmake", "lib/pkgconfig/hvd.pc"):
+        assert f"horovod/{name}" in names
+    notices = {Path(name).name for name in names if "/third-party/" in name}
+    assert {"libabsl-dev", "libgloo0", "libgrpc++-dev", "libssl-dev"} <= notices
+
+
+def test_binaries_need_only_the_c_and_cxx_runtimes(installed):
+    (package,) = installed.folder.glob("lib/*/site-packages/horovod")
+    # The worker for oneCCL runs only where the user has installed that.
+    binaries = [x for x in package.glob("bin/*") if x.name != "hvd-oneccl"]
+    binaries += package.rglob("*.so*")
+    found = re.findall(r"(\S+) => (.*?)(?: \(0x.*)?$", run_command(["ldd", *binaries]).stdout, re.M)
+    outside = {name.partition(".")[0] for name, path in found if not path.startswith(str(package))}
+    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s"}
+
+
+def test_installs_before_the_newest_pytorch_without_a_compiler(first_job):
+    assert first_job[0].startswith(metadata.version("torch"))
+
+
+def test_a_training_process_loads_no_communication_library_of_ours(first_job):
+    _, maps = first_job
+    ours = [path for path in maps if "/horovod/" in path]
+    names = {Path(path).name for path in ours if "/libabsl_" not in path}
+    assert names == {"libhvd.so", "_native.abi3.so"}
+    # PyTorch brings its own NCCL.
+    others = [Path(path).name for path in maps if "/nvidia/" not in path and "/torch/" not in path]
+    assert not [name for name in others if re.match("lib(mpi|grpc|gloo|nccl|protobuf)", name)]
+    for path in ours:  # Nor is one linked in.
+        assert not re.search(rb"grpc_|N4gloo|ncclComm|MPI_Init", Path(path).read_bytes())
+
+
+def test_pytorch_can_change_without_reinstalling(installed, first_job):
+    major, minor = first_job[0].split(".")[:2]
+    installed.uv_install(f"torch<{major}.{minor}")
+    older, _ = installed.smoke()
+    assert older.split(".")[:2] != [major, minor]
+
+
+def test_pip_installs_from_git(repository, tmp_path):
+    environment = Environment(tmp_path / "venv")
+    environment.pip_install("--no-deps", f"git+{repository.as_uri()}")
+    command = [environment.folder / "bin/hvdrun", "-np", 2, "/usr/bin/printenv", "HOROVOD_RANK"]
+    lines = run_command(command, env=environment.bare).stdout.splitlines()
+    assert sorted(lines) == ["[0]<stdout>:0", "[1]<stdout>:1"]

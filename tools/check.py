@@ -1,6 +1,7 @@
 """Runs every linter and test, and ends with their total.
 
-pytest spends much of its time waiting, so the rest runs beside it.
+pytest spends much of its time waiting, so it runs two files at once, and the rest fills the gaps at
+a low priority.
 """
 
 import collections
@@ -17,6 +18,8 @@ from xml.etree import ElementTree
 
 import lint
 from stage import ROOT
+
+NICE = ["nice", "-n", "10"]
 
 Tally = collections.Counter[str]
 
@@ -58,19 +61,22 @@ def pytest() -> Step:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-ra", "--durations=25", f"--junitxml={report}"]
+        # The cases of a table share one job, so a file stays with one worker.
+        command += ["--numprocesses=2", "--dist=loadfile"]
         return run("pytest", command, lambda _: count_junit(report), live=True)
 
 
 def catch_and_linters() -> list[Step]:
+    subprocess.run(["bazel", "shutdown"], cwd=ROOT)  # Its compilers have the server's priority.
     # Without the links, bazel-bin goes on naming the ordinary build, which pytest may be reading.
-    test = ["bazel", "test", "--keep_going", "--test_output=all", "--symlink_prefix=/"]
+    test = [*NICE, "bazel", "test", "--keep_going", "--test_output=all", "--symlink_prefix=/"]
     sanitized = [*test, "--build_tests_only", "--test_tag_filters=sanitize", "//tests/..."]
     return [
         run("Catch2", [*test, "//..."], count_catch),
         run("Catch2 under ASan", [*sanitized, "--config=asan"], count_catch),
         run("Catch2 under TSan", [*sanitized, "--config=tsan"], count_catch),
         *(
-            run(name, ["nice", *command], lambda _: Tally(passed=1))
+            run(name, [*NICE, *command], lambda _: Tally(passed=1))
             for name, command in lint.linters().items()
         ),
     ]

@@ -199,9 +199,7 @@ class Session {
     return Submit(Request(HVD_ALLREDUCE, options), {tensor.raw()});
   }
   Operation GroupedAllreduce(const std::vector<Tensor>& tensors, const Options& options = {}) {
-    std::vector<hvd_tensor> group;
-    for (const Tensor& tensor : tensors) group.push_back(tensor.raw());
-    return Submit(Request(HVD_ALLREDUCE, options), group);
+    return Submit(Request(HVD_ALLREDUCE, options), Group(tensors));
   }
   Operation Broadcast(const Tensor& tensor, int root_rank, const Options& options = {}) {
     hvd_request request = Request(HVD_BROADCAST, options);
@@ -209,12 +207,18 @@ class Session {
     return Submit(request, {tensor.raw()});
   }
 
-  // These three give an Operation::Result().
+  // These give an Operation::Result().
   Operation Allgather(const Input& tensor, const Options& options = {}) {
     return Submit(Request(HVD_ALLGATHER, options), {tensor.raw()});
   }
+  Operation GroupedAllgather(const std::vector<Input>& tensors, const Options& options = {}) {
+    return Submit(Request(HVD_ALLGATHER, options), Group(tensors));
+  }
   Operation Reducescatter(const Input& tensor, const Options& options = {}) {
     return Submit(Request(HVD_REDUCESCATTER, options), {tensor.raw()});
+  }
+  Operation GroupedReducescatter(const std::vector<Input>& tensors, const Options& options = {}) {
+    return Submit(Request(HVD_REDUCESCATTER, options), Group(tensors));
   }
   // Sends splits[i] rows to rank i, or without splits equal parts.
   Operation Alltoall(const Input& tensor, const std::vector<int64_t>& splits = {},
@@ -240,6 +244,13 @@ class Session {
   struct Free {
     void operator()(hvd_session* session) const { hvd_session_free(session); }
   };
+
+  template <bool kWritable>
+  static std::vector<hvd_tensor> Group(const std::vector<View<kWritable>>& views) {
+    std::vector<hvd_tensor> group;
+    for (const auto& view : views) group.push_back(view.raw());
+    return group;
+  }
 
   static hvd_request Request(hvd_kind kind, const Options& options) {
     hvd_request request{};

@@ -1,0 +1,110 @@
+"""The distributed optimizer for Keras 2: both its current and its legacy optimizers."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from horovod._keras.optimizers import Distributed
+from horovod.tensorflow.gradients import LocalGradientAggregationHelper, reduce_gradients
+
+
+def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
+    members = {"_hvd_passes": passes, "_hvd_average": average_passes}
+    legacy = hasattr(optimizer, "_aggregate_gradients")
+    return type("Distributed", (_Legacy if legacy else _Current,), members)
+
+
+class _Distributed(Distributed):
+    """Reduces as early as it can, so that programs clip and inspect reduced gradients.
+
+    Gradients that were computed elsewhere are reduced where Keras aggregates over replicas, which
+    its LossScaleOptimizer does before it looks for overflow.
+    """
+
+    _hvd_passes: int
+    _hvd_average: bool
+    _hvd_computed = False  # The next gradients to be applied were reduced when computed.
+    _hvd_aggregation: LocalGradientAggregationHelper | None = None
+
+    def _reduce(self, grads_and_vars: Any) -> list[Any]:
+        gradients, variables = zip(*grads_and_vars, strict=True)
+        reduced = reduce_gradients(self._hvd_reduction, gradients, variables)
+        return list(zip(reduced, variables, strict=True))
+
+    def _computed(self, grads_and_vars: Any) -> Any:
+        if self._hvd_passes > 1:
+            return grads_and_vars
+        self._hvd_computed = True
+        return self._reduce(grads_and_vars)
+
+    def _aggregate(self, grads_and_vars: Any) -> Any:
+        computed, self._hvd_computed = self._hvd_computed, False
+        return grads_and_vars if computed else self._reduce(grads_and_vars)
+
+    def _apply(self: Any, grads_and_vars: Any, name: Any, aggregate: bool) -> Any:
+        apply = super().apply_gradients  # type: ignore[misc]
+        if self._hvd_passes == 1:
+            result = apply(grads_and_vars, name=name, experimental_aggregate_gradients=aggregate)
+            self._hvd_computed = False
+            return result
+        if self._hvd_aggregation is None:
+            self._hvd_aggregation = LocalGradientAggregationHelper(
+                self._hvd_passes, self._hvd_average, self._hvd_reduction.sparse_as_dense
+            )
+        gradients, variables = zip(*grads_and_vars, strict=True)
+
+        def reduce(sums: list[Any]) -> list[Any]:
+            return reduce_gradients(self._hvd_reduction, sums, variables) if aggregate else sums
+
+        is_last, sums = self._hvd_aggregation.add(gradients, variables, reduce)
+
+        def step() -> None:
+            pairs = list(zip(sums, variables, strict=True))
+            apply(pairs, name=name, experimental_aggregate_gradients=False)
+
+        def count() -> None:
+            self.iterations.assign_add(1)
+
+        tf.cond(is_last, step, count)
+        return self.iterations
+
+
+class _Current(_Distributed):
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._computed(super().compute_gradients(*args, **kwargs))  # type: ignore[misc]
+
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    ) -> Any:
+        return self.compute_gradients(loss, var_list, tape)
+
+    def aggregate_gradients(self, grads_and_vars: Any) -> Any:
+        return super().aggregate_gradients(self._aggregate(grads_and_vars))  # type: ignore[misc]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Any,
+        name: Any = None,
+        skip_gradients_aggregation: bool = False,
+        experimental_aggregate_gradients: bool = True,
+    ) -> Any:
+        aggregate = experimental_aggregate_gradients and not skip_gradients_aggregation
+        return self._apply(grads_and_vars, name, aggregate)
+
+
+class _Legacy(_Distributed):
+    def _compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._computed(super()._compute_gradients(*args, **kwargs))  # type: ignore[misc]
+
+    def get_gradients(self, loss: Any, params: Any) -> Any:
+        gradients = super().get_gradients(loss, params)  # type: ignore[misc]
+        pairs = zip(gradients, tf.nest.flatten(params), strict=True)
+        return [gradient for gradient, _ in self._computed(pairs)]
+
+    def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
+        return super()._aggregate_gradients(self._aggregate(grads_and_vars))  # type: ignore[misc]
+
+    def apply_gradients(
+        self, grads_and_vars: Any, name: Any = None, experimental_aggregate_gradients: bool = True
+    ) -> Any:
+        return self._apply(grads_and_vars, name, experimental_aggregate_gradients)

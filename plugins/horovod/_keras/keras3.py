@@ -1,0 +1,135 @@
+"""The distributed optimizer for Keras 3, on any back end. All of them pass through apply()."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from horovod._keras.optimizers import Distributed, is_distributed
+from horovod._keras.versions import adapter
+
+_BACKEND = keras.backend.backend()
+
+
+def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
+    if passes > 1:
+        if optimizer.built or optimizer.gradient_accumulation_steps:
+            raise ValueError(
+                "backward_passes_per_step needs an optimizer that is not built yet and has no "
+                "gradient_accumulation_steps, which works by itself"
+            )
+        optimizer.gradient_accumulation_steps = passes
+    # Keras averages over the passes, while Horovod by default sums.
+    members: dict[str, Any] = {"_hvd_factor": 1 if average_passes else passes}
+    if passes > 1:  # Horovod counts passes, where Keras counts steps.
+        members["iterations"] = property(lambda self: self._iterations)
+    return type("Distributed", (_Distributed,), members)
+
+
+class _Distributed(Distributed):
+    _hvd_factor: int
+    _hvd_given_reduced = False
+
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        grads = list(grads)
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        variables = trainable_variables or (self._trainable_variables if self.built else None)
+        if grads and variables and len(grads) == len(variables):  # Otherwise Keras says why not.
+            if self._hvd_factor != 1:
+                grads = [None if x is None else _dense(x) * self._hvd_factor for x in grads]
+            if self._hvd_given_reduced or _reduced_by_tape(grads):
+                pass
+            elif self.gradient_accumulation_steps:
+                grads = self._reduce_on_last_pass(grads, variables)
+            else:
+                grads = self._reduce(grads, variables)
+        return super().apply(grads, trainable_variables)  # type: ignore[misc]
+
+    def _reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        reduction, hvd = self._hvd_reduction, adapter(keras)
+        if _BACKEND == "tensorflow":
+            return list(hvd.gradients.reduce_gradients(reduction, grads, variables))
+        return reduction.reduce(grads, variables, hvd.grouped_allreduce, ops.zeros)
+
+    def _reduce_on_last_pass(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        """Earlier passes go to Keras's accumulators. The last takes them over and reduces all."""
+        if not self.built:
+            with keras.name_scope(self.name):
+                self.build(variables)
+            self.built = True
+        present = [index for index, gradient in enumerate(grads) if gradient is not None]
+        owners = [variables[index] for index in present]
+        sums = [self._accumulated_gradients[self._get_variable_index(x)] for x in owners]
+        values = [ops.convert_to_tensor(total) for total in sums]
+        own = [_dense(grads[index]) for index in present]
+        is_last = ops.equal((self._iterations + 1) % self.gradient_accumulation_steps, 0)
+        results = ops.cond(
+            is_last,
+            lambda: self._reduce([a + b for a, b in zip(own, values, strict=True)], owners),
+            lambda: own,
+        )
+        results = keras.tree.flatten(results)
+        for index, result, total, value in zip(present, results, sums, values, strict=True):
+            grads[index] = result
+            total.assign(ops.where(is_last, ops.zeros_like(value), value))
+        return grads
+
+    @contextlib.contextmanager
+    def _given_reduced(self) -> Iterator[None]:
+        self._hvd_given_reduced = True
+        try:
+            yield
+        finally:
+            self._hvd_given_reduced = False
+
+
+def _dense(gradient: Any) -> Any:
+    if _BACKEND == "tensorflow":
+        return adapter(keras).gradients.densify([gradient])[0]
+    return gradient
+
+
+def _reduced_by_tape(grads: list[Any]) -> bool:
+    return _BACKEND == "tensorflow" and adapter(keras).gradients.are_reduced(grads)
+
+
+def _wrap(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a method of Keras by a function that gets the original as its first argument."""
+
+    def install(function: Callable[..., Any]) -> None:
+        original = getattr(cls, name)
+        setattr(cls, name, functools.wraps(original)(lambda *a, **k: function(original, *a, **k)))
+
+    return install
+
+
+# compile() wraps the optimizer in a LossScaleOptimizer by itself. That skips a step whose gradients
+# overflow, so it must see reduced ones, or one rank would skip what the others wait for.
+@_wrap(keras.optimizers.LossScaleOptimizer, "apply")
+def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    if not is_distributed(self):
+        return original(self, grads, trainable_variables)
+    variables = list(trainable_variables or self._trainable_variables)
+    with self.inner_optimizer._given_reduced():
+        return original(self, self.inner_optimizer._reduce(list(grads), variables), variables)
+
+
+@_wrap(keras.optimizers.LossScaleOptimizer, "stateless_apply")
+def _stateless_apply(
+    original: Any, self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+) -> Any:
+    if not is_distributed(self) or not self.built:
+        return original(self, optimizer_variables, grads, trainable_variables)
+    grads = self.inner_optimizer._reduce(grads, self._trainable_variables)
+    with self.inner_optimizer._given_reduced():
+        return original(self, optimizer_variables, grads, trainable_variables)
+
+
+# With a GPU, jit_compile="auto" means XLA, which can't run TensorFlow kernels like ours.
+@_wrap(keras.Model, "_resolve_auto_jit_compile")
+def _auto_jit_compile(original: Any, self: Any) -> Any:
+    return not (_BACKEND == "tensorflow" and is_distributed(self.optimizer)) and original(self)

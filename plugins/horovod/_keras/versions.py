@@ -1,0 +1,79 @@
+"""Keras 3 and Keras 2 can be loaded side by side, so each object is asked which it belongs to."""
+
+import importlib
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def default_keras() -> Any:
+    """The one that the program uses, for calls that pass no Keras object."""
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return importlib.import_module("tf_keras" if legacy or "tf_keras" in sys.modules else "keras")
+
+
+def keras_for_file(path: Any) -> Any:
+    """The one that wrote a saved model, if the file tells."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if json.loads(archive.read("metadata.json"))["keras_version"].startswith("3."):
+                return importlib.import_module("keras")
+    return default_keras()
+
+
+def keras_of(thing: Any) -> Any:
+    packages = {cls.__module__.partition(".")[0] for cls in type(thing).__mro__}
+    return sys.modules["tf_keras"] if "tf_keras" in packages else importlib.import_module("keras")
+
+
+def is_keras_2(keras: Any) -> bool:
+    return bool(keras.__version__.startswith("2."))
+
+
+def adapter(keras: Any) -> Any:
+    """hvd's module for the framework that this Keras runs on."""
+    backend = keras.backend.backend()
+    if backend not in ("tensorflow", "torch", "jax"):
+        raise ImportError(f"set KERAS_BACKEND to tensorflow, torch or jax, not {backend}")
+    return importlib.import_module(f"horovod.{backend}")
+
+
+def _graph_backend() -> Any:
+    """Keras 2's, if it runs in a v1 graph, where only its session can reach variables."""
+    tf_keras = sys.modules.get("tf_keras")
+    if tf_keras and not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions():
+        return tf_keras.backend
+    return None
+
+
+def read_variables(variables: Sequence[Any]) -> list[Any]:
+    backend = _graph_backend()
+    return backend.batch_get_value(variables) if backend else [x.numpy() for x in variables]
+
+
+def write_variables(variables: Sequence[Any], values: Iterable[Any]) -> None:
+    pairs = zip(variables, values, strict=True)
+    if backend := _graph_backend():
+        backend.batch_set_value(list(pairs))
+    else:
+        for variable, value in pairs:
+            variable.assign(value)
+
+
+def scale_variables(variables: Sequence[Any], factor: float) -> None:
+    values = read_variables(variables) if _graph_backend() else variables
+    write_variables(variables, (value * factor for value in values))
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    """Those that all ranks share, which gradients still being accumulated are not."""
+    if optimizer is None:
+        return []
+    variables = optimizer.variables
+    listed = variables if isinstance(variables, list) else variables()
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    own = {id(variable) for variable in getattr(inner, "_accumulated_gradients", ())}
+    return [variable for variable in listed if id(variable) not in own]

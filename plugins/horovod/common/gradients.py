@@ -1,0 +1,102 @@
+"""How a list of gradients is reduced, for frameworks that hand over all of them at once."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from horovod.common.arrays import buckets, byte_size
+from horovod.common.compression import NoneCompressor
+from horovod.common.constants import Average
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.runtime import is_elastic
+from horovod.common.util import predivide_factors, split_list
+
+
+@dataclasses.dataclass(eq=False)
+class Reduction:
+    compression: Any = NoneCompressor
+    op: int = Average
+    predivide: float = 1.0
+    groups: Any = None  # As from resolve_groups().
+    process_set: ProcessSet = global_process_set
+    sparse_as_dense: bool = False
+    scale_local_gradients: bool = True
+
+    def __post_init__(self) -> None:
+        self.factors = prescale, postscale = predivide_factors(self.predivide, self.op)
+        self.arguments = {
+            "compression": self.compression,
+            "op": self.op,
+            "prescale_factor": prescale,
+            "postscale_factor": postscale,
+            "process_set": self.process_set,
+        }
+        # By identity, as variables are not hashable. Holding them keeps their ids unique.
+        self._local: dict[int, Any] = {}
+
+    def add_local(self, variable: Any) -> None:
+        """This variable differs between ranks, so its gradient is not reduced."""
+        self._local[id(variable)] = variable
+
+    def add_local_layers(self, layers: Any) -> None:
+        for layer in layers if isinstance(layers, (list, tuple)) else [layers] if layers else []:
+            if not hasattr(layer, "trainable_weights"):
+                raise ValueError(f"local_layers must be Keras layers, not {type(layer).__name__}")
+            for variable in layer.trainable_weights:
+                self.add_local(variable)
+
+    def is_local(self, variable: Any) -> bool:
+        return id(variable) in self._local
+
+    @property
+    def needed(self) -> bool:
+        if self.process_set.process_set_id is None or not self.process_set.ranks:
+            raise ValueError(f"{self.process_set} is not in use: call hvd.init() or register it")
+        return bool(self.process_set.included()) and (
+            len(self.process_set.ranks) > 1 or is_elastic()
+        )
+
+    def reduce(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        grouped_allreduce: Callable[..., Sequence[Any]],
+        zeros: Callable[[tuple[int, ...]], Any],
+        divide_by_size: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        """Returns the reduced gradients. None stays None. The callables are the framework's."""
+        results = list(gradients)
+        if not self.needed:
+            return results
+        shared = []
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            if gradient is not None and not self.is_local(variable):
+                shared.append(index)
+            elif gradient is not None and self.scale_local_gradients:
+                results[index] = (divide_by_size or self._divide_by_size)(gradient)
+        for number, group in enumerate(self._groups(shared, variables)):
+            tensors = [gradients[index] for index in group]
+            if number == 0 and len(shared) < len(results):
+                # If the ranks lack different gradients, make that a mismatch of shapes, rather than
+                # a sum of unrelated tensors.
+                tensors.append(zeros((0, zlib.crc32(repr(shared).encode()) >> 1)))
+            reduced = grouped_allreduce(tensors, **self.arguments)
+            for index, gradient in zip(group, reduced, strict=False):
+                results[index] = gradient
+        return results
+
+    def _divide_by_size(self, gradient: Any) -> Any:
+        return gradient / self.process_set.size()
+
+    def _groups(self, indices: list[int], variables: Sequence[Any]) -> list[Sequence[int]]:
+        if isinstance(self.groups, int):
+            return split_list(indices, self.groups)
+        places = {id(variables[index]): index for index in indices}
+        named = [
+            [places.pop(id(x)) for x in group if id(x) in places] for group in self.groups or ()
+        ]
+        taken = {index for group in named for index in group}
+        rest = [index for index in indices if index not in taken]
+        runs = buckets([byte_size(variables[index]) for index in rest])
+        return [*filter(None, named), *(rest[run.start : run.stop] for run in runs)]

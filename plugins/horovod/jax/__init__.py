@@ -1,0 +1,13 @@
+"""Horovod's style of API for JAX. See docs/jax.md."""
+
+# ruff: noqa: E402, F401, F403
+
+from horovod.common.util import require_framework
+
+require_framework("jax", "jax", oldest=(0, 5))
+
+from horovod.common.basics import *
+from horovod.common.objects import allgather_object, broadcast_object
+from horovod.jax import elastic
+from horovod.jax.collectives import *
+from horovod.jax.optimizer import DistributedOptimizer

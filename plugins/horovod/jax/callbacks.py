@@ -1,0 +1,126 @@
+"""Runs a collective on JAX arrays: at once, or when traced through an ordered host callback.
+
+Callbacks are the one way out of a compiled function that every JAX platform has, TPUs included.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.dispatch import runtime_tokens
+from jax.experimental import io_callback
+
+from horovod.common import basics
+from horovod.common.arrays import Collective
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+    Sum,
+)
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.runtime import is_elastic, runtime
+from horovod.common.util import check_reducescatter_op
+
+
+def wait_for_callbacks() -> None:
+    """Compiled functions run in the background, and collectives must keep the program's order."""
+    try:
+        jax.effects_barrier()
+    except Exception:
+        runtime_tokens.clear()  # Or this failure would be that of every later callback too.
+        raise
+
+
+def _forget_session() -> None:
+    runtime_tokens.clear()
+    if is_elastic():
+        jax.clear_caches()  # Traces hold the number of ranks.
+
+
+runtime.after_stop.append(_forget_session)
+
+
+def run(call: Collective, leaves: list[Any], splits: Any = None) -> list[Any]:
+    """Returns the results. With `splits`, the received splits follow them."""
+    if not leaves:
+        return []
+    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    # An empty array is a tracer exactly when a function is being compiled, even for constants.
+    if not any(isinstance(x, jax.core.Tracer) for x in [*leaves, jnp.zeros(0)]):
+        wait_for_callbacks()
+        results = [jnp.asarray(array) for array in call.on_arrays(leaves, splits)]
+        return results if splits is not None else results[: len(leaves)]
+    if splits is not None:
+        raise ValueError("under jit or grad, shapes must be known: use alltoall without splits")
+    if call.kind == REDUCESCATTER:
+        check_reducescatter_op(call.op)
+    shapes = [jax.ShapeDtypeStruct(_result_shape(call, x.shape), x.dtype) for x in leaves]
+
+    def on_host(*arrays: Any) -> list[Any]:
+        results = call.on_arrays(arrays)[: len(arrays)]
+        if [x.shape for x in results] != [x.shape for x in shapes]:
+            raise HorovodMismatchError("under jit or grad, all ranks must send the same shapes")
+        return results
+
+    results = io_callback(on_host, shapes, *jax.lax.stop_gradient(leaves), ordered=True)
+    return list(_with_gradient(call, tuple(x.shape for x in leaves), leaves, results))
+
+
+def _result_shape(call: Collective, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if call.kind not in (ALLGATHER, REDUCESCATTER) or not shape:
+        return shape
+    rank, size = call.process_set.rank() or 0, len(call.process_set.ranks)
+    rows = shape[0] * size if call.kind == ALLGATHER else len(range(rank, shape[0], size))
+    return (rows, *shape[1:])
+
+
+# Apart from the callback, because JAX does not differentiate a function with effects.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_gradient(call: Collective, shapes: Any, inputs: list[Any], results: list[Any]) -> Any:
+    return results
+
+
+def _backward(call: Collective, shapes: Any, _: None, incoming: list[Any]) -> Any:
+    """Horovod's conventions, as in the other frameworks."""
+    inexact = [i for i, x in enumerate(incoming) if x.dtype != jax.dtypes.float0]
+    gradients = [incoming[i] for i in inexact]
+    call = call._replace(name=call.name and f"{call.name}.gradient")
+    plain = Collective(ALLREDUCE, call.name, call.process_set, Average)
+    if call.kind in (ALLREDUCE, ALLTOALL):
+        gradients = run(call, gradients)
+    elif call.kind == BROADCAST:
+        is_root = basics.rank() == call.root_rank
+        gradients = [x if is_root else jnp.zeros_like(x) for x in run(plain, gradients)]
+    elif call.kind == ALLGATHER:
+        rank, size = call.process_set.rank(), len(call.process_set.ranks)
+        gradients = [jnp.split(mean, size)[rank] for mean in run(plain, gradients)]
+    else:
+        gradients = _gather_rows(call, gradients, [shapes[i][0] for i in inexact])
+    by_index = dict(zip(inexact, gradients, strict=True))
+    return [by_index.get(i) for i in range(len(incoming))], None
+
+
+def _gather_rows(call: Collective, parts: list[Any], totals: list[int]) -> list[Any]:
+    """Undoes a reducescatter, whose parts may differ by a row, which compiled shapes can't."""
+    size = len(call.process_set.ranks)
+    scale = call.prescale * call.postscale * (size if call.op == Sum else 1)
+    longest = [-(-total // size) for total in totals]
+    padded = [
+        jnp.pad(part, [(0, rows - len(part))] + [(0, 0)] * (part.ndim - 1))
+        for part, rows in zip(parts, longest, strict=True)
+    ]
+    wholes = run(Collective(ALLGATHER, call.name, call.process_set), padded)
+    results = []
+    for whole, total, rows in zip(wholes, totals, longest, strict=True):
+        real = [r * rows + i for r in range(size) for i in range(len(range(r, total, size)))]
+        results.append(whole[np.array(real, np.int32)] * scale)
+    return results
+
+
+_with_gradient.defvjp(lambda call, shapes, inputs, results: (results, None), _backward)

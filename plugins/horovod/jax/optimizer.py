@@ -1,0 +1,33 @@
+"""The Optax wrapper."""
+
+from typing import Any
+
+from horovod.common.compression import NoneCompressor
+from horovod.common.constants import Average
+from horovod.common.gradients import Reduction
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.util import require_framework
+from horovod.jax.collectives import allreduce
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    *,
+    op: int = Average,
+    compression: Any = NoneCompressor,
+    gradient_predivide_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns a transformation that reduces the gradients first. Its state is the optimizer's."""
+    require_framework("optax", "optax", oldest=(0, 2))
+    import optax
+
+    inner = optax.with_extra_args_support(optimizer)
+    reduction = Reduction(compression, op, gradient_predivide_factor, process_set=process_set)
+
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if reduction.needed:
+            gradients = allreduce(gradients, name="gradients", **reduction.arguments)
+        return inner.update(gradients, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -1,0 +1,206 @@
+"""Callbacks for fit(). Each works with Keras 3 and Keras 2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod._keras.versions import (
+    default_keras,
+    optimizer_variables,
+    read_variables,
+    scale_variables,
+    write_variables,
+)
+from horovod.common import basics
+from horovod.common.arrays import Collective, broadcast_arrays
+from horovod.common.constants import ALLREDUCE
+
+__all__ = [
+    "BestModelCheckpoint",  # noqa: F822
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+
+class Callback(keras.callbacks.Callback):
+    """Keras 3's class, with the methods that Keras 2 asks for."""
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+
+class BroadcastGlobalVariablesCallback(Callback):
+    """Sends the root's weights and optimizer state after the first batch, when all exist."""
+
+    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+        self._local = list(local_variables or [])
+
+    def register_local_var(self, var: Any) -> None:
+        self._local.append(var)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.broadcast_done:
+            return
+        local = set(map(id, self._local))
+        every = [*self.model.weights, *optimizer_variables(self.model.optimizer)]
+        variables = [variable for variable in every if id(variable) not in local]
+        write_variables(variables, broadcast_arrays(variables, self.root_rank, read=read_variables))
+        self.broadcast_done = True
+
+
+class MetricAverageCallback(Callback):
+    """Replaces the numbers in an epoch's logs by their averages. List it before their readers."""
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        arrays = {name: np.asarray(value) for name, value in sorted((logs or {}).items())}
+        names = [name for name, array in arrays.items() if array.dtype.kind in "fiub"]
+        call = Collective(ALLREDUCE, "metrics")
+        means = call.on_arrays([arrays[name].astype(np.float64) for name in names])
+        for name, mean in zip(names, means, strict=True):
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+class LearningRateScheduleCallback(Callback):
+    """Sets the rate to initial_lr * multiplier(epoch), from start_epoch up to end_epoch.
+
+    A number m as the multiplier means m ** (epoch - start_epoch). Without `staircase`, the rate
+    changes with every batch, and the epoch is a fraction.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr is required")
+        self.initial_lr = initial_lr
+        self.multiplier = (
+            multiplier if callable(multiplier) else lambda e: multiplier ** (e - start_epoch)
+        )
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.staircase = staircase
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.current_epoch = 0
+
+    @property
+    def _optimizer(self) -> Any:
+        return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._steps = self.steps_per_epoch or self.params.get("steps")
+        if not self.staircase and not self._steps:
+            raise ValueError(f"pass steps_per_epoch to {type(self).__name__} or to fit()")
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.current_epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self._steps))
+        elif batch == 0:
+            self._set_rate(self.initial_lr * self.multiplier(epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+    def _rate(self) -> float:
+        rate = self._optimizer.learning_rate
+        return float(read_variables([rate])[0] if hasattr(rate, "assign") else rate)
+
+    def _set_rate(self, rate: float) -> None:
+        old, optimizer = self._rate(), self._optimizer
+        optimizer.learning_rate = rate
+        if self.momentum_correction and old and getattr(optimizer, "momentum", None) is not None:
+            # The velocity includes the old rate. Scaling it equals scaling the momentum for one
+            # batch, which a compiled step would not notice.
+            scale_variables(_velocities(optimizer), rate / old)
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    if hasattr(optimizer, "_slots"):  # Keras 2's legacy optimizers.
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+    return [x for x in found if x is not None] if optimizer.momentum else []
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate evenly from initial_lr / size() to initial_lr, the already scaled rate."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = min((epoch + 1 / self._steps) / warmup_epochs, 1)
+            return float(progress * (basics.size() - 1) + 1) / basics.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and basics.rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+
+
+class _BestOnly:
+    """Saves only the best model. Set `filepath` before training."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: Any = "epoch",
+    ) -> None:
+        placeholder = "best.weights.h5" if save_weights_only else "best.keras"
+        checkpoint: Any = super()
+        checkpoint.__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.filepath is None:
+            raise ValueError("set the filepath of BestModelCheckpoint before training")
+        super().on_train_begin(logs)  # type: ignore[misc]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, by when the program has shown which Keras it uses.
+    if name != "BestModelCheckpoint":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    bases = _BestOnly, default_keras().callbacks.ModelCheckpoint
+    return globals().setdefault(name, type(name, bases, {}))

@@ -1,0 +1,36 @@
+"""Horovod's API for TensorFlow. See docs/tensorflow.md."""
+
+# ruff: noqa: E402, F401, F403
+from typing import Any
+
+from horovod.common.util import require_framework
+
+require_framework("tensorflow", "tensorflow", oldest=(2, 16))
+
+from horovod.tensorflow import elastic, mpi_ops, util
+from horovod.tensorflow.compression import Compression
+from horovod.tensorflow.functions import (
+    BroadcastGlobalVariablesHook,
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_object_fn,
+    broadcast_variables,
+)
+from horovod.tensorflow.gradients import LocalGradientAggregationHelper
+from horovod.tensorflow.mpi_ops import *
+from horovod.tensorflow.optimizers import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+)
+from horovod.tensorflow.util import *
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, by when the program has shown which Keras it uses.
+    if name == "SyncBatchNormalization":
+        from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization
+
+        return SyncBatchNormalization
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

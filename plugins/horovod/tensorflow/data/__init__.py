@@ -1,0 +1,1 @@
+"""A tf.data service beside the training job. See docs/tensorflow.md."""

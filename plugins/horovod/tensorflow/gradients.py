@@ -1,0 +1,120 @@
+"""Reducing gradients, at once or after some passes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from horovod.common.arrays import Collective
+from horovod.common.constants import ALLREDUCE
+from horovod.common.gradients import Reduction
+from horovod.tensorflow.mpi_ops import divide_by_size, reduce_group
+
+# What reduce_gradients() returned, by id, so that a gradient that goes from a distributed tape to
+# a distributed optimizer is reduced once.
+_reduced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def are_reduced(gradients: Sequence[Any]) -> bool:
+    return all(x is None or _reduced.get(id(x)) is x for x in gradients)
+
+
+def mark_reduced(gradients: list[Any]) -> list[Any]:
+    _reduced.update((id(x), x) for x in gradients if x is not None)
+    return gradients
+
+
+def densify(gradients: Sequence[Any]) -> list[Any]:
+    return [None if x is None else tf.convert_to_tensor(x) for x in gradients]
+
+
+def reduce_gradients(
+    reduction: Reduction, gradients: Sequence[Any], variables: Sequence[Any]
+) -> list[Any]:
+    def allreduce(tensors: list[Any], **_: Any) -> list[Any]:
+        call = Collective(ALLREDUCE, None, reduction.process_set, reduction.op, *reduction.factors)
+        return reduce_group(call, tensors, reduction.compression, node="HorovodGradients")
+
+    def divide(gradient: Any) -> Any:
+        return divide_by_size(gradient, reduction.process_set)
+
+    if are_reduced(gradients) or not reduction.needed:
+        return list(gradients)
+    if reduction.sparse_as_dense:
+        gradients = densify(gradients)
+    return mark_reduced(reduction.reduce(gradients, variables, allreduce, tf.zeros, divide))
+
+
+class LocalGradientAggregationHelper:
+    """Sums gradients over some passes, for optimizers that can't do that themselves."""
+
+    def __init__(self, passes: int, average: bool, sparse_as_dense: bool) -> None:
+        if passes < 1:
+            raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
+        self.passes = passes
+        self._average = average
+        self._sparse_as_dense = sparse_as_dense
+        self._counter: Any = None
+        self._stores: dict[int, Any] = {}
+
+    def count(self) -> tuple[Any, Any]:
+        """Counts a pass, and returns whether it is the first of its step, and whether the last."""
+        if self._counter is None:
+            self._counter = _hidden_variable((), tf.int64)
+        earlier = _value(self._counter)
+        place = (self._counter.assign(earlier + 1) - 1) % self.passes
+        return tf.equal(place, 0), tf.equal(place, self.passes - 1)
+
+    def store_for(self, variable: Any) -> tuple[Any, Any]:
+        """Returns a variable like this one that lasts between passes, and its value, at first 0."""
+        if id(variable) not in self._stores:
+            hidden = _hidden_variable(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
+            self._stores[id(variable)] = hidden
+        return self._stores[id(variable)], _value(self._stores[id(variable)])
+
+    def add(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        reduce: Callable[[list[Any]], list[Any]],
+    ) -> tuple[Any, list[Any]]:
+        """Returns whether this pass is the last, and the sums, which in that case are reduced."""
+        if not self._sparse_as_dense and any(isinstance(x, tf.IndexedSlices) for x in gradients):
+            raise ValueError(
+                "IndexedSlices need sparse_as_dense=True when backward_passes_per_step is above 1"
+            )
+        _, is_last = self.count()
+        totals, writes = [], []
+        for gradient, variable in zip(densify(gradients), variables, strict=True):
+            if gradient is not None:
+                store, earlier = self.store_for(variable)
+                totals.append(earlier + gradient)
+                # Not inside the conditional, whose branches need not wait for the read above.
+                writes.append(store.assign(tf.where(is_last, tf.zeros_like(earlier), totals[-1])))
+
+        def with_gaps(present: list[Any]) -> list[Any]:
+            remaining = iter(present)
+            return [None if gradient is None else next(remaining) for gradient in gradients]
+
+        def finish() -> list[Any]:
+            reduced = reduce(with_gaps(totals))
+            return [x / self.passes if self._average else x for x in reduced if x is not None]
+
+        results = tf.nest.flatten(tf.cond(is_last, finish, lambda: totals))
+        with tf.control_dependencies(writes):
+            return is_last, with_gaps([tf.identity(result) for result in results])
+
+
+def _hidden_variable(shape: Any, dtype: Any) -> Any:
+    """Neither saved nor broadcast, as it belongs to this rank alone."""
+    with tf.init_scope():
+        zeros = tf.zeros(shape, dtype)
+        return tf.compat.v1.Variable(zeros, trainable=False, collections=[], use_resource=True)
+
+
+def _value(hidden: Any) -> Any:
+    """No initializer of a v1 program covers a hidden variable."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return hidden.read_value()
+    return tf.cond(hidden.is_initialized(), hidden.read_value, lambda: hidden.initial_value)

@@ -1,0 +1,202 @@
+"""Loads the native kernels, runs one collective through them, and defines its gradient."""
+
+import ctypes
+import re
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
+
+from horovod.common import basics
+from horovod.common.arrays import Collective
+from horovod.common.constants import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    JOIN,
+    REDUCESCATTER,
+    Average,
+    Sum,
+)
+from horovod.common.process_sets import registry
+from horovod.common.runtime import is_elastic, runtime
+
+_PATH = str(Path(__file__).parent.parent / "lib/libhvd_tensorflow.so")
+_library = tf.load_op_library(_PATH)
+_native = ctypes.CDLL(_PATH)
+_native.hvd_tf_missing_function.restype = ctypes.c_char_p
+if missing := _native.hvd_tf_missing_function():
+    raise ImportError(
+        f"TensorFlow {tf.__version__} lacks {missing.decode()}: pip install 'tensorflow<2.23'"
+    )
+
+_OP_TYPES = {
+    ALLREDUCE: "HorovodAllreduce",
+    ALLGATHER: "HorovodAllgather",
+    BROADCAST: "HorovodBroadcast",
+    ALLTOALL: "HorovodAlltoall",
+    REDUCESCATTER: "HorovodReducescatter",
+    JOIN: "HorovodJoin",
+}
+_FUNCTIONS = {
+    kind: getattr(_library, name.replace("Horovod", "horovod_").lower())
+    for kind, name in _OP_TYPES.items()
+}
+_XLA_ADVICE = (
+    "hvd's collectives can't run under XLA. Compile the forward and backward pass with "
+    "jit_compile=True, and reduce the gradients outside that function; in Keras, pass "
+    "jit_compile=False to compile()."
+)
+
+
+class _KernelSession:
+    """Keeps alive the session that the kernels use."""
+
+    def follow_runtime(self) -> None:
+        session = runtime.session if runtime.started else None
+        _native.hvd_tf_use_session(ctypes.c_void_p(session.address() if session else None))
+        self.session = session
+
+
+_follow_runtime = _KernelSession().follow_runtime
+_follow_runtime()
+runtime.after_start.append(_follow_runtime)
+runtime.after_stop.append(_follow_runtime)
+
+
+def _bits(factor: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", factor))[0])
+
+
+def _factor(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def run(
+    call: Collective,
+    tensors: Sequence[Any],
+    splits: Any = None,
+    ignore_name_scope: bool = False,
+    node: str | None = None,
+) -> list[Any]:
+    """Returns the results, which for an alltoall are followed by the received splits.
+
+    In a graph, a collective without a name matches by the name of its node, by default made from
+    that of its input.
+    """
+    if call.process_set.process_set_id is None:
+        raise tf.errors.InvalidArgumentError(None, None, f"{call.process_set} is not registered")
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    eager = tf.executing_eagerly()
+    label = call.name or ""
+    if not eager:
+        graph = tf.compat.v1.get_default_graph()
+        if control_flow_util.GraphOrParentsInXlaContext(graph):
+            raise tf.errors.UnimplementedError(None, None, _XLA_ADVICE)
+        source = tensors[0].name if tf.is_symbolic_tensor(tensors[0]) else "constant"
+        node = re.sub(r"\W", "_", label or node or f"{_OP_TYPES[call.kind]}_{source}", flags=re.A)
+        node = node.lstrip("_") or _OP_TYPES[call.kind]
+        # The scope, and the suffix of a repeated name, tell this node from its namesakes.
+        scope, slash, leaf = graph.unique_name(node, mark_as_used=False).rpartition("/")
+        if ignore_name_scope:
+            label = (label or node) + leaf[len(node) :]
+        elif label:
+            label = scope + slash + label + leaf[len(node) :]
+    if splits is not None:
+        splits = tf.convert_to_tensor(splits, dtype_hint=tf.int64)
+        if splits.shape.rank not in (1, None) or not splits.dtype.is_integer:
+            raise tf.errors.InvalidArgumentError(None, None, "splits must be a vector of integers")
+    # TensorFlow's C API gives no access to a GPU's stream, so it copies such tensors to the host.
+    with tf.device("CPU:0"):
+        results = _FUNCTIONS[call.kind](
+            tensors,
+            label,
+            0 if splits is None else tf.cast(splits, tf.int64),
+            process_set=call.process_set.process_set_id,
+            reduce_op=call.op,
+            root_rank=call.root_rank,
+            prescale_bits=_bits(call.prescale),
+            postscale_bits=_bits(call.postscale),
+            eager=int(eager),
+            name=node,
+        )
+    results = [*results[0], results[1]] if call.kind == ALLTOALL else list(results)
+    if not eager:
+        _describe_node(call.kind, tensors, results)
+    return results
+
+
+def _describe_node(kind: int, tensors: list[Any], results: list[Any]) -> None:
+    if kind in (ALLGATHER, ALLTOALL, REDUCESCATTER):
+        for tensor, result in zip(tensors, results, strict=False):
+            if tensor.shape.rank:
+                result.set_shape([None, *tensor.shape[1:]])
+    if kind in (ALLTOALL, JOIN):
+        results[-1].set_shape([None])
+    # tf.function would run the collectives in program order, each waiting for the one before.
+    op = results[0].op
+    if manager := getattr(op.graph, "experimental_acd_manager", None):
+        manager.run_independently(op)
+
+
+def read_when_run(read: Any, name: str | None = None) -> Any:
+    """An int32 that a graph takes from `read()` each time it runs."""
+    if tf.executing_eagerly():
+        return tf.constant(read(), tf.int32)
+    return tf.ensure_shape(tf.numpy_function(lambda: np.int32(read()), [], tf.int32, name=name), [])
+
+
+def membership(read: Any) -> Any:
+    """A rank or a size, which only an elastic job can change after tracing."""
+    return read_when_run(read) if is_elastic() else read()
+
+
+def _gradient(kind: int, op: Any, *incoming: Any) -> list[Any]:
+    """Horovod's conventions, which are not the textbook adjoints."""
+    process_set = registry.sets[op.get_attr("process_set")]
+    count = len(op.inputs) - 2
+    inputs = op.inputs[:count]
+    gradients = [
+        tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient)
+        for gradient, output in zip(incoming[:count], op.outputs, strict=False)
+    ]
+    reduce_op = op.get_attr("reduce_op")
+    factors = _factor(op.get_attr("prescale_bits")), _factor(op.get_attr("postscale_bits"))
+
+    def again(kind: int, tensors: list[Any], *settings: Any, splits: Any = None) -> list[Any]:
+        call = Collective(kind, None, process_set, *settings)
+        return run(call, tensors, splits, node=_OP_TYPES[kind])
+
+    if kind == ALLREDUCE:
+        results = again(ALLREDUCE, gradients, reduce_op, *factors)
+    elif kind == BROADCAST:
+        is_root = tf.equal(membership(basics.rank), op.get_attr("root_rank"))
+        means = again(ALLREDUCE, gradients, Average)
+        results = [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
+    elif kind == ALLGATHER:
+        rows = tf.stack([tf.shape(tensor)[0] for tensor in inputs])
+        (all_rows,) = again(ALLGATHER, [rows[None]])
+        starts = tf.reduce_sum(all_rows[: membership(process_set.rank)], axis=0)
+        means = again(ALLREDUCE, gradients, Average)
+        results = [mean[starts[i] : starts[i] + rows[i]] for i, mean in enumerate(means)]
+    elif kind == ALLTOALL:
+        returned, _ = again(ALLTOALL, gradients, splits=op.outputs[1])
+        unsent = tf.zeros_like(inputs[0][tf.shape(returned)[0] :])
+        results = [tf.concat([returned, unsent], axis=0)]
+    else:
+        size = membership(process_set.size) if reduce_op == Sum else 1
+        scale = tf.cast(size, tf.float64) * factors[0] * factors[1]
+        results = [whole * tf.cast(scale, whole.dtype) for whole in again(ALLGATHER, gradients)]
+    return [*results, None, None]
+
+
+for _kind in (ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER):
+    tf.RegisterGradient(_OP_TYPES[_kind])(
+        lambda op, *incoming, kind=_kind: _gradient(kind, op, *incoming)
+    )
+tf.no_gradient(_OP_TYPES[JOIN])

@@ -1,0 +1,27 @@
+"""Batch normalization whose statistics span the ranks."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from horovod._keras.versions import default_keras
+from horovod.tensorflow.mpi_ops import allreduce
+
+
+class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type: ignore[misc]
+    """Averages each rank's mean and mean of squares, so the ranks' batches should be equal."""
+
+    def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+        if fused is None or fused:
+            raise ValueError("SyncBatchNormalization does not support fused=True")
+        if hasattr(self, "_fused_batch_norm"):  # Keras 2, whose fused kernel skips _moments().
+            kwargs["fused"] = False
+        super().__init__(**kwargs)
+        self.supports_jit = False
+
+    def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        mean, variance = super()._moments(*args, **kwargs)
+        # In float64, where the difference of two large squares keeps its digits.
+        wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
+        means = allreduce(tf.stack([wide_mean, wide_variance + tf.square(wide_mean)]))
+        return tf.cast(means[0], mean.dtype), tf.cast(means[1] - tf.square(means[0]), mean.dtype)

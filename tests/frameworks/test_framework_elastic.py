@@ -1,0 +1,77 @@
+"""Compiled steps survive the death of a worker, and go on with the new number of ranks."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from harness import run
+
+STEPS = 8
+
+
+def die_once(step):
+    if step == 5 and os.environ["HOROVOD_HOSTNAME"] == "localhost":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def with_a_tape():
+    import tensorflow as tf
+
+    import horovod.tensorflow as hvd
+
+    hvd.init()
+    weight = tf.Variable(0.0)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = weight * 1
+        weight.assign_sub(hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, weight))
+        return hvd.size_op()
+
+    @hvd.elastic.run
+    def train(state):
+        while state.step < STEPS:
+            die_once(state.step)
+            assert step() == hvd.size()
+            state.step += 1
+            if state.step % 2 == 0:
+                state.commit()
+
+    train(hvd.elastic.TensorFlowState([weight], step=0))
+    return float(weight)
+
+
+def with_keras_on_jax():
+    import keras
+
+    import horovod.keras as hvd
+
+    hvd.init()
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input([1]), layer])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+    model.compile(optimizer, lambda target, output: output)
+
+    @hvd.elastic.run
+    def train(state):
+        callbacks = [
+            hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
+            hvd.elastic.UpdateBatchStateCallback(state),
+            keras.callbacks.LambdaCallback(
+                on_train_batch_begin=lambda *_, **__: die_once(state.batch)
+            ),
+        ]
+        model.fit(np.ones((STEPS, 1)), np.ones((STEPS, 1)), 1, verbose=0, callbacks=callbacks)
+
+    train(hvd.elastic.KerasState(model, batch=0))
+    return model.get_weights()[0].item()
+
+
+@pytest.mark.parametrize("program", [with_a_tape, with_keras_on_jax])
+def test_the_survivor_goes_on_from_the_last_commit(program):
+    options = {"flags": ["--min-np", 1], "env": {"KERAS_BACKEND": "jax"}, "timeout": 300}
+    result = run(program, hosts="localhost:1,127.0.0.1:1", **options)
+    assert result.values == [-(4 * 2 + 4 * 1)]

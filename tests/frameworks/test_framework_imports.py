@@ -1,0 +1,42 @@
+"""A framework that is missing or unsupported gives an ImportError that says what to install."""
+
+import sys
+
+import pytest
+
+from harness import run_command
+
+PROGRAM = """
+import importlib, sys
+sys.path.insert(0, ".")
+sys.modules.update(dict.fromkeys(sys.argv[2:]))
+try:
+    importlib.import_module(sys.argv[1])
+except ImportError as error:
+    print(error)
+"""
+
+
+def import_error(module, folder, missing=(), **fakes):
+    for name, source in fakes.items():
+        (folder / f"{name}.py").write_text(source)
+    return run_command([sys.executable, "-c", PROGRAM, module, *missing], cwd=folder).stdout
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "keras", "jax", "mxnet", "torch"])
+def test_missing_or_too_old(framework, tmp_path):
+    module, advice = f"horovod.{framework}", f"pip install '{framework}>="
+    assert advice in import_error(module, tmp_path, missing=[framework])
+    too_old = import_error(module, tmp_path, **{framework: "__version__ = '0.1.2'"})
+    assert advice in too_old and "0.1.2" in too_old
+
+
+def test_keras_without_its_back_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    assert "pip install tensorflow" in import_error("horovod.keras", tmp_path, ["tensorflow"])
+
+
+@pytest.mark.mxnet
+def test_mxnet_with_a_new_numpy(tmp_path):
+    (tmp_path / "mxnet").symlink_to(f"{sys.prefix}/mxnet/mxnet")
+    assert "numpy<1.24" in import_error("horovod.mxnet", tmp_path)

@@ -125,6 +125,21 @@ def train(options):
     return targets
 
 
+def tensorflow(options):
+    """The same for TensorFlow and Keras, beside MultiWorkerMirroredStrategy."""
+
+    def measure(*arguments):
+        script = "train_tensorflow.py"
+        return under("hvdrun", options.ranks, script, *arguments, KERAS_BACKEND="tensorflow")
+
+    results = {
+        "hvd's tape": measure("tape"),
+        "hvd's Keras optimizer": measure("keras"),
+        "MultiWorkerMirroredStrategy": measure("mirrored"),
+    }
+    return added_time(options, "tensorflow", results, goal=0.5)
+
+
 def resources(options):
     """Launch time, idle CPU and memory."""
     result = under("hvdrun", options.ranks, "resources.py")

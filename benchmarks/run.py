@@ -10,6 +10,7 @@ from report import HERE, print_table
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
     "train": one_host.train,
+    "tensorflow": one_host.tensorflow,
     "resources": one_host.resources,
     "hosts": between_hosts.allreduce,
     "hosts-train": between_hosts.train,

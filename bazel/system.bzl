@@ -57,6 +57,7 @@ def _system_libraries(ctx):
         _library("crypto", [_static_link_flag(ctx, ["libcrypto"])]),
         _library("gloo", ["-lgloo"]),
         _library("grpc", [_static_link_flag(ctx, ["grpc++", "protobuf", "re2"] + _ABSEIL)]),
+        _library("hwloc", ["-lhwloc"]),
         _library("protobuf", [_static_link_flag(ctx, ["protobuf"])]),
         _library("spdlog", defines = ["SPDLOG_FMT_EXTERNAL", "FMT_HEADER_ONLY"]),
     ]))

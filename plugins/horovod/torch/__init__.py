@@ -14,6 +14,7 @@ from horovod.torch.compression import Compression
 from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from horovod.torch.mpi_ops import *
 from horovod.torch.optimizer import DistributedOptimizer
+from horovod.torch.slow_links import DiLoCo, PowerSGD
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 if torch.distributed.is_available():

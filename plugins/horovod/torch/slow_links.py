@@ -1,0 +1,199 @@
+"""Ways to train with far fewer bytes. Each takes the place of DistributedOptimizer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common.constants import ALLREDUCE, Average
+from horovod.common.objects import allgather_object
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.runtime import runtime
+
+
+def _require_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class _Averager:
+    def __init__(self, parameters: Iterable[Tensor], name: str, process_set: ProcessSet) -> None:
+        self._parameters = list(parameters)
+        if not self._parameters or not all(isinstance(p, Tensor) for p in self._parameters):
+            raise ValueError("parameters must hold tensors, as model.parameters() does")
+        self._name = name
+        self._process_set = process_set
+        self.steps = 0
+        self.bytes_averaged = 0
+
+    def _trained(self) -> dict[int, Tensor]:
+        return {index: p for index, p in enumerate(self._parameters) if p.requires_grad}
+
+    def _average(self, stage: str, tensors: dict[int, Tensor]) -> None:
+        session, set_id = runtime.session, self._process_set.process_set_id
+        session.wait_all(
+            [
+                session.submit(ALLREDUCE, t, t, f"{self._name}.{stage}.{index}", set_id, Average)
+                for index, t in tensors.items()
+            ]
+        )
+        self.bytes_averaged += sum(tensor.nbytes for tensor in tensors.values())
+
+
+class PowerSGD(_Averager):
+    """Averages each gradient matrix as the product of two thin ones, with error feedback.
+
+    Call average_gradients() between backward and the step of a plain optimizer. The first
+    `exact_steps` calls do not compress, and nor does any call where it would save less than half.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        matrix_rank: int = 4,
+        exact_steps: int = 10,
+        name: str = "powersgd",
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__(parameters, name, process_set)
+        _require_count("matrix_rank", matrix_rank, 1)
+        _require_count("exact_steps", exact_steps, 0)
+        self._matrix_rank = matrix_rank
+        self._exact_steps = exact_steps
+        # By parameter: the last right factor, and what this rank has not yet got across.
+        self._rights: dict[int, Tensor] = {}
+        self._errors: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def average_gradients(self) -> None:
+        """Replaces each `.grad`, with the same on all ranks. A missing one counts as zeros."""
+        gradients = {}
+        for index, parameter in self._trained().items():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            gradients[index] = parameter.grad
+        matrices = {i: self._with_error(i, g) for i, g in gradients.items() if self._compresses(g)}
+
+        lefts = {index: matrix @ self._rights[index] for index, matrix in matrices.items()}
+        self._average("left", gradients | lefts)
+        lefts = {index: torch.linalg.qr(left).Q for index, left in lefts.items()}
+        rights = {index: matrix.T @ lefts[index] for index, matrix in matrices.items()}
+        for index, matrix in matrices.items():
+            matrix.addmm_(lefts[index], rights[index].T, alpha=-1)
+        self._average("right", rights)
+
+        for index, right in rights.items():
+            gradients[index].copy_((lefts[index] @ right.T).view(gradients[index].shape))
+            # Neither an overflow under loss scaling nor a zero gradient may spoil later steps.
+            self._errors[index] = matrices[index].where(right.isfinite().all(), 0)
+            unit = right / right.abs().amax(dim=0)
+            self._rights[index] = unit.where(unit.isfinite().all(dim=0), self._rights[index])
+        self.steps += 1
+
+    def _compresses(self, gradient: Tensor) -> bool:
+        if self.steps < self._exact_steps or gradient.ndim < 2 or gradient.is_complex():
+            return False
+        rows, columns = len(gradient), gradient.shape[1:].numel()
+        return 0 < 2 * self._matrix_rank * (rows + columns) <= rows * columns
+
+    def _with_error(self, index: int, gradient: Tensor) -> Tensor:
+        matrix = _at_least_float32(gradient.flatten(1))
+        if index not in self._rights:
+            same_on_all_ranks = torch.Generator().manual_seed(index)
+            shape = matrix.shape[1], self._matrix_rank
+            right = torch.randn(shape, generator=same_on_all_ranks, device="cpu")
+            self._rights[index] = right.to(matrix)
+        return matrix + self._errors.get(index, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "rights": dict(self._rights), "errors": dict(self._errors)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self._rights, self._errors = (
+            {index: t.to(self._parameters[index].device) for index, t in state[key].items()}
+            for key in ("rights", "errors")
+        )
+
+
+def _nesterov(weights: list[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(weights, lr=0.7, momentum=0.9, nesterov=True)
+
+
+class DiLoCo(_Averager):
+    """Lets each rank take `local_steps` steps alone, and then takes one outer step for all.
+
+    The outer gradient is the average of how far the ranks have moved. Call step() after each step
+    of a plain optimizer, and synchronize() before evaluating or saving the model.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        local_steps: int,
+        outer_optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] = _nesterov,
+        name: str = "diloco",
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        super().__init__(parameters, name, process_set)
+        _require_count("local_steps", local_steps, 1)
+        self._local_steps = local_steps
+        self._synchronized_at = 0
+        self._shared = {
+            i: _at_least_float32(p.detach()).clone() for i, p in self._trained().items()
+        }
+        self.outer_optimizer = outer_optimizer(list(self._shared.values()))
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps - self._synchronized_at >= self._local_steps:
+            self.synchronize()
+
+    @torch.no_grad()
+    def synchronize(self) -> None:
+        """Takes the outer step now, if there has been a local one. All ranks are then alike."""
+        if self.steps == self._synchronized_at:
+            return
+        if late := self._trained().keys() - self._shared.keys():
+            raise ValueError(f"parameters {sorted(late)} were frozen when DiLoCo was created")
+        if self._synchronized_at == 0:
+            self._check_start()
+        moves = {index: shared - self._parameters[index] for index, shared in self._shared.items()}
+        self._average("move", moves)
+        for index, shared in self._shared.items():
+            shared.grad = moves[index]
+        self.outer_optimizer.step()
+        self.outer_optimizer.zero_grad()
+        for index, shared in self._shared.items():
+            self._parameters[index].copy_(shared)
+        self._synchronized_at = self.steps
+
+    def _check_start(self) -> None:
+        glimpse = [shared.flatten()[:4].tolist() for shared in self._shared.values()]
+        name = f"{self._name}.start"
+        if len(set(allgather_object(repr(glimpse), name=name, process_set=self._process_set))) > 1:
+            raise ValueError(
+                "the ranks had different weights when DiLoCo was created: "
+                "call broadcast_parameters() first"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "synchronized_at": self._synchronized_at,
+            "shared": dict(self._shared),
+            "outer_optimizer": self.outer_optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for index, shared in self._shared.items():
+            shared.copy_(state["shared"][index])
+        self.outer_optimizer.load_state_dict(state["outer_optimizer"])
+        self.steps, self._synchronized_at = state["steps"], state["synchronized_at"]

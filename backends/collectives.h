@@ -63,6 +63,9 @@ class Backend {
   virtual ~Backend() = default;
   // Called by all sites of the group at the same point in their order of calls. It may block.
   virtual absl::StatusOr<std::unique_ptr<Collectives>> Open(const Group& group) = 0;
+  // For a back end that has both: collectives up to this size take a tree, larger ones a ring. All
+  // sites of a group must have the same at each call.
+  virtual void SetTreeThreshold(int64_t /*bytes*/) {}
   // From any thread: makes the running call, and all later ones, fail within milliseconds.
   virtual void Abort() = 0;
 };

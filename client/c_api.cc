@@ -147,12 +147,12 @@ uint32_t hvd_host_updates(const hvd_session* session) {
 hvd_status hvd_start_timeline(hvd_session* session, const char* path, int mark_cycles) {
   if (!path || !*path) return Report(absl::InvalidArgumentError("the timeline needs a path"));
   std::error_code ignored;
-  return Report(session->session->Send(
-      hvd::SetTimeline{std::filesystem::absolute(path, ignored), mark_cycles != 0}));
+  return Report(session->session->ChangeTimeline(
+      {std::filesystem::absolute(path, ignored), mark_cycles != 0}));
 }
 
 hvd_status hvd_stop_timeline(hvd_session* session) {
-  return Report(session->session->Send(hvd::SetTimeline{}));
+  return Report(session->session->ChangeTimeline({}));
 }
 
 hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {

@@ -133,11 +133,12 @@ const std::shared_ptr<ProcessSet>& Executor::FindSet(int id) const {
 absl::Status Executor::Admit(Batch& batch) {
   ProcessSet& set = *FindSet(batch.first().set);
   const bool on_device = batch.first().signature.on_device;
-  Work work{.items = std::move(batch.items)};
+  Work work{.items = std::move(batch.items), .pace = batch.pace};
   for (const Item& item : work.items) {
     const OpPtr& op = work.ops.emplace_back(ledger_.Claim(set.id, item.request->name));
     if (op) {
       op->status = ProvideOutputs(item, set.placement(), set.member, *op);
+      op->starts_batch = work.ops.size() == 1;
     } else if (!ledger_.joined()) {
       return absl::InternalError(item.request->name + " was scheduled, but never submitted here");
     }
@@ -179,7 +180,8 @@ bool Executor::AdmitPlans(ProcessSet& set) {
 }
 
 void Executor::Enqueue(LaneWork& lane, Work work) {
-  work.done_at = lane.lane.Enqueue(MakeTransfers(lane.lane.viewpoint(), work.Tasks()));
+  work.done_at =
+      lane.lane.Enqueue(MakeTransfers(lane.lane.viewpoint().At(work.pace), work.Tasks()));
   lane.queue.push_back(std::move(work));
 }
 

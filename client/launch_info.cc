@@ -7,6 +7,7 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <filesystem>
 #include <set>
 
 #include "absl/strings/match.h"
@@ -57,8 +58,12 @@ std::string LoneJobId() {
 std::vector<Variable> SettingsForAgent() {
   std::vector<Variable> variables;
   for (char** entry = environ; *entry; ++entry) {
-    const std::pair<std::string, std::string> pair =
-        absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    std::pair<std::string, std::string> pair = absl::StrSplit(*entry, absl::MaxSplits('=', 1));
+    // The agent may have another working directory.
+    const bool is_path = pair.first == "HOROVOD_AUTOTUNE_LOG" ||
+                         (pair.first == "HOROVOD_TIMELINE" && pair.second != "DYNAMIC");
+    if (std::error_code ignored; is_path)
+      pair.second = std::filesystem::absolute(pair.second, ignored);
     const bool wanted = std::ranges::any_of(
         std::array{"HOROVOD_", "HVD_", "NCCL_", "CUDA_", "CCL_", "FI_"},
         [&](const char* prefix) { return absl::StartsWith(pair.first, prefix); });

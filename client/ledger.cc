@@ -6,12 +6,41 @@
 #include "absl/strings/str_cat.h"
 #include "client/prepare.h"
 #include "platform/status_macros.h"
+#include "platform/timer.h"
 
 namespace hvd {
 namespace {
 
 // Borrows the operation's request, which outlives the encoding.
 RankRecord RecordOf(const Op& op) { return Item{RequestPtr(RequestPtr(), &op.request), op.rows}; }
+
+void MarkScheduled(Op& op) {
+  op.stage = Op::Stage::kScheduled;
+  if (op.submitted_at != 0) op.scheduled_at = SteadyNanos();
+}
+
+RankRecord TimesOf(const Op& op, const ProcessSet& set) {
+  const Signature& signature = op.signature();
+  const int64_t now = SteadyNanos();
+  OpTimes times{.set = set.id,
+                .name = op.request.name,
+                .kind = signature.kind,
+                .members_here = set.placement().size_here(),
+                .tensor_count = static_cast<int>(signature.tensors.size()),
+                .on_device = signature.on_device,
+                .starts_batch = op.starts_batch || op.plan_item,
+                .refused = !op.status.ok(),
+                .submitted = op.submitted_at,
+                .scheduled = op.scheduled_at != 0 ? op.scheduled_at : now,
+                .finished = now};
+  if (!signature.tensors.empty()) times.first_tensor = signature.tensors.front();
+  if (!op.rows.empty()) {
+    times.first_tensor.shape[0] = signature.kind == Kind::kAlltoall
+                                      ? std::reduce(op.rows.begin(), op.rows.end())
+                                      : op.rows[0];
+  }
+  return times;
+}
 
 }  // namespace
 
@@ -54,6 +83,7 @@ absl::Status Ledger::Submit(const OpPtr& op, Manner manner) {
   if (in_flight_.fetch_add(1) == 0) link_.own_block().busy.store(true);
   if (op->signature().kind == Kind::kJoin) joined_ = true;
   NoteRecent(*op);
+  if (timeline() != TimelineState::kOff) op->submitted_at = SteadyNanos();
 
   if (op->signature().on_device) {
     if (held_.empty()) held_since_ = std::chrono::steady_clock::now();
@@ -155,7 +185,7 @@ OpPtr Ledger::Claim(int set, const std::string& name) {
   if (found == found_set->second->names.end()) return nullptr;
   const OpPtr& op = found->second.in_flight;
   if (!op || op->stage != Op::Stage::kSubmitted) return nullptr;
-  op->stage = Op::Stage::kScheduled;
+  MarkScheduled(*op);
   return op;
 }
 
@@ -165,13 +195,17 @@ OpPtr Ledger::ClaimAtPlan(ProcessSet& set, uint32_t plan) {
   if (found == set.waiting_at_plan.end()) return nullptr;
   OpPtr op = std::move(found->second);
   set.waiting_at_plan.erase(found);
-  op->stage = Op::Stage::kScheduled;
+  MarkScheduled(*op);
   return op;
 }
 
 void Ledger::Retire(Op& op) {
   const std::lock_guard lock(mutex_);
   const std::shared_ptr<ProcessSet> set = std::move(op.set);
+  if (op.submitted_at != 0 && timeline() == TimelineState::kRecording) {
+    unsent_.Push(TimesOf(op, *set));
+    FlushLocked();
+  }
   op.entry->in_flight = nullptr;
   if (!op.entry->plan_item) set->names.erase(op.request.name);
   if (in_flight_.fetch_sub(1) == 1) {

@@ -59,6 +59,9 @@ class Ledger {
   void ReleaseLocked();
   void FlushLocked();
   void NoteRecent(const Op& op);
+  TimelineState timeline() const {
+    return link_.segment().host().timeline.load(std::memory_order_relaxed);
+  }
   static void Collect(ProcessSet& set, Op::Stage up_to, std::vector<OpPtr>& ops);
 
   const AgentLink& link_;

@@ -61,6 +61,9 @@ struct hvd_op {
   std::shared_ptr<hvd::ProcessSet> set;  // Until it is done.
   std::shared_ptr<const hvd::Item> plan_item;
 
+  int64_t submitted_at = 0, scheduled_at = 0;  // Only for a timeline.
+  bool starts_batch = false;
+
   bool in_adasum = false;
   absl::Status status;
   std::vector<hvd::OwnedTensor> outputs;  // After `device`, which freeing them may need.

@@ -27,6 +27,7 @@ struct NameEntry {
 struct Work {
   std::vector<Item> items;            // Empty for a plan, whose item the operation holds.
   absl::InlinedVector<OpPtr, 1> ops;  // By item. Null where this rank has joined.
+  Pace pace;
   uint64_t done_at = 0;
 
   const Item& item(size_t index) const {

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <csignal>
+#include <cstring>
 #include <numeric>
 
 #include "platform/status_macros.h"
@@ -162,10 +163,20 @@ absl::Status Session::Check() {
   return absl::IsCancelled(closed) ? absl::OkStatus() : closed;
 }
 
-absl::Status Session::Send(const RankRecord& record) {
-  HVD_RETURN_IF_ERROR(inherited() ? InheritedError() : ledger_.closed());
-  ledger_.Send(record);
-  return absl::OkStatus();
+absl::Status Session::ChangeTimeline(const SetTimeline& change) {
+  if (inherited()) return InheritedError();
+  if (link_->topology().rank != 0) return absl::OkStatus();
+  const std::lock_guard one_at_a_time(timeline_mutex_);
+  const HostBlock& host = link_->segment().host();
+  const uint32_t before = host.timeline_answers.load();
+  const auto answered = [&] { return host.timeline_answers.load() != before; };
+  ledger_.Send(change);
+  WorkUntil([&] { return answered() || executor_.ended(); }, [](Clock::duration) {}, std::nullopt);
+  // The end of a generation completes the file too, so a rank that has left is no error here.
+  if (!answered()) return change.path.empty() ? absl::OkStatus() : ledger_.closed();
+  const std::string error(host.timeline_error,
+                          strnlen(host.timeline_error, sizeof(host.timeline_error)));
+  return error.empty() ? absl::OkStatus() : absl::InvalidArgumentError(error);
 }
 
 void Session::Shutdown() {

@@ -33,7 +33,8 @@ class Session {
   bool Wait(Op& op, Timeout timeout);
   void NoteBlocked(Op& op, const char* location);
   absl::Status Check();
-  absl::Status Send(const RankRecord& record);
+  // Returns when the file is open, or complete. Only rank 0's calls count.
+  absl::Status ChangeTimeline(const SetTimeline& change);
   // Must come before destruction.
   void Shutdown();
 
@@ -54,6 +55,7 @@ class Session {
   DeviceWork device_;
   Executor executor_;
   std::once_flag shut_down_;
+  std::mutex timeline_mutex_;
   std::thread progress_thread_;
 };
 

@@ -1,11 +1,35 @@
 #include "daemon/engine.h"
 
+#include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "backends/gloo/backend.h"
+#include "backends/oneccl/backend.h"
+#include "platform/process.h"
 #include "platform/status_macros.h"
+#include "platform/tcp.h"
 
 namespace hvd {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& options,
+                                                         KeyValueStore& store) {
+  if (options.settings.use_oneccl) {
+    const char* root = std::getenv("CCL_ROOT");  // Each host's own.
+    return MakeOneCclBackend(
+        {FolderOf(kVersion) + "/hvd-oneccl", root ? root : "", options.address}, store);
+  }
+  return MakeGlooBackend({.host = options.host,
+                          .host_count = options.tree->host_count(),
+                          .address = options.address,
+                          .secret = options.secret,
+                          .tree_threshold_bytes = options.settings.tree_threshold_bytes,
+                          .host_names = options.tree->names()},
+                         store);
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Options given, const GpuLibrary& library) {
   std::unique_ptr<Engine> engine(new Engine(std::move(given), library));
@@ -13,16 +37,18 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Options given, const GpuLi
   if (options.tree->host_count() == 1 && !options.settings.geometry.always_exchange) return engine;
 
   engine->store_ = options.open_store();
-  const GlooOptions gloo{.host = options.host,
-                         .host_count = options.tree->host_count(),
-                         .address = options.address,
-                         .secret = options.secret,
-                         .tree_threshold_bytes = options.settings.tree_threshold_bytes,
-                         .host_names = options.tree->names()};
-  HVD_ASSIGN_OR_RETURN(auto backend, MakeGlooBackend(gloo, *engine->store_));
-  engine->exchanger_ =
-      std::make_unique<Exchanger>(*options.segment, std::move(backend), options.on_error);
+  // Threads inherit the processors of the thread that starts them.
+  HVD_RETURN_IF_ERROR(std::async(std::launch::async, &Engine::StartExchanger, engine.get()).get());
   return engine;
+}
+
+absl::Status Engine::StartExchanger() {
+  const std::string interface = InterfaceWithAddress(options_.address).value_or("lo");
+  numa_.PlaceThread("/sys/class/net/" + interface + "/device", options_.rank_pids);
+  HVD_ASSIGN_OR_RETURN(auto backend, MakeHostBackend(options_, *store_));
+  exchanger_ = std::make_unique<Exchanger>(*options_.segment, std::move(backend),
+                                           options_.settings.compression, options_.on_error);
+  return absl::OkStatus();
 }
 
 Engine::~Engine() {
@@ -40,6 +66,10 @@ absl::StatusOr<std::shared_ptr<const SetSegment>> Engine::AddSet(int id, std::ve
   auto segment =
       std::make_shared<SetSegment>(std::move(placement), options_.settings.geometry, hosts);
   HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(segment->bytes()));
+  std::vector<pid_t> members;
+  for (const int local_rank : segment->local_ranks())
+    members.push_back(options_.rank_pids[local_rank]);
+  numa_.PlaceWindow({memory->data(), memory->data() + memory->bytes()}, members);
   segment->Attach(std::move(memory));
   sets_[id] = {serial, segment, segment->window(SetSegment::Lane::kScheduled).shape.exchanged};
   return segment;

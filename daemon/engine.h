@@ -11,6 +11,7 @@
 #include "daemon/exchanger.h"
 #include "daemon/gpu_library.h"
 #include "daemon/negotiation/host_tree.h"
+#include "daemon/numa/placement.h"
 #include "daemon/settings.h"
 
 namespace hvd {
@@ -23,6 +24,7 @@ class Engine {
     std::shared_ptr<const HostSegment> segment;
     std::shared_ptr<const HostTree> tree;
     int host = 0;
+    std::vector<pid_t> rank_pids;
     Settings settings;
     std::string address, secret;
     std::function<std::unique_ptr<KeyValueStore>()> open_store;
@@ -43,6 +45,9 @@ class Engine {
   absl::Status Run(const Batch& batch);
 
   bool busy() const { return exchanger_ && exchanger_->busy(); }
+  void CollectExchanges(Collator& collator) {
+    if (exchanger_) exchanger_->CollectTimes(collator);
+  }
 
  private:
   struct Set {
@@ -56,8 +61,11 @@ class Engine {
   Engine(Options options, const GpuLibrary& library)
       : options_(std::move(options)), library_(library) {}
 
+  absl::Status StartExchanger();
+
   const Options options_;
   const GpuLibrary& library_;
+  const NumaPlacement numa_;
   std::map<int, Set> sets_;
   int64_t serials_ = 0;
   std::unique_ptr<KeyValueStore> store_;

@@ -15,6 +15,8 @@ void AdoptEnvironment(const Hello& hello, const std::string& address) {
   // GPU, however, is visible only if it is named.
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   if (visible && !absl::StrContains(visible, "MIG")) unsetenv("CUDA_VISIBLE_DEVICES");
+  // The machine's plugins may belong to another hwloc, and only probe GPUs and displays.
+  setenv("HWLOC_PLUGINS_PATH", "", 1);
   // NCCL then draws the borders between hosts where hvd does.
   setenv("NCCL_HOSTID", absl::StrCat(hello.host, "/", address).c_str(), 0);
 }

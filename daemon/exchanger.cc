@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "platform/status_macros.h"
+#include "platform/timer.h"
 
 namespace hvd {
 
@@ -23,8 +24,11 @@ std::vector<Task> TasksOf(const Batch& batch) {
 }
 
 Exchanger::Exchanger(const HostSegment& host, std::unique_ptr<Backend> backend,
-                     std::function<void(absl::Status)> on_error)
-    : host_(host), backend_(std::move(backend)), thread_("hvd-exchange", std::move(on_error)) {}
+                     Compression compression, std::function<void(absl::Status)> on_error)
+    : host_(host),
+      backend_(std::move(backend)),
+      compression_(compression),
+      thread_("hvd-exchange", std::move(on_error)) {}
 
 Exchanger::~Exchanger() {
   thread_.Stop();
@@ -49,20 +53,48 @@ void Exchanger::RemoveSet(int64_t serial) {
   });
 }
 
+void Exchanger::CollectTimes(Collator& collator) {
+  const std::lock_guard lock(times_mutex_);
+  for (const Times& it : times_) collator.AddExchange(it.batch, it.begun, it.sending, it.done);
+  times_.clear();
+}
+
+absl::Status Exchanger::Open(int64_t serial, const SetSegment& segment, Channel& channel) {
+  HVD_ASSIGN_OR_RETURN(channel.collectives,
+                       backend_->Open(GroupOf(absl::StrCat("set", serial), segment.placement())));
+  if (compression_ == Compression::kNone) return absl::OkStatus();
+  auto compressing =
+      std::make_unique<CompressingCollectives>(std::move(channel.collectives), compression_);
+  channel.compressing = compressing.get();
+  channel.collectives = std::move(compressing);
+  return absl::OkStatus();
+}
+
 absl::Status Exchanger::Exchange(int64_t serial, const SetSegment& segment, const Batch& batch) {
+  Times times{.begun = SteadyNanos()};
   const auto lane =
       batch.first().signature.on_device ? SetSegment::Lane::kDevice : SetSegment::Lane::kScheduled;
   const Window window = segment.window(lane);
+  const Transfers transfers =
+      MakeTransfers(Viewpoint{&segment.placement(), window.shape}.At(batch.pace), TasksOf(batch));
+  if (transfers.empty()) return absl::OkStatus();
+
   Channel& channel = channels_[serial];
+  if (!channel.collectives) HVD_RETURN_IF_ERROR(Open(serial, segment, channel));
+  if (channel.compressing) channel.compressing->Expect(batch);
+  if (batch.pace.chunk_bytes > 0) backend_->SetTreeThreshold(batch.pace.tree_threshold_bytes);
   uint64_t& steps = channel.steps[lane];
-  for (const auto& transfer : MakeTransfers({&segment.placement(), window.shape}, TasksOf(batch))) {
-    if (!channel.collectives) {
-      HVD_ASSIGN_OR_RETURN(channel.collectives, backend_->Open(GroupOf(absl::StrCat("set", serial),
-                                                                       segment.placement())));
-    }
+  for (const auto& transfer : transfers) {
     for (int64_t within = 0; within < transfer->steps(); ++within) {
       HVD_RETURN_IF_ERROR(AwaitCombined(window, steps + 1));
+      if (times.sending == 0) times.sending = SteadyNanos();
       HVD_RETURN_IF_ERROR(transfer->Exchange(within, window.slot(steps), *channel.collectives));
+      // Before the ranks can finish, so that their reports never come without this one.
+      if (transfer == transfers.back() && within + 1 == transfer->steps() &&
+          host_.host().timeline == TimelineState::kRecording) {
+        const std::lock_guard lock(times_mutex_);
+        times_.push_back({batch, times.begun, times.sending, SteadyNanos()});
+      }
       window.exchange->exchanged.store(++steps);
       if (lane == SetSegment::Lane::kScheduled) host_.Notify(segment.local_ranks());
     }

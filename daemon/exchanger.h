@@ -4,11 +4,15 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include "backends/collectives.h"
 #include "backends/shm/host_segment.h"
 #include "backends/shm/set_segment.h"
 #include "backends/shm/transfer.h"
+#include "daemon/compressing_collectives.h"
+#include "daemon/timeline/collator.h"
 #include "daemon/worker_thread.h"
 
 namespace hvd {
@@ -16,7 +20,7 @@ namespace hvd {
 // Trades the windows in host memory with the other hosts, step by step, in the schedule's order.
 class Exchanger {
  public:
-  Exchanger(const HostSegment& host, std::unique_ptr<Backend> backend,
+  Exchanger(const HostSegment& host, std::unique_ptr<Backend> backend, Compression compression,
             std::function<void(absl::Status)> on_error);
   ~Exchanger();
 
@@ -26,18 +30,30 @@ class Exchanger {
   // Whether a batch added now would wait behind one that has not even begun. The agent is woken
   // when that ends.
   bool busy() const { return unfinished_.load() > 1; }
+  // Hands over the times of the batches that have ended while a timeline was being recorded.
+  void CollectTimes(Collator& collator);
 
  private:
   struct Channel {
     std::unique_ptr<Collectives> collectives;
+    CompressingCollectives* compressing = nullptr;  // The same object, if it is one.
     std::map<SetSegment::Lane, uint64_t> steps;
   };
 
+  struct Times {
+    Batch batch;
+    int64_t begun = 0, sending = 0, done = 0;
+  };
+
+  absl::Status Open(int64_t serial, const SetSegment& segment, Channel& channel);
   absl::Status Exchange(int64_t serial, const SetSegment& segment, const Batch& batch);
   absl::Status AwaitCombined(const Window& window, uint64_t steps) const;
 
   const HostSegment& host_;
   const std::unique_ptr<Backend> backend_;
+  const Compression compression_;
+  std::mutex times_mutex_;
+  std::vector<Times> times_;             // Guarded by times_mutex_.
   std::map<int64_t, Channel> channels_;  // The thread's.
   std::atomic<int> unfinished_{0};
   WorkerThread thread_;

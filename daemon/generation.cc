@@ -1,5 +1,7 @@
 #include "daemon/generation.h"
 
+#include <filesystem>
+
 #include "absl/strings/str_cat.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
@@ -26,19 +28,25 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       new LiveGeneration(context, generation, host, std::move(settings)));
   HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(HostSegment::Bytes(applicants.size())));
   self->segment_ = std::make_shared<HostSegment>(std::move(memory), MakeSignal());
-  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address));
+  std::vector<pid_t> pids(applicants.size());
+  std::ranges::transform(applicants, pids.begin(), [](auto& it) { return it.process->pid(); });
+  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address, std::move(pids)));
   HVD_ASSIGN_OR_RETURN(
       auto global_set,
       self->engine_->AddSet(kGlobalSet, RankSet::Range(0, self->tree_->size()).List()));
+
+  self->Link(generation);
+  HVD_RETURN_IF_ERROR(self->StartTimeline());
+  HVD_RETURN_IF_ERROR(self->StartAutotune());
 
   const int signal = self->segment_->agent_signal();
   self->signal_watch_.emplace(context.loop, signal, [signal] { ClearSignal(signal); });
   self->ranks_.emplace(
       LocalRanks::Context{context.loop, context.gpu_library, self->negotiator_, *self->tree_,
-                          self->settings_, self->log_, host,
-                          std::bind_front(&LiveGeneration::ChangeTimeline, self.get())},
+                          self->settings_, self->log_, host, *self->timeline_},
       self->segment_, std::exchange(applicants, {}));
-  self->Link(generation);
+  // Standing plans would hide the steps of a job on one host from the autotuner.
+  self->ranks_->AllowPlans(!self->autotune_ || self->tree_->host_count() > 1);
   self->ranks_->Welcome(generation.number, std::move(global_set));
   self->log_.Write(LogLevel::kInfo,
                    absl::StrCat("generation ", generation.number, " has ", self->tree_->size(),
@@ -46,11 +54,12 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
   return self;
 }
 
-absl::Status LiveGeneration::StartEngine(const std::string& address) {
+absl::Status LiveGeneration::StartEngine(const std::string& address, std::vector<pid_t> rank_pids) {
   Engine::Options options{
       .segment = segment_,
       .tree = tree_,
       .host = host_,
+      .rank_pids = std::move(rank_pids),
       .settings = settings_,
       .address = address,
       .secret = secret_,
@@ -66,6 +75,32 @@ absl::Status LiveGeneration::StartEngine(const std::string& address) {
   return absl::OkStatus();
 }
 
+absl::Status LiveGeneration::StartTimeline() {
+  timeline_.emplace(TimelineRelay::Context{
+      context_.loop, *tree_, *segment_, log_, host_,
+      settings_.use_oneccl ? Activity::Type::kOneCcl : Activity::Type::kGloo,
+      [this](int host, TimelineMessage message) { links_.at(host).Send(std::move(message)); },
+      [this](Collator& collator) { engine_->CollectExchanges(collator); }});
+  if (settings_.has_timeline) segment_->host().timeline = TimelineState::kReady;
+  if (settings_.timeline.path.empty()) return absl::OkStatus();
+  return timeline_->Start({OwnPath(settings_.timeline.path), settings_.timeline.mark_cycles});
+}
+
+absl::Status LiveGeneration::StartAutotune() {
+  if (!settings_.autotune || !negotiator_.scheduler()) return absl::OkStatus();
+  TunerOptions options = *settings_.autotune;
+  if (tree_->host_count() == 1) options.choices = {options.choices[kFusionBytes]};
+  HVD_ASSIGN_OR_RETURN(autotune_, Autotune::Start(options, OwnPath(settings_.autotune_log),
+                                                  *negotiator_.scheduler(), log_));
+  return absl::OkStatus();
+}
+
+std::string LiveGeneration::OwnPath(const std::string& path) const {
+  if (path.empty() || !settings_.elastic || number_ == 1) return path;
+  std::filesystem::path own = path;
+  return own.replace_extension(absl::StrCat(number_, own.extension().string()));
+}
+
 void LiveGeneration::Post(std::function<void()> task) {
   context_.loop.Post([running = std::weak_ptr(running_), task = std::move(task)] {
     if (const auto alive = running.lock(); alive && *alive) task();
@@ -77,10 +112,14 @@ void LiveGeneration::Link(const Generation& generation) {
     const auto on_broken = [this, host](const std::string& what) {
       negotiator_.Fail(absl::StrCat("the agent on host ", tree_->names()[host], " ", what));
     };
-    TreeLink::Events events{
-        .on_bytes = [this, host] { negotiator_.Hear(host); },
-        .on_message = [this, host](Message it) { negotiator_.Receive(host, std::move(it)); },
-        .on_broken = on_broken};
+    TreeLink::Events events{.on_bytes = [this, host] { negotiator_.Hear(host); },
+                            .on_message =
+                                [this, host](Message message) {
+                                  auto* note = std::get_if<TimelineMessage>(&message);
+                                  if (!note) return negotiator_.Receive(host, std::move(message));
+                                  if (timeline_) timeline_->Receive(host, std::move(*note));
+                                },
+                            .on_broken = on_broken};
     TreeLink& link =
         links_.try_emplace(host, context_.loop, settings_.cache_capacity, std::move(events))
             .first->second;
@@ -107,6 +146,7 @@ bool LiveGeneration::Work() {
   std::atomic<bool>& asleep = segment_->host().agent_asleep;
   asleep = false;
   ranks_->Read();
+  timeline_->Work();
   Act();
   if (ended()) return true;
   ranks_->Flush();
@@ -119,9 +159,13 @@ void LiveGeneration::Act() {
   // A delivery can recall a plan, which is a submission and may lead to more deliveries.
   for (bool more = true; more && !ended();) {
     // While the network is busy, small tensors lose nothing by waiting for others to fuse with.
-    Negotiator::Actions actions =
-        negotiator_.TakeActions(engine_->busy() ? settings_.geometry.chunk_bytes : 0);
-    for (const auto& [host, message] : actions.letters) links_.at(host).Send(message);
+    const int64_t chunk = autotune_ ? autotune_->chunk_bytes() : settings_.geometry.chunk_bytes;
+    Negotiator::Actions actions = negotiator_.TakeActions(engine_->busy() ? chunk : 0);
+    for (const auto& [host, message] : actions.letters) {
+      // The root listens no longer than until the farewell.
+      if (negotiator_.closing() && std::holds_alternative<Ready>(message)) timeline_->Drain();
+      links_.at(host).Send(message);
+    }
     for (auto& [host, link] : links_) link.Flush();
     for (const std::string& warning : actions.warnings) log_.Write(LogLevel::kWarning, warning);
     more = !actions.deliveries.empty();
@@ -143,6 +187,7 @@ absl::Status LiveGeneration::Deliver(Negotiator::Delivery& delivery) {
   Match(
       delivery.entry,
       [&](Batch& batch) {
+        Tune(batch);
         if (!ranks_->HasMemberOf(batch.first().set)) return;
         status = engine_->Run(batch);
         if (status.ok()) ranks_->Deliver(std::move(batch));
@@ -183,8 +228,10 @@ absl::Status LiveGeneration::ChooseDevices(DevicesChosen chosen) {
   return absl::OkStatus();
 }
 
-void LiveGeneration::ChangeTimeline(const SetTimeline& change) {
-  ranks_->AllowPlans(change.path.empty());
+void LiveGeneration::Tune(const Batch& batch) {
+  if (!autotune_) return;
+  autotune_->Scheduled(batch);
+  if (autotune_->done()) ranks_->AllowPlans(true);
 }
 
 void LiveGeneration::Suspect(const absl::Status& error) {
@@ -221,6 +268,9 @@ void LiveGeneration::Fail(const std::string& cause) {
 void LiveGeneration::End(Ending ending, const std::string& cause) {
   if (ended()) return;
   negotiator_.Fail(cause);
+  // Before the ranks hear of the end, so that they find the file complete.
+  timeline_->Drain();
+  timeline_.reset();
   ranks_->End(ending, cause);
   if (ending == Ending::kFailed) {
     log_.Write(LogLevel::kInfo, absl::StrCat("generation ", number_, " has failed: ", cause));

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "daemon/autotune/autotune.h"
 #include "daemon/engine.h"
 #include "daemon/local_ranks.h"
 #include "daemon/rendezvous/client.h"
@@ -54,14 +55,18 @@ class LiveGeneration {
  private:
   LiveGeneration(const Context& context, const Generation& generation, int host, Settings settings);
 
-  absl::Status StartEngine(const std::string& address);
+  absl::Status StartEngine(const std::string& address, std::vector<pid_t> rank_pids);
+  absl::Status StartTimeline();
+  absl::Status StartAutotune();
+  // A later generation of an elastic job must not overwrite the files of an earlier one.
+  std::string OwnPath(const std::string& path) const;
   void Link(const Generation& generation);
   // From any thread. The task is dropped if the generation has ended by then.
   void Post(std::function<void()> task);
   void Act();
   absl::Status Deliver(Negotiator::Delivery& delivery);
   absl::Status ChooseDevices(DevicesChosen chosen);
-  void ChangeTimeline(const SetTimeline& change);
+  void Tune(const Batch& batch);
   void Suspect(const absl::Status& error);
   void End(Ending ending, const std::string& cause);
 
@@ -78,6 +83,8 @@ class LiveGeneration {
 
   std::shared_ptr<const HostSegment> segment_;
   std::optional<EventLoop::Watch> signal_watch_;
+  std::optional<TimelineRelay> timeline_;
+  std::unique_ptr<Autotune> autotune_;  // Only at the root, if at all.
   std::optional<LocalRanks> ranks_;
   std::unique_ptr<Engine> engine_;
   std::string shutdown_message_;

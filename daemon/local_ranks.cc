@@ -115,7 +115,8 @@ void LocalRanks::Read(int local_rank) {
         [&](UseDevice& device) { rank.parked = std::move(device); },
         [&](Blocked& blocked) { negotiator.Block(local_rank, std::move(blocked)); },
         [&](Abort& abort) { negotiator.Fail(Describe(rank) + " has failed: " + abort.cause); },
-        [&](SetTimeline& timeline) { context_.on_timeline(timeline); });
+        [&](SetTimeline& change) { context_.timeline.Change(change); },
+        [&](OpTimes& times) { context_.timeline.Add(rank.rank, std::move(times)); });
   }
 }
 

@@ -14,6 +14,7 @@
 #include "daemon/plan_table.h"
 #include "daemon/rank_port.h"
 #include "daemon/settings.h"
+#include "daemon/timeline/relay.h"
 #include "platform/process.h"
 
 namespace hvd {
@@ -47,7 +48,7 @@ class LocalRanks {
     const Settings& settings;
     const Log& log;
     int host;
-    std::function<void(const SetTimeline&)> on_timeline;
+    TimelineRelay& timeline;
   };
 
   LocalRanks(Context context, std::shared_ptr<const HostSegment> segment,

@@ -45,6 +45,13 @@ class Reader {
     ticks = static_cast<int64_t>(std::ceil(std::chrono::duration<double>(seconds) / kTick));
   }
 
+  void Fraction(const char* name, double& value) {
+    if (!Text(name).empty() &&
+        !(absl::SimpleAtod(Text(name), &value) && value >= 0 && value <= 1)) {
+      Refuse(name, "a number from 0 to 1");
+    }
+  }
+
   bool Switch(const char* name) {
     bool on = false;
     if (int64_t number = 0; absl::SimpleAtoi(Text(name), &number)) return number > 0;
@@ -61,11 +68,12 @@ class Reader {
     value = static_cast<T>(found - words.begin());
   }
 
- private:
   absl::string_view Text(const char* name) const {
     const auto found = variables_.find(name);
     return found == variables_.end() ? "" : absl::StripAsciiWhitespace(found->second);
   }
+
+ private:
   void Refuse(const char* name, const std::string& wanted) {
     status_.Update(absl::InvalidArgumentError(
         absl::StrCat(name, " is \"", Text(name), "\", but must be ", wanted)));
@@ -74,6 +82,32 @@ class Reader {
   const Variables& variables_;
   absl::Status status_;
 };
+
+// What the user has set stays as it is, and so does all that would change a deterministic result.
+void ReadAutotune(Reader& read, Settings& settings) {
+  TunerOptions& options = settings.autotune.emplace();
+  read.Integer("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", options.warmup_samples, 0, INT32_MAX);
+  read.Integer("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", options.steps_per_sample, 0, INT32_MAX);
+  read.Integer("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", options.max_samples, 0, INT32_MAX);
+  read.Fraction("HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", options.noise);
+  settings.autotune_log = std::string(read.Text("HOROVOD_AUTOTUNE_LOG"));
+
+  int64_t& chunk_bytes = settings.geometry.chunk_bytes;
+  options.initial = {settings.negotiation.fusion_bytes, chunk_bytes, settings.tree_threshold_bytes};
+  if (read.Switch("HVD_DETERMINISTIC")) return;
+  const auto offer = [&](TunedSetting setting, const char* name, int64_t lowest, int64_t highest) {
+    if (!read.Text(name).empty()) return;
+    for (int64_t bytes = lowest; bytes <= highest; bytes *= 2) {
+      options.choices[setting].push_back(bytes);
+    }
+  };
+  offer(kFusionBytes, "HOROVOD_FUSION_THRESHOLD", 1 << 20, 256 << 20);
+  offer(kChunkBytes, "HVD_CHUNK_BYTES", 256 << 10, 16 << 20);
+  if (!settings.use_oneccl)
+    offer(kTreeThresholdBytes, "HVD_TREE_THRESHOLD_BYTES", 8 << 10, 1 << 20);
+  // Windows must have room for the largest.
+  if (!options.choices[kChunkBytes].empty()) chunk_bytes = options.choices[kChunkBytes].back();
+}
 
 }  // namespace
 
@@ -98,6 +132,18 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   read.Bytes("HVD_GPU_CHUNK_BYTES", geometry.device_chunk_bytes, int64_t{1} << 40);
   geometry.always_exchange = read.Switch("HVD_FORCE_EXCHANGE");
   read.Integer("HVD_TREE_THRESHOLD_BYTES", settings.tree_threshold_bytes, 0, 1 << 30);
+
+  read.Choice("HVD_COMPRESSION", settings.compression, {"none", "fp16", "bf16", "int8"});
+  int operations = 0;  // Programs that ask for MPI get Gloo.
+  read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
+  settings.use_oneccl = operations == 1;
+  if (read.Switch("HOROVOD_AUTOTUNE")) ReadAutotune(read, settings);
+
+  const absl::string_view timeline = read.Text("HOROVOD_TIMELINE");
+  settings.has_timeline = !timeline.empty();
+  if (timeline != "DYNAMIC") settings.timeline.path = std::string(timeline);
+  settings.timeline.mark_cycles = read.Switch("HOROVOD_TIMELINE_MARK_CYCLES");
+  settings.elastic = read.Text("HOROVOD_ELASTIC") == "1";
 
   read.Choice("HOROVOD_LOG_LEVEL", settings.log_level,
               {"trace", "debug", "info", "warning", "error", "fatal"});

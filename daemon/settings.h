@@ -1,7 +1,12 @@
 #ifndef HVD_DAEMON_SETTINGS_H_
 #define HVD_DAEMON_SETTINGS_H_
 
+#include <optional>
+#include <string>
+
 #include "absl/status/statusor.h"
+#include "backends/compression/block_codec.h"
+#include "daemon/autotune/tuner.h"
 #include "daemon/log.h"
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/rendezvous/generation.h"
@@ -18,6 +23,13 @@ struct Settings {
                     .chunk_bytes = 2 << 20,
                     .device_chunk_bytes = 104 << 20};
   int64_t tree_threshold_bytes = 64 << 10;
+  bool use_oneccl = false;
+  Compression compression = Compression::kNone;
+  std::optional<TunerOptions> autotune;
+  std::string autotune_log;
+  bool has_timeline = false;
+  SetTimeline timeline;  // With no path, rank 0 may start it later.
+  bool elastic = false;
   LogLevel log_level = LogLevel::kWarning;
   bool log_time = true;
 

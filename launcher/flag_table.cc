@@ -39,6 +39,8 @@ constexpr Flag kFlags[] = {
 
     {"fusion-threshold-mb", kMebibytes, "the most MiB to fuse into one operation", "",
      "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb"},
+    {"compression", kText, "fp16, bf16 or int8: how float32 sums travel between hosts", "",
+     "HVD_COMPRESSION"},
     {"cache-capacity", kCount, "how many tensors negotiation remembers", "",
      "HOROVOD_CACHE_CAPACITY", "params.cache_capacity"},
     {"timeline-filename", kText, "write a timeline to this file", "", "HOROVOD_TIMELINE",
@@ -70,8 +72,8 @@ constexpr Flag kFlags[] = {
      "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", "autotune.bayes_opt_max_samples"},
     {"gloo", kSwitch, "what hvd does anyway"},
 
-    {"autotune-gaussian-process-noise", kFraction, nullptr, "",
-     "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", "autotune.gaussian_process_noise"},
+    {"autotune-gaussian-process-noise", kFraction, "how little to trust one sample, from 0 to 1",
+     "", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", "autotune.gaussian_process_noise"},
     {"cycle-time-ms", kNumber, nullptr, "", "HOROVOD_CYCLE_TIME", "params.cycle_time_ms"},
     {"hierarchical-allreduce", kSwitch, nullptr, "no-hierarchical-allreduce",
      "HOROVOD_HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce"},

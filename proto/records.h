@@ -112,23 +112,55 @@ struct Abort {
   static void Fields(auto& self, auto& visit) { visit(self.cause); }
 };
 
+// From rank 0 alone. The agent answers in the HostBlock.
 struct SetTimeline {
   std::string path;  // Empty to stop.
   bool mark_cycles = false;
   static void Fields(auto& self, auto& visit) { visit(self.path, self.mark_cycles); }
 };
 
-using RankRecord = std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline>;
+// For the timeline: a collective that this rank has finished. Times are those of SteadyNanos().
+struct OpTimes {
+  int set = kGlobalSet;
+  std::string name;
+  Kind kind = Kind::kBarrier;
+  int members_here = 0;
+  int tensor_count = 0;
+  TensorSpec first_tensor;
+  bool on_device = false, starts_batch = false, refused = false;
+  int64_t submitted = 0, scheduled = 0, finished = 0;
+
+  bool IsValid() const { return static_cast<int>(kind) < kKindCount; }
+  static void Fields(auto& self, auto& visit) {
+    visit(self.set, self.name, self.kind, self.members_here, self.tensor_count, self.first_tensor,
+          self.on_device, self.starts_batch, self.refused, self.submitted, self.scheduled,
+          self.finished);
+  }
+};
+
+using RankRecord = std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline, OpTimes>;
 
 // The schedule: from the root to every agent, and on to the ranks that an entry concerns. ---------
+
+// How the autotuner wants a batch exchanged between hosts. With no chunk size, the settings hold.
+struct Pace {
+  int64_t chunk_bytes = 0;
+  int64_t tree_threshold_bytes = 0;
+
+  bool IsValid() const { return chunk_bytes >= 0 && chunk_bytes % 64 == 0; }
+  static void Fields(auto& self, auto& visit) {
+    visit(self.chunk_bytes, self.tree_threshold_bytes);
+  }
+};
 
 // Collectives that are carried out together. All have the same set, kind, operation and factors.
 struct Batch {
   std::vector<Item> items;
+  Pace pace;
 
   const Request& first() const { return *items.front().request; }
   bool IsValid() const { return !items.empty(); }
-  static void Fields(auto& self, auto& visit) { visit(self.items); }
+  static void Fields(auto& self, auto& visit) { visit(self.items, self.pace); }
 };
 
 struct Refusal {

@@ -16,6 +16,9 @@ namespace hvd {
 
 enum class Ending : uint32_t { kNone, kShutDown, kFailed };
 
+// Ranks note the time of submissions when it is ready, since it may start before they finish.
+enum class TimelineState : uint32_t { kOff, kReady, kRecording };
+
 struct HostBlock {
   // How many collectives somebody is asleep for. While it is 0, nobody is woken for work that can
   // wait, since on a busy host that would only interrupt the training threads. The agent holds it
@@ -25,8 +28,11 @@ struct HostBlock {
   alignas(kCacheLine) Bell exchanger_bell;
   alignas(kCacheLine) std::atomic<Ending> ending;  // Set after `cause`.
   std::atomic<uint32_t> host_updates;
-  std::atomic<uint32_t> agent_ticks;  // Tells a stopped agent from one that has nothing to say.
+  std::atomic<uint32_t> agent_ticks;    // Tells a stopped agent from one that has nothing to say.
+  std::atomic<TimelineState> timeline;  // Read without ordering.
+  std::atomic<uint32_t> timeline_answers;  // Raised after `timeline_error` is written.
   char cause[4096];
+  char timeline_error[1024];
 };
 
 struct RankBlock {
@@ -73,7 +79,7 @@ struct PlanBlock {
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
-static_assert(sizeof(HostBlock) == 4608 && sizeof(RankBlock) == 132736);
+static_assert(sizeof(HostBlock) == 5632 && sizeof(RankBlock) == 132736);
 static_assert(sizeof(StepCounters) == kCacheLine && sizeof(PlanBlock) == (1 << 20) + kCacheLine);
 
 }  // namespace hvd

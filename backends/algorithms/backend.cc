@@ -133,6 +133,7 @@ class AlgorithmBackend final : public Backend {
     return collectives;
   }
 
+  void SetTreeThreshold(int64_t bytes) override { context_.options.tree_threshold_bytes = bytes; }
   void Abort() override { transport_->Abort(); }
 
  private:

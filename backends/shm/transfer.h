@@ -44,6 +44,15 @@ struct Viewpoint {
   const Placement* placement = nullptr;
   WindowShape shape;
   int seat = -1;  // -1 for the agent.
+
+  // A batch may use less of each slot than the window has room for.
+  Viewpoint At(const Pace& pace) const {
+    Viewpoint paced = *this;
+    if (shape.exchanged && pace.chunk_bytes > 0 && pace.chunk_bytes < shape.chunk_bytes) {
+      paced.shape.chunk_bytes = pace.chunk_bytes;
+    }
+    return paced;
+  }
 };
 
 // A scheduled collective, with this rank's tensors. Those are empty for the agent and for a joined

@@ -53,18 +53,29 @@ std::optional<std::string> Tuner::Scheduled(uint64_t key, int64_t bytes, int64_t
     step_bytes_ += bytes;
     return std::nullopt;
   }
-  const int64_t elapsed = std::max<int64_t>(1, nanoseconds - step_start_);
-  step_rates_.push_back(1000 * static_cast<double>(step_bytes_) / static_cast<double>(elapsed));
+  steps_.push_back({step_bytes_, std::max<int64_t>(1, nanoseconds - step_start_)});
   seen_in_step_ = {key};
   step_start_ = nanoseconds;
   step_bytes_ = bytes;
-  if (std::ssize(step_rates_) <= options_.steps_per_sample) return std::nullopt;
+  if (std::ssize(steps_) <= options_.steps_per_sample) return std::nullopt;
 
-  std::vector<double> rates = std::exchange(step_rates_, {});
-  std::sort(rates.begin() + 1, rates.end());
-  if (warmups_ >= options_.warmup_samples) return EndSample(rates[(rates.size() + 1) / 2]);
+  std::vector<Step> steps = std::exchange(steps_, {});
+  if (warmups_ >= options_.warmup_samples) return EndSample(ScoreOf(std::span(steps).subspan(1)));
   ++warmups_;
   return std::nullopt;
+}
+
+// The median shrugs off a step that was held up, but is fair only if all steps are alike.
+double Tuner::ScoreOf(std::span<Step> steps) {
+  std::ranges::sort(steps, {}, &Step::nanoseconds);
+  if (std::ranges::count(steps, steps[0].bytes, &Step::bytes) == std::ssize(steps)) {
+    steps = steps.subspan(steps.size() / 2, 1);
+  }
+  Step total;
+  for (const Step& step : steps) {
+    total = {total.bytes + step.bytes, total.nanoseconds + step.nanoseconds};
+  }
+  return 1000 * static_cast<double>(total.bytes) / static_cast<double>(total.nanoseconds);
 }
 
 std::string Tuner::EndSample(double score) {

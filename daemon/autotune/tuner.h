@@ -1,7 +1,7 @@
 // Searches for the settings under which a job moves most bytes in a given time. A pure state
 // machine: it is told of each collective that is scheduled, and says what to try next.
 //
-// A step ends when a collective comes for the second time. A sample is the median rate of some
+// A step ends when a collective comes for the second time. A sample is the rate of some
 // steps, without the first, which still felt the settings before. After the warm-up it samples the
 // initial settings, and then wherever a Gaussian process expects the greatest improvement. The
 // last two samples repeat the initial settings and the favourite, since the best of many noisy
@@ -12,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,7 @@
 
 namespace hvd {
 
-// Fusion size, chunk size and tree threshold, in bytes.
+enum TunedSetting : uint8_t { kFusionBytes, kChunkBytes, kTreeThresholdBytes };
 using Tuning = std::array<int64_t, 3>;
 
 struct TunerOptions {
@@ -55,6 +56,11 @@ class Tuner {
     double score;  // Bytes per microsecond.
   };
 
+  struct Step {
+    int64_t bytes = 0, nanoseconds = 0;
+  };
+
+  static double ScoreOf(std::span<Step> steps);
   std::string EndSample(double score);
   GaussianProcess::Point PointOf(const Tuning& tuning) const;
   GaussianProcess Fit() const;
@@ -69,7 +75,7 @@ class Tuner {
   absl::flat_hash_set<uint64_t> seen_in_step_;
   int64_t step_start_ = 0;
   int64_t step_bytes_ = 0;
-  std::vector<double> step_rates_;
+  std::vector<Step> steps_;
   int warmups_ = 0;
   std::vector<Sample> samples_;
 };

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "daemon/negotiation/rank_set.h"
+#include "daemon/timeline/record.h"
 #include "proto/records.h"
 
 namespace hvd {
@@ -115,7 +116,8 @@ struct Finished {};
 using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemoved, DevicesChosen,
                            Shutdown, Finished, SetFound>;
 
-using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted>;
+using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted,
+                             TimelineMessage>;
 
 }  // namespace hvd
 

@@ -126,6 +126,7 @@ void Scheduler::Flush(int64_t keep_below) {
         CanFuse(first, first)) {
       kept.push_back(std::move(open));
     } else {
+      if (!first.signature.on_device) open.batch.pace = pace_;
       entries_.emplace_back(std::move(open.batch));
     }
   }

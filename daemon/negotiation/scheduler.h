@@ -17,6 +17,7 @@ class Scheduler {
   Scheduler(const HostTree& tree, int64_t fusion_bytes);
 
   void set_fusion_bytes(int64_t bytes) { fusion_bytes_ = bytes; }
+  void set_pace(Pace pace) { pace_ = pace; }
 
   // A collective that can run waits for Flush(), and so for others to be fused with.
   void Add(Ready ready);
@@ -52,6 +53,7 @@ class Scheduler {
 
   const HostTree& tree_;
   int64_t fusion_bytes_;
+  Pace pace_;
   std::map<int, Set> sets_;
   std::deque<int> freed_ids_;
   std::map<int, RankDevice> devices_;

@@ -29,6 +29,7 @@ class TimelineFile {
   // Writes what is still waiting.
   ~TimelineFile();
 
+  const std::string& path() const { return path_; }
   // Wakes the thread, so it is best called with many records.
   void Add(std::vector<TimelineRecord> records);
 

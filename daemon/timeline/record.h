@@ -1,39 +1,78 @@
-// What a host has to tell about a collective. Times are nanoseconds on the clock of the first host.
+// What agents tell each other for the timeline. Times are nanoseconds on the sender's steady clock.
 #ifndef HVD_DAEMON_TIMELINE_RECORD_H_
 #define HVD_DAEMON_TIMELINE_RECORD_H_
 
 #include <cstdint>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "proto/types.h"
+#include "proto/request.h"
 
 namespace hvd {
 
-struct Arrival {
-  int32_t rank = 0;
+struct RankReady {
+  int rank = 0;
   int64_t time = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.time); }
 };
 
+// It begins when the one before it ends.
 struct Activity {
-  std::string name;  // Such as QUEUE or GLOO_ALLREDUCE.
-  int64_t begin = 0;
+  enum class Type : uint8_t { kQueue, kCopyIn, kSharedMemory, kGloo, kOneCcl, kCopyOut, kGpu };
+  Type type = Type::kQueue;
   int64_t end = 0;
+
+  bool IsValid() const { return type <= Type::kGpu; }
+  static void Fields(auto& self, auto& visit) { visit(self.type, self.end); }
 };
 
+// One collective on one host.
 struct TimelineRecord {
-  int32_t host = 0;
-  std::string name;  // The user's. Any bytes.
+  int host = 0;
+  std::string name;  // Any bytes.
   Kind kind = Kind::kAllreduce;
-  DType dtype = DType::kFloat32;
-  std::vector<int64_t> shape;        // Of a group: its first tensor's.
-  int32_t tensor_count = 0;          // With none, there is no dtype or shape.
-  std::vector<Arrival> arrivals;     // This host's ranks.
-  int64_t scheduled = 0;             // The end of negotiation.
-  bool starts_cycle = false;         // Whether it is the first of a round of the schedule.
-  std::vector<Activity> activities;  // One after another.
-  int64_t finished = 0;              // 0 if it was never carried out.
+  int tensor_count = 0;
+  TensorSpec first_tensor;
+  std::vector<RankReady> ready;  // Ascending in time.
+  int64_t scheduled = 0;         // The end of negotiation.
+  bool starts_batch = false;
+  std::vector<Activity> activities;  // None if it was refused.
+
+  void Shift(int64_t nanoseconds) {
+    scheduled += nanoseconds;
+    for (RankReady& rank : ready) rank.time += nanoseconds;
+    for (Activity& activity : activities) activity.end += nanoseconds;
+  }
+  bool IsValid() const { return static_cast<int>(kind) < kKindCount && !ready.empty(); }
+  static void Fields(auto& self, auto& visit) {
+    visit(self.host, self.name, self.kind, self.tensor_count, self.first_tensor, self.ready,
+          self.scheduled, self.starts_batch, self.activities);
+  }
 };
+
+// Down the tree.
+struct TimelineSwitch {
+  bool on = false;
+  static void Fields(auto& self, auto& visit) { visit(self.on); }
+};
+
+// Up the tree, and back with the parent's time.
+struct ClockProbe {
+  int64_t asked = 0, parents = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.asked, self.parents); }
+};
+
+// Up the tree, already on the parent's clock.
+struct TimelineRecords {
+  std::vector<TimelineRecord> records;
+  static void Fields(auto& self, auto& visit) { visit(self.records); }
+};
+
+// Up the tree: the subtree has sent all that it had when it was switched off.
+struct TimelineStopped {};
+
+using TimelineMessage = std::variant<TimelineSwitch, ClockProbe, TimelineRecords, TimelineStopped>;
 
 }  // namespace hvd
 

@@ -1,6 +1,7 @@
 #include "daemon/timeline/trace.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
@@ -12,6 +13,13 @@ namespace {
 
 std::string Quoted(const std::string& text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string ActivityName(Activity::Type type, const std::string& kind) {
+  constexpr std::array kNames = {"QUEUE", "MEMCPY_IN_FUSION_BUFFER",  "SHM_",          "GLOO_",
+                                 "CCL_",  "MEMCPY_OUT_FUSION_BUFFER", "ENQUEUE_ON_GPU"};
+  const std::string name = kNames[static_cast<size_t>(type)];
+  return name.back() == '_' ? name + kind : name;
 }
 
 }  // namespace
@@ -63,8 +71,7 @@ Trace::Row Trace::RowOf(const TimelineRecord& record, std::string& text) {
     absl::StrAppend(&text, ",\n", R"({"ph":"M","name":")", what, "\"", place, R"(,"args":{")", key,
                     "\":", value, "}}");
   };
-  const auto [process, is_new_name] =
-      pids_.try_emplace(absl::StrCat(NameOf(record.kind), ".", record.name), last_pid_ + 1);
+  const auto [process, is_new_name] = pids_.try_emplace(record.name, last_pid_ + 1);
   const int64_t pid = process->second;
   std::string place = absl::StrCat(R"(,"pid":)", pid);
   if (is_new_name) {
@@ -85,23 +92,22 @@ void Trace::Append(const TimelineRecord& record, std::string& text) {
   Row row = RowOf(record, text);
   const std::string kind = absl::AsciiStrToUpper(NameOf(record.kind));
 
-  std::vector<Arrival> arrivals = record.arrivals;
-  std::ranges::sort(arrivals, {}, &Arrival::time);
-  row.Begin("NEGOTIATE_" + kind, arrivals.empty() ? record.scheduled : arrivals.front().time);
-  for (const Arrival& arrival : arrivals) row.Mark(absl::StrCat(arrival.rank), arrival.time);
-  row.End(record.scheduled);
-  if (options_.mark_cycles && record.starts_cycle) row.Cycle(record.scheduled);
-  if (record.finished == 0) return;
+  row.Begin("NEGOTIATE_" + kind, record.ready.front().time);
+  for (const RankReady& ready : record.ready) row.Mark(absl::StrCat(ready.rank), ready.time);
+  int64_t time = record.scheduled;
+  row.End(time);
+  if (options_.mark_cycles && record.starts_batch && record.host == 0) row.Cycle(time);
+  if (record.activities.empty()) return;
 
-  row.Begin(kind, record.scheduled);
+  row.Begin(kind, time);
   for (const Activity& activity : record.activities) {
-    row.Begin(activity.name, activity.begin);
-    row.End(activity.end);
+    row.Begin(ActivityName(activity.type, kind), time);
+    row.End(time = activity.end);
   }
-  if (record.tensor_count == 0) return row.End(record.finished);
-  row.End(record.finished, absl::StrCat(R"(,"args":{"dtype":")", NameOf(record.dtype),
-                                        R"(","shape":"[)", absl::StrJoin(record.shape, ", "),
-                                        R"(]","tensors":)", record.tensor_count, "}"));
+  if (record.tensor_count == 0) return row.End(time);
+  row.End(time, absl::StrCat(R"(,"args":{"dtype":")", NameOf(record.first_tensor.dtype),
+                             R"(","shape":"[)", absl::StrJoin(record.first_tensor.shape, ", "),
+                             R"(]","tensors":)", record.tensor_count, "}"));
 }
 
 }  // namespace hvd

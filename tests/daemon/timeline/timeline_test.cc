@@ -8,6 +8,7 @@
 #include <random>
 
 #include "daemon/timeline/clock_offset.h"
+#include "daemon/timeline/collator.h"
 #include "daemon/timeline/file.h"
 
 namespace hvd {
@@ -15,16 +16,15 @@ namespace {
 
 using nlohmann::json;
 
-TimelineRecord Allreduce(std::string name, int host = 0) {
+TimelineRecord Allreduce(const std::string& name, int host = 0) {
   return {.host = host,
-          .name = std::move(name),
-          .shape = {2, 3},
+          .name = "allreduce." + name,
           .tensor_count = 1,
-          .arrivals = {{1, 13'000}, {0, 12'000}},
+          .first_tensor = {DType::kFloat32, {2, 3}},
+          .ready = {{0, 12'000}, {1, 13'000}},
           .scheduled = 15'000,
-          .starts_cycle = true,
-          .activities = {{"QUEUE", 15'000, 16'000}},
-          .finished = 19'000};
+          .starts_batch = true,
+          .activities = {{Activity::Type::kGloo, 19'000}}};
 }
 
 json EventsOf(const std::vector<TimelineRecord>& records, bool mark_cycles = false) {
@@ -50,26 +50,26 @@ std::string ScratchPath() {
 TEST_CASE("a collective is a negotiation and an operation") {
   const json events = EventsOf({Allreduce("x")}, /*mark_cycles=*/true);
   CHECK(Outline(events) ==
-        "NEGOTIATE_ALLREDUCE@2.0 0@2.01 1@3.0 end@5.0 CYCLE_START@5.01 ALLREDUCE@5.02 QUEUE@5.03 "
-        "end@6.0 end@9.0 ");
+        "NEGOTIATE_ALLREDUCE@2.0 0@2.01 1@3.0 end@5.0 CYCLE_START@5.01 ALLREDUCE@5.02 "
+        "GLOO_ALLREDUCE@5.03 "
+        "end@9.0 end@9.01 ");
   CHECK(events[1]["args"]["name"] == "allreduce.x");
   CHECK(events.back()["args"] == json{{"dtype", "float32"}, {"shape", "[2, 3]"}, {"tensors", 1}});
 }
 
 TEST_CASE("a collective that never ran has only its negotiation") {
   TimelineRecord record = Allreduce("x");
-  record.finished = 0;
+  record.activities.clear();
   CHECK(Outline(EventsOf({record})) == "NEGOTIATE_ALLREDUCE@2.0 0@2.01 1@3.0 end@5.0 ");
 }
 
 TEST_CASE("time always advances within a row, and rows are independent") {
   const json events = EventsOf({Allreduce("x"), Allreduce("x"), Allreduce("x", 1)});
   const std::string usual = Outline(EventsOf({Allreduce("x")}));
-  CHECK(Outline(events) ==
-        usual +
-            "NEGOTIATE_ALLREDUCE@9.01 0@9.02 1@9.03 end@9.04 ALLREDUCE@9.05 QUEUE@9.06 "
-            "end@9.07 end@9.08 " +
-            usual);
+  CHECK(Outline(events) == usual +
+                               "NEGOTIATE_ALLREDUCE@9.02 0@9.03 1@9.04 end@9.05 ALLREDUCE@9.06 "
+                               "GLOO_ALLREDUCE@9.07 end@9.08 end@9.09 " +
+                               usual);
 }
 
 TEST_CASE("names stay text") {
@@ -110,6 +110,29 @@ TEST_CASE("closing a file writes all that was added") {
   std::filesystem::remove(path);
   CHECK_THAT(TimelineFile::Create(path + "/x", {}, nullptr).status().ToString(),
              Catch::Contains(path + "/x: No such file"));
+}
+
+TEST_CASE("reports are paired by their times, though a rank lags or has joined") {
+  Collator collator(0, Activity::Type::kGloo);
+  const auto report = [&](int rank, int64_t submitted, int64_t finished) {
+    collator.Add(rank, {.name = "x",
+                        .members_here = 2,
+                        .submitted = submitted,
+                        .scheduled = finished - 1,
+                        .finished = finished});
+  };
+  for (const int64_t use : {100, 200, 300}) report(0, use, use + 50);
+  CHECK(collator.Take(0).empty());
+  report(1, 110, 205);
+  report(1, 290, 360);
+  const std::vector<TimelineRecord> both = collator.Take(0);
+  REQUIRE(both.size() == 2);
+  CHECK(both[0].activities.back().end == 205);
+  CHECK(both[1].ready.front().rank == 1);
+  const std::vector<TimelineRecord> alone = collator.Take(1000);
+  REQUIRE(alone.size() == 1);
+  CHECK(alone[0].scheduled == 249);
+  CHECK(collator.Take(1000).empty());
 }
 
 TEST_CASE("the offset follows a drifting clock through one-sided congestion") {

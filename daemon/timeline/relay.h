@@ -1,0 +1,81 @@
+// One agent's part in the timeline. Its ranks time their own collectives, so standing plans stay in
+// use and nobody is woken for an event. Every 20 ms the agent passes what they have reported up the
+// tree, and each agent on the way moves it to its parent's clock. The root writes the file.
+// For the event loop's thread.
+#ifndef HVD_DAEMON_TIMELINE_RELAY_H_
+#define HVD_DAEMON_TIMELINE_RELAY_H_
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/shm/host_segment.h"
+#include "daemon/log.h"
+#include "daemon/negotiation/host_tree.h"
+#include "daemon/timeline/clock_offset.h"
+#include "daemon/timeline/collator.h"
+#include "daemon/timeline/file.h"
+#include "platform/event_loop.h"
+
+namespace hvd {
+
+class TimelineRelay {
+ public:
+  struct Context {
+    EventLoop& loop;
+    const HostTree& tree;
+    const HostSegment& segment;
+    const Log& log;
+    int host;
+    Activity::Type back_end;
+    std::function<void(int host, TimelineMessage)> send;
+    // Reports all exchanges that have ended.
+    std::function<void(Collator&)> collect_exchanges;
+  };
+
+  explicit TimelineRelay(Context context);
+
+  // What the settings ask for. Every host calls it.
+  absl::Status Start(const SetTimeline& request);
+  // What rank 0 asks for later. It waits for the answer.
+  void Change(const SetTimeline& request);
+  void Add(int rank, OpTimes times);
+  void Receive(int host, TimelineMessage message);
+  // Call it when all that the ranks have written has been read.
+  void Work();
+  // Passes on all that there is, complete or not.
+  void Drain() { Flush(INT64_MAX); }
+
+ private:
+  absl::Status Open(const SetTimeline& request);
+  void Switch(bool on);
+  void Record();
+  void Probe() const;
+  void Flush(int64_t overdue);
+  void PassOn(std::vector<TimelineRecord> records);
+  void StopIfDue();
+  void Answer(const absl::Status& outcome) const;
+
+  const Context context_;
+  const int parent_;
+  const std::vector<HostTree::Branch> children_;
+  Collator collator_;
+  std::unique_ptr<TimelineFile> file_;
+
+  ClockOffset clock_;
+  int64_t probes_answered_ = 0;
+  std::vector<TimelineRecord> held_;  // Until the parent's clock is known.
+
+  Fd timer_;
+  std::optional<EventLoop::Watch> timer_watch_;  // While recording.
+  bool due_ = false;
+  int64_t periods_ = 0;
+  std::optional<int64_t> last_period_;  // Once it has been switched off.
+  size_t children_stopped_ = 0;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_TIMELINE_RELAY_H_

@@ -71,6 +71,10 @@ def product(target, output):
     return target * output
 
 
+def mean_target(target, output):
+    return target
+
+
 def sgd(rate=1.0, **options):
     return hvd.DistributedOptimizer(keras.optimizers.SGD(rate), **options)
 
@@ -143,9 +147,9 @@ def test_local_layers():
     own, shared = (keras.layers.Dense(1, use_bias=False, kernel_initializer=start) for _ in "ab")
     model = keras.Sequential([keras.Input([1]), own, shared])
     optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=own)
-    model.compile(optimizer, product)
+    model.compile(optimizer, "mse")
     broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=own.weights)
-    fit(model, steps=1, callbacks=[broadcast])
+    fit(model, [0.5 - rank], callbacks=[broadcast])
     assert [x.item() for x in model.get_weights()] == [0.5 - rank, -1]
 
 
@@ -260,15 +264,15 @@ def test_saving_and_loading(suffix):
 @table.case
 def test_callbacks_broadcast_state_and_average_metrics():
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.5, momentum=0.5))
-    model = line(optimizer, start=rank, loss=product)
-    best = hvd.callbacks.BestModelCheckpoint(monitor="loss")
+    model = line(optimizer, start=rank, loss=product, metrics=[mean_target])
+    best = hvd.callbacks.BestModelCheckpoint(monitor="mean_target", mode="min")
     best.filepath = f"best{rank}.keras"
     callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(1)]
     callbacks += [hvd.callbacks.MetricAverageCallback(), best]
     history = fit(model, steps=1, epochs=2, callbacks=callbacks).history
     assert weight(model) == -1.5
-    assert history["loss"] == [1.5, 0]
-    assert weight(keras.models.load_model(best.filepath, compile=False)) == -1.5
+    assert history["mean_target"] == [2, 2]
+    assert weight(keras.models.load_model(best.filepath, compile=False)) == 0
 
 
 def rates_under(callback, epochs):

@@ -1,9 +1,12 @@
 workspace(name = "hvd")
 
+load("//bazel:cuda.bzl", "optional_cuda")
 load("//bazel:oneccl.bzl", "optional_oneccl")
 load("//bazel:system.bzl", "system_libraries")
 
 system_libraries(name = "sys")
+
+optional_cuda(name = "cuda")
 
 optional_oneccl(name = "oneccl")
 

@@ -157,6 +157,8 @@ absl::Status Session::Check() {
   while (!executor_.CheckHealth()) {
     if (!executor_.Drive()) std::this_thread::sleep_for(microseconds(100));
   }
+  // The GPU may have run dry only because a failure has just freed it.
+  executor_.CheckHealth();
   executor_.Drive();
   // After an orderly shutdown, all that had finished is good.
   const absl::Status closed = ledger_.closed();

@@ -93,7 +93,8 @@ absl::StatusOr<bool> Engine::ChooseDevices(const DevicesChosen& devices) {
   }
   for (const auto& [uuid, local_ranks] : local_ranks_on) {
     DeviceRoute route = DeviceRoute::Of(*set.segment, devices, uuid);
-    if (route.through_host) return set.through_host = true;
+    set.through_host = route.through_host;
+    if (set.through_host) return set.segment->placement().site == 0;
     if (!library_.driver()) return absl::UnavailableError("the agent can't load its CUDA library");
     std::unique_ptr<DeviceExchanger>& gpu = gpus_[uuid];
     if (!gpu) {

@@ -39,8 +39,8 @@ class Engine {
   // For every set, in the schedule's order. The result is null if no member is on this host.
   absl::StatusOr<std::shared_ptr<const SetSegment>> AddSet(int id, std::vector<int> ranks);
   void RemoveSet(int id);
-  // These two are for sets that have a member here. The first says whether GPU tensors will go
-  // through host memory.
+  // These two are for sets that have a member here. The first returns true on one of the hosts
+  // if GPU tensors will go through host memory.
   absl::StatusOr<bool> ChooseDevices(const DevicesChosen& devices);
   absl::Status Run(const Batch& batch);
 

@@ -217,12 +217,12 @@ absl::Status LiveGeneration::ChooseDevices(DevicesChosen chosen) {
   if (!ranks_->HasMemberOf(chosen.set)) return absl::OkStatus();
   HVD_ASSIGN_OR_RETURN(const bool through_host, engine_->ChooseDevices(chosen));
   GpuLibrary& library = context_.gpu_library;
-  if (through_host && library.Ready() && !library.nccl().ok() &&
-      !std::exchange(noted_no_nccl_, true)) {
+  if (through_host && !std::exchange(noted_no_nccl_, true)) {
+    const bool missing_here = library.Ready() && !library.nccl().ok();
     log_.Write(LogLevel::kWarning,
                absl::StrCat("GPU tensors go through host memory, which is slower, because NCCL is "
                             "missing: ",
-                            library.nccl().message()));
+                            missing_here ? library.nccl().message() : "see the other hosts"));
   }
   ranks_->Deliver(std::move(chosen));
   return absl::OkStatus();

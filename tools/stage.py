@@ -136,7 +136,7 @@ def commands(staged: dict[Path, Path]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for command, program in commands(stage()).items():
+    for command, program in commands(stage(*sys.argv[1:])).items():
         link = ROOT / ".venv/bin" / command
         if link.parent.is_dir() and not link.is_symlink():
             link.unlink(missing_ok=True)

@@ -60,8 +60,9 @@ absl::StatusOr<int> Scheduler::AddSet(const std::vector<int>& ranks, bool asked_
     return absl::InvalidArgumentError(
         absl::StrCat("the limit of ", kMaxProcessSets, " process sets has been reached"));
   }
-  int id = static_cast<int>(sets_.size());
-  if (!freed_ids_.empty()) {
+  int id = static_cast<int>(sets_.size() + freed_ids_.size());
+  // Requests for a removed set may be on their way until every rank has asked for the new one.
+  if (!freed_ids_.empty() && (!asked_alone || id > kMaxProcessSets)) {
     id = freed_ids_.front();
     freed_ids_.pop_front();
   }

@@ -1,0 +1,58 @@
+#ifndef HVD_BACKENDS_CUDA_CONTEXT_H_
+#define HVD_BACKENDS_CUDA_CONTEXT_H_
+
+#include <memory>
+
+#include "backends/cuda/api.h"
+
+namespace hvd::cuda {
+
+// A hold on a GPU's primary context, which is the one that frameworks use.
+class Context {
+ public:
+  // Makes the context current, and then the caller's again.
+  class [[nodiscard]] Scope {
+   public:
+    explicit Scope(const Context& context) : api_(context.api()) {
+      pushed_ = api_.cuCtxPushCurrent(context.handle_) == CUDA_SUCCESS;
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      CUcontext ours = nullptr;
+      if (pushed_) api_.cuCtxPopCurrent(&ours);
+    }
+
+   private:
+    const Api& api_;
+    bool pushed_;
+  };
+
+  static absl::StatusOr<std::shared_ptr<const Context>> Retain(std::shared_ptr<const Api> api,
+                                                               CUdevice device) {
+    CUcontext handle = nullptr;
+    const absl::Status status =
+        api->Check(api->cuDevicePrimaryCtxRetain(&handle, device), "can't open the GPU");
+    if (!status.ok()) return status;
+    return std::make_shared<const Context>(std::move(api), device, handle);
+  }
+  Context(std::shared_ptr<const Api> api, CUdevice device, CUcontext handle)
+      : api_(std::move(api)), device_(device), handle_(handle) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context() { api_->cuDevicePrimaryCtxRelease(device_); }
+
+  const Api& api() const { return *api_; }
+  CUdevice device() const { return device_; }
+
+ private:
+  const std::shared_ptr<const Api> api_;
+  const CUdevice device_;
+  const CUcontext handle_;
+};
+
+inline CUdeviceptr OnDevice(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
+
+}  // namespace hvd::cuda
+
+#endif  // HVD_BACKENDS_CUDA_CONTEXT_H_

@@ -1,0 +1,31 @@
+#ifndef HVD_BACKENDS_CUDA_KERNELS_H_
+#define HVD_BACKENDS_CUDA_KERNELS_H_
+
+#include <array>
+#include <memory>
+#include <span>
+
+#include "backends/cuda/context.h"
+#include "backends/shm/mover.h"
+
+namespace hvd::cuda {
+
+// The kernels as loaded into one context, which must be current in every call.
+class Kernels {
+ public:
+  static absl::StatusOr<std::unique_ptr<Kernels>> Load(const Api& api);
+  explicit Kernels(const Api& api) : api_(api) {}
+  ~Kernels();
+
+  // Takes as few launches as it can. `weights`, if any, multiply the rows of each move.
+  CUresult Run(std::span<const Move> moves, std::span<const int> weights, CUstream stream) const;
+
+ private:
+  const Api& api_;
+  CUmodule module_ = nullptr;
+  std::array<CUfunction, kDTypeCount> functions_{};
+};
+
+}  // namespace hvd::cuda
+
+#endif  // HVD_BACKENDS_CUDA_KERNELS_H_

@@ -1,0 +1,175 @@
+"""Holding, aborts and errors on GPUs. With HVD_TEST_DEVICE=cuda some run on a real one too."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import abi, run, start, wait_until
+
+TWO_HOSTS = "localhost:1,127.0.0.1:1"
+FAKE = {"HVD_TEST_MEMORY": "fake", "HVD_CUDA_LIBRARY": abi.FAKE_GPU, "HVD_TEST_GPUS": "00"}
+MEMORIES = [pytest.param(FAKE, id="fake", marks=pytest.mark.checkout)]
+if os.environ.get("HVD_TEST_DEVICE") == "cuda":
+    CUDA = {"HVD_TEST_MEMORY": "cuda", "HVD_TEST_GPUS": "00"}
+    MEMORIES.append(pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu))
+ROUTES = {
+    "shared": ("localhost:2", {}),
+    "nccl": (TWO_HOSTS, {}),
+    "no-nccl": (TWO_HOSTS, {"HVD_FAKE_GPU": "no-nccl", "HVD_NCCL_LIBRARY": "/nonexistent"}),
+}
+
+
+def reduce_until_it_fails(count=4096):
+    """Prints the error, once the GPU has shown that it can still be used."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    job, ones = abi.Session(), np.ones(count, np.float32)
+    try:
+        for turn in range(10**9):
+            result = job.run(abi.ALLREDUCE, ones, name="x")
+            job.vouch()
+            assert (result == job.size).all()
+            if turn == 1:
+                print("running", job.rank, os.getpid(), ".")
+    except abi.Error as error:
+        address, _ = job.device.upload(ones * 3)
+        job.device.download(address, ones)
+        print(f"rank {job.rank} survived {error.code} {ones[0]}: {error}")
+    job.close()
+
+
+def pid_of(job, rank):
+    return int(dict(job.wait_for_output(r"running (\d) (\d+) \.", 2))[str(rank)])
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("victim", ["rank", "agent"])
+def test_a_death_frees_the_survivors_streams(memory, route, victim):
+    hosts, env = ROUTES[route]
+    # Hundreds of steps for each collective, so that the death finds streams waiting.
+    env = memory | env | {"HVD_GPU_CHUNK_BYTES": 1024, "HVD_CHUNK_BYTES": 1024}
+    with start(reduce_until_it_fails, 50_000, hosts=hosts, env=env) as job:
+        pid = pid_of(job, 1)
+        os.kill(pid if victim == "rank" else job.pids("hvd-agent")[-1], signal.SIGKILL)
+        output = job.wait(check=False).stdout
+    survivors = [0] if victim == "rank" else [0, 1]
+    for rank in survivors:
+        cause = output.split(f"rank {rank} survived {abi.FAILED} 3.0: ")[1].split("\n")[0]
+        assert ("rank 1 on host" if victim == "rank" else "the agent on host") in cause
+
+
+@pytest.mark.checkout
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("nccl-error", "NCCL has failed"), ("kernel-error", "the GPU has failed")],
+)
+def test_an_error_reaches_every_rank(fault, words):
+    result = run(
+        reduce_until_it_fails, hosts=TWO_HOSTS, env=FAKE | {"HVD_FAKE_GPU": fault}, check=False
+    )
+    assert result.stdout.count(f"survived {abi.FAILED} 3.0") == result.stdout.count(words) == 2
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_window_that_is_too_large_gives_its_size(memory):
+    env = memory | {"HVD_FAKE_GPU": "no-window", "HVD_GPU_CHUNK_BYTES": 1 << 39}
+    output = run(reduce_until_it_fails, env=env, check=False).stdout
+    assert output.count("can't allocate") == output.count(f"{(1 << 40) + 8192} bytes") == 2
+
+
+def reduce_once():
+    job = abi.Session()
+    result = job.run(abi.ALLREDUCE, np.ones(3, np.float32)).tolist()
+    job.run(abi.ALLREDUCE, np.ones(3, np.float32))
+    job.close()
+    return result, job.library.hvd_nccl_version(), "nccl" in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_without_nccl_there_is_one_note(memory):
+    result = run(reduce_once, hosts=TWO_HOSTS, env=memory | ROUTES["no-nccl"][1])
+    assert result.values == [([2, 2, 2], 0, False)] * 2
+    assert result.stderr.count("NCCL is missing") == 1
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_nccl_stays_out_of_the_ranks(memory):
+    result = run(reduce_once, hosts=TWO_HOSTS, env=memory)
+    for sums, version, loaded in result.values:
+        assert sums == [2, 2, 2] and version >= 21400 and not loaded
+    assert "NCCL is missing" not in result.stderr
+
+
+def seconds_until_done_unattended():
+    """How long results take to arrive while all ranks are busy with something else."""
+    job, large = abi.Session(), np.ones(8 << 20, np.float32)
+    job.run(abi.ALLREDUCE, large)
+    began = time.monotonic()
+    operation = job.submit(abi.ALLREDUCE, large, in_place=True)
+    last = ctypes.c_float.from_address(operation.address(0) + large.nbytes - 4)
+    wait_until(lambda: last.value == 2, "the results")
+    seconds = time.monotonic() - began
+    assert (operation.wait()[0] == 2).all()
+    job.close()
+    return seconds
+
+
+@pytest.mark.checkout
+def test_without_mps_a_collective_is_held():
+    # The hold ends after 2 s, in case nobody ever waits.
+    assert min(run(seconds_until_done_unattended, hosts=TWO_HOSTS, env=FAKE).values) >= 2
+
+
+def submit_and_stop():
+    """Rank 1 is stopped outright after it submits, so only what it had sent by then is known."""
+    job = abi.Session()
+    operation = job.submit(abi.ALLREDUCE, np.ones((8 << 20) + job.rank, np.float32), name="x")
+    print("running", job.rank, os.getpid(), ".")
+    if job.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(abi.Error, match="mismatched"):
+        operation.wait()
+    print("refused")
+    job.close()
+
+
+@pytest.mark.checkout
+def test_with_mps_a_collective_goes_at_once():
+    with start(submit_and_stop, env=FAKE | {"HVD_FAKE_GPU": "mps"}) as job:
+        stopped = pid_of(job, 1)
+        job.wait_for_output("refused")
+        wait_until(lambda: ") T " in Path(f"/proc/{stopped}/stat").read_text(), "the stop")
+        os.kill(stopped, signal.SIGCONT)
+        assert job.wait().stdout.count("refused") == 2
+
+
+def refuse_what_no_gpu_can_do():
+    job = abi.Session()
+    gpu = job.device
+    if job.rank == 1:
+        job.device = abi.Host()
+    with pytest.raises(abi.Error, match="on a GPU; rank 1 sent") as mixed:
+        job.run(abi.ALLREDUCE, np.ones(1, np.float32), name="mixed")
+    assert mixed.value.code == abi.MISMATCH
+    if job.rank == 0:
+        with pytest.raises(abi.Error, match="rank 1 has joined without one"):
+            job.run(abi.ALLREDUCE, np.ones(1, np.float32))
+        job.device = abi.FakeGpu(1)
+        with pytest.raises(abi.Error, match="communicates through GPU 0"):
+            job.run(abi.ALLREDUCE, np.ones(1, np.float32))
+        job.device = gpu
+    job.value(abi.JOIN)
+    job.device = gpu
+    result = job.run(abi.ALLREDUCE, np.ones(1, np.float32))[0]
+    job.close()
+    return result
+
+
+@pytest.mark.checkout
+def test_wrong_devices_are_refused_and_the_job_goes_on():
+    assert run(refuse_what_no_gpu_can_do, env=FAKE).values == [2, 2]

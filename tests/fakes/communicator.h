@@ -1,0 +1,17 @@
+#ifndef HVD_TESTS_FAKES_COMMUNICATOR_H_
+#define HVD_TESTS_FAKES_COMMUNICATOR_H_
+
+#include "backends/gpu/gpu.h"
+#include "tests/fakes/stream.h"
+
+namespace hvd::fake {
+
+// Stands in for NCCL between processes of one machine. Its work waits on the stream for its peers,
+// for ever unless it is aborted. If `fails`, its first collective ends in an error.
+absl::StatusOr<std::unique_ptr<Communicator>> Connect(Stream& stream,
+                                                      const CommunicatorOptions& options,
+                                                      KeyValueStore& store, bool fails);
+
+}  // namespace hvd::fake
+
+#endif  // HVD_TESTS_FAKES_COMMUNICATOR_H_

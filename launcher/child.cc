@@ -48,12 +48,6 @@ void Become(const Program& program, pid_t parent, char** words, char** environme
   execvp(words[0], words);
 }
 
-std::string Contents(const Fd& file) {
-  std::string text(lseek(file.get(), 0, SEEK_END), '\0');
-  text.resize(std::max<ssize_t>(pread(file.get(), text.data(), text.size(), 0), 0));
-  return text;
-}
-
 }  // namespace
 
 absl::StatusOr<pid_t> Spawn(const Program& program) {
@@ -90,6 +84,19 @@ absl::StatusOr<Pipe> MakePipe() {
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("can't make a pipe");
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
   return Pipe{Fd(ends[0]), Fd(ends[1])};
+}
+
+Fd FileInMemory(absl::string_view contents) {
+  Fd file(memfd_create("hvdrun", MFD_CLOEXEC));
+  WriteAll(file.get(), contents);
+  lseek(file.get(), 0, SEEK_SET);
+  return file;
+}
+
+std::string Contents(int file) {
+  std::string text(std::max<off_t>(lseek(file, 0, SEEK_END), 0), '\0');
+  text.resize(std::max<ssize_t>(pread(file, text.data(), text.size(), 0), 0));
+  return text;
 }
 
 bool ReadSome(const Fd& fd, std::string& text) {
@@ -168,10 +175,8 @@ void KillDescendants() {
 
 Errand::Errand(const std::vector<std::string>& words, const Variables& environment,
                Clock::duration timeout, absl::string_view input)
-    : deadline_(Clock::now() + timeout) {
-  for (Fd& file : stdio_) file = Fd(memfd_create("errand", MFD_CLOEXEC));
-  WriteAll(stdio_[0].get(), input);
-  lseek(stdio_[0].get(), 0, SEEK_SET);
+    : stdio_{FileInMemory(input), FileInMemory(""), FileInMemory("")},
+      deadline_(Clock::now() + timeout) {
   pid_ = Spawn({words, environment, {stdio_[0].get(), stdio_[1].get(), stdio_[2].get()}});
 }
 
@@ -189,8 +194,8 @@ std::optional<absl::StatusOr<std::string>> Errand::Poll() {
     return absl::DeadlineExceededError("it did not end in time");
   }
   pid_ = absl::FailedPreconditionError("it has ended");
-  if (status == 0) return Contents(stdio_[1]);
-  const std::string complaint(absl::StripAsciiWhitespace(Contents(stdio_[2])));
+  if (status == 0) return Contents(stdio_[1].get());
+  const std::string complaint(absl::StripAsciiWhitespace(Contents(stdio_[2].get())));
   return absl::UnknownError(
       absl::StrCat("it ", DescribeExit(status), complaint.empty() ? "" : ": ", complaint));
 }

@@ -42,6 +42,11 @@ struct Pipe {
 };
 absl::StatusOr<Pipe> MakePipe();
 
+// To be read from its start.
+Fd FileInMemory(absl::string_view contents);
+// All of a file, wherever its position is.
+std::string Contents(int file);
+
 // Appends one read's worth. False at the end of the stream.
 bool ReadSome(const Fd& fd, std::string& text);
 // False if the reader has gone.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 
 namespace hvd::launcher {
 
@@ -27,6 +28,10 @@ std::vector<std::string> Assignments(const Variables& variables) {
   std::vector<std::string> assignments;
   for (const auto& [name, value] : variables) assignments.push_back(absl::StrCat(name, "=", value));
   return assignments;
+}
+
+std::string ShellQuote(absl::string_view text) {
+  return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", "'\\''"}}), "'");
 }
 
 }  // namespace hvd::launcher

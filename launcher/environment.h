@@ -16,6 +16,9 @@ std::string Lookup(const Variables& variables, const std::string& name);
 void Assign(Variables& variables, absl::string_view assignment);
 std::vector<std::string> Assignments(const Variables& variables);
 
+// Makes it one word for a shell.
+std::string ShellQuote(absl::string_view text);
+
 }  // namespace hvd::launcher
 
 #endif  // HVD_LAUNCHER_ENVIRONMENT_H_

@@ -18,6 +18,9 @@ constexpr Flag kFlags[] = {
     {"num-proc np n", kPositive, "how many ranks; by default every slot"},
     {"hosts H", kText, "host:slots,host:slots,...; by default the allocation or this machine"},
     {"hostfile", kText, "a file with 'host slots=N' on each line"},
+    {"rendezvous", kText, "use the hosts that are registered with this standing rendezvous"},
+    {"list-hosts", kSwitch, "print the hosts and their slots, and start nothing"},
+    {"launch-with", kText, "ssh or srun; by default srun for the hosts of a Slurm allocation"},
     {"ssh-port p", kPositive, "the port of sshd on the hosts"},
     {"ssh-identity-file i", kText, "the private key for ssh"},
     {"start-timeout", kPositive, "seconds for a host to answer (30)", "", "HOROVOD_START_TIMEOUT"},
@@ -71,6 +74,7 @@ constexpr Flag kFlags[] = {
     {"autotune-bayes-opt-max-samples", kCount, "the most samples to take", "",
      "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", "autotune.bayes_opt_max_samples"},
     {"gloo", kSwitch, "what hvd does anyway"},
+    {"exchange-fd", kCount, "for horovod.run(): a file with the ranks' input and results"},
 
     {"autotune-gaussian-process-noise", kFraction, "how little to trust one sample, from 0 to 1",
      "", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", "autotune.gaussian_process_noise"},

@@ -6,8 +6,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "launcher/environment.h"
-#include "launcher/network.h"
 #include "platform/crypto.h"
+#include "platform/routes.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
@@ -19,7 +20,8 @@ constexpr char kLoopback[] = "127.0.0.1";
 // These describe one machine or one shell. Local workers inherit them all the same.
 bool StaysHere(const std::string& name) {
   return absl::StartsWith(name, "BASH_FUNC_") || absl::EndsWith(name, "CUDA_VISIBLE_DEVICES") ||
-         name == "OLDPWD" || name == "HOROVOD_SECRET_KEY";
+         name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" || name == "SLURMD_NODENAME" ||
+         name == "SLURM_NODEID";
 }
 
 }  // namespace
@@ -30,7 +32,8 @@ Fleet::Fleet(EventLoop& loop, const Options& options, Roster& roster, Events eve
       roster_(roster),
       events_(std::move(events)),
       job_("hvdrun-" + RandomHex(8)),
-      token_(RandomHex(32)) {}
+      token_(RandomHex(32)),
+      input_(options.exchange_fd ? std::optional(Contents(*options.exchange_fd)) : std::nullopt) {}
 
 absl::Status Fleet::Serve() {
   // A script that names this machine as others would may name others later.
@@ -94,6 +97,12 @@ void Fleet::StopAll() {
   for (auto& [host, link] : links_) link->Stop();
 }
 
+wire::StatusAnswer Fleet::Describe(const Generation& generation) const {
+  const std::string target =
+      server_ == nullptr ? "" : Endpoint{addresses_.front(), server_->port()}.ToString();
+  return DescribeJob({.target = target, .job = job_, .token = token_}, generation);
+}
+
 std::set<std::string> Fleet::Stopping() const {
   std::set<std::string> hosts;
   for (const auto& [host, link] : links_) {
@@ -141,6 +150,7 @@ void Fleet::Connect(const std::string& host) {
   setup.set_interfaces(options_.interfaces);
   setup.set_mps(options_.mps);
   setup.set_elastic(options_.elastic);
+  if (input_) setup.set_input(*input_);
   links_[host] = std::make_unique<HostLink>(
       loop_, options_, host, local,
       [this, host](const wire::Event& event) { events_.on_event(host, event); });

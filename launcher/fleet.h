@@ -9,6 +9,7 @@
 #include <string>
 
 #include "daemon/rendezvous/server.h"
+#include "daemon/status/sockets.h"
 #include "launcher/host_link.h"
 #include "launcher/roster.h"
 
@@ -34,6 +35,9 @@ class Fleet {
   // Starts nothing more.
   void StopAll();
 
+  // What `hvdctl status` needs to find the hosts' own.
+  wire::StatusAnswer Describe(const Generation& generation) const;
+
   // Hosts whose old supervisor has yet to end.
   std::set<std::string> Stopping() const;
   bool empty() const { return links_.empty(); }
@@ -49,6 +53,7 @@ class Fleet {
   const Events events_;
   const std::string job_;
   const std::string token_;
+  const std::optional<std::string> input_;
   std::map<std::string, bool> local_;
   bool one_machine_ = true;
   std::vector<std::string> addresses_;  // Of the rendezvous.

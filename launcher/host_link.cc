@@ -26,9 +26,26 @@ std::vector<std::string> SupervisorCommand(const Options& options, const std::st
   std::error_code ignored;
   const std::string self = std::filesystem::read_symlink("/proc/self/exe", ignored);
   if (local) return {self, kSuperviseFlag};
+  if (options.slurm) {
+    // One task with all that the job has on the node. Its output is not text, so it can't wait for
+    // the end of a line.
+    return {"srun",
+            "--nodes=1",
+            "--ntasks=1",
+            "--ntasks-per-node=1",
+            "--nodelist=" + host,
+            "--overlap",
+            "--whole",
+            "--cpu-bind=none",
+            "--mpi=none",
+            "--unbuffered",
+            "--quiet",
+            "--job-name=hvdrun",
+            self,
+            kSuperviseFlag};
+  }
   // The only text that a remote shell sees.
-  const std::string remote =
-      absl::StrCat("'", absl::StrReplaceAll(self, {{"'", "'\\''"}}), "' ", kSuperviseFlag);
+  const std::string remote = absl::StrCat(ShellQuote(self), " ", kSuperviseFlag);
   // The MPI operator's stand-in for ssh.
   const std::string agent = Lookup(options.environment, "OMPI_MCA_plm_rsh_agent");
   if (absl::EndsWith(agent, "/kubexec.sh")) return {agent, host, remote};
@@ -88,6 +105,7 @@ void HostLink::Send(const wire::Order& order) {
 void HostLink::Stop() {
   if (std::exchange(stopping_, true)) return;
   outgoing_.clear();
+  sent_ = 0;
   shutdown(socket_.get(), SHUT_WR);
   // An ssh that has yet to connect has nothing to clean up.
   deadline_ = Clock::now() + (greeted_ || local_ ? kStopTimeout : Clock::duration::zero());
@@ -98,8 +116,9 @@ void HostLink::Poll(Clock::time_point now) {
   // All that the supervisor said comes before the news of its end.
   if (!socket_watch_ && (pid_ == 0 || waitpid(pid_, &status, WNOHANG) != 0)) {
     if (stderr_watch_) ReadComplaints();
+    const char* carrier = options_.slurm ? "srun" : "ssh";
     const char* program =
-        local_ || (greeted_ && WEXITSTATUS(status) != 255) ? "its supervisor" : "ssh";
+        local_ || (greeted_ && WEXITSTATUS(status) != 255) ? "its supervisor" : carrier;
     Fail(std::exchange(pid_, 0) == 0 ? "it can't be started"
                                      : absl::StrCat(program, " ", DescribeExit(status)));
     over_ = true;
@@ -114,8 +133,13 @@ void HostLink::Poll(Clock::time_point now) {
 void HostLink::Transmit() {
   if (!socket_watch_) return;
   if (!outgoing_.empty()) {
-    const ssize_t length = send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL);
-    if (length >= 0 || errno != EAGAIN) outgoing_.erase(0, length < 0 ? outgoing_.npos : length);
+    const ssize_t length =
+        send(socket_.get(), outgoing_.data() + sent_, outgoing_.size() - sent_, MSG_NOSIGNAL);
+    sent_ += std::max<ssize_t>(length, 0);
+    if (sent_ == outgoing_.size() || (length < 0 && errno != EAGAIN)) {
+      outgoing_ = std::string();
+      sent_ = 0;
+    }
   }
   socket_watch_->WantWritable(!outgoing_.empty());
 }

@@ -54,6 +54,7 @@ class HostLink {
   std::optional<EventLoop::Watch> socket_watch_;
   std::optional<EventLoop::Watch> stderr_watch_;
   std::string outgoing_;
+  size_t sent_ = 0;  // Of `outgoing_`.
   std::string incoming_;
   std::string complaints_;
   std::optional<std::string> route_;

@@ -153,8 +153,9 @@ class Launcher {
     if (event.has_output()) {
       const wire::Event::Output& output = event.output();
       if (output.worker() == kAgentWorker) return console_.Print(true, output.text());
+      if (output.stream() == wire::Event::Output::RESULT) return KeepResult(output);
       console_.Relay(output.worker(), roster_.workers().at(output.worker()).rank,
-                     output.is_stderr(), output.text());
+                     output.stream() == wire::Event::Output::STDERR, output.text());
     } else if (event.has_exit()) {
       OnExit(event.exit().worker(), event.exit().wait_status());
     } else if (event.has_ready()) {
@@ -170,6 +171,14 @@ class Launcher {
       if (!event.has_agent_gone() || options_.elastic) return LoseHost(host, cause);
       End(roster_.On(host), cause, /*failed=*/true);
       BeginFailing();
+    }
+  }
+
+  // Each piece follows a line with its worker and its length.
+  void KeepResult(const wire::Event::Output& piece) {
+    if (!WriteAll(options_.exchange_fd.value_or(-1),
+                  absl::StrCat(piece.worker(), " ", piece.text().size(), "\n", piece.text()))) {
+      Fail(SystemError("can't keep the ranks' results"));
     }
   }
 
@@ -215,6 +224,7 @@ class Launcher {
   void OnGeneration(const Generation& generation) {
     roster_.Assign(generation);
     generation_ = generation.number;
+    description_ = fleet_.Describe(generation);
     if (!options_.elastic || generation_ == 1 || phase_ != Phase::kRunning) return;
     incident_ = {};
     size_t size = 0;
@@ -302,6 +312,8 @@ class Launcher {
                roster_,
                {.on_event = [this](const auto& host, const auto& event) { OnEvent(host, event); },
                 .on_news = [this](const auto& news) { OnNews(news); }}};
+  wire::StatusAnswer description_ = fleet_.Describe({});
+  StatusSocket status_{loop_, [this] { return description_; }};
 };
 
 }  // namespace

@@ -1,16 +1,17 @@
 // hvdrun. See docs/launching.md.
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
-#include <filesystem>
 
-#include "absl/strings/match.h"
 #include "launcher/environment.h"
 #include "launcher/flags.h"
 #include "launcher/frames.h"
 #include "launcher/launch.h"
 #include "launcher/options.h"
+#include "launcher/python.h"
 #include "launcher/supervisor/keeper.h"
 #include "proto/types.h"
 
@@ -22,21 +23,10 @@ int Misused(const absl::Status& status) {
   return 2;
 }
 
-// Asks the Python that this program was installed for, or else the one on PATH.
-int CheckBuild() {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  // <prefix>/lib/python3.N/site-packages/horovod/bin/hvdrun
-  const fs::path version = (fs::read_symlink("/proc/self/exe", ignored) / "../../../..")
-                               .lexically_normal()
-                               .parent_path();
-  const fs::path own = version.parent_path().parent_path() / "bin" / version.filename();
-  const bool installed =
-      absl::StartsWith(version.filename().string(), "python3") && fs::exists(own, ignored);
-  const char* python = installed ? own.c_str() : "python3";
-  execlp(python, python, "-m", "horovod.common.check_build", nullptr);
-  std::perror(python);
-  return 1;
+int ListHosts(const Options& options) {
+  if (options.hosts.empty()) return Misused(absl::InvalidArgumentError("its hosts are not fixed"));
+  for (const auto& [name, slots] : options.hosts) std::printf("%s slots=%d\n", name.c_str(), slots);
+  return 0;
 }
 
 int Main(const std::vector<std::string>& words) {
@@ -45,9 +35,16 @@ int Main(const std::vector<std::string>& words) {
   if (!arguments.ok()) return Misused(arguments.status());
   if (arguments->values.contains("help")) return std::fputs(Usage().c_str(), stdout) < 0;
   if (arguments->values.contains("version")) return std::puts(kVersion) < 0;
-  if (arguments->values.contains("check-build")) return CheckBuild();
+  if (arguments->values.contains("check-build"))
+    return BecomePython("horovod.common.check_build", {});
   const absl::StatusOr<Options> options = MakeOptions(*arguments, OwnEnvironment());
-  return options.ok() ? Launch(*options) : Misused(options.status());
+  if (!options.ok()) return Misused(options.status());
+  if (arguments->values.contains("list-hosts")) return ListHosts(*options);
+  if (options->exchange_fd) {
+    fcntl(*options->exchange_fd, F_SETFD, FD_CLOEXEC);
+    prctl(PR_SET_PDEATHSIG, SIGTERM);  // Nobody would want the results.
+  }
+  return Launch(*options);
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "launcher/options.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -13,12 +11,14 @@
 #include "absl/strings/strip.h"
 #include "launcher/child.h"
 #include "launcher/environment.h"
+#include "platform/process.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 
 namespace hvd::launcher {
 namespace {
 
-constexpr size_t kMaxFileBytes = 64 << 20;
+constexpr auto kListingTimeout = std::chrono::seconds(30);
 constexpr int kLongestCooldown = 3600;
 
 template <typename... Parts>
@@ -30,18 +30,6 @@ template <typename T>
 absl::StatusOr<T> In(const std::string& source, absl::StatusOr<T> result) {
   if (result.ok()) return result;
   return Misuse(source, ": ", result.status().message());
-}
-
-absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file.valid()) return SystemError("can't read " + path);
-  std::string text;
-  errno = 0;
-  while (ReadSome(file, text)) {
-    if (text.size() > kMaxFileBytes) return Misuse(path, " is larger than 64 MiB");
-  }
-  if (errno != 0) return SystemError("can't read " + path);
-  return text;
 }
 
 // The value as its variable holds it.
@@ -115,7 +103,19 @@ absl::Status AtMostOne(const Arguments& arguments, const std::vector<std::string
   return Misuse("give only one of --", absl::StrJoin(keys, ", --"));
 }
 
+// The command that prints the hosts of a standing rendezvous.
+std::string ListingCommand(const std::string& rendezvous) {
+  const std::string hvdctl = FolderOf(reinterpret_cast<const void*>(&ListingCommand)) + "/hvdctl";
+  return absl::StrCat(ShellQuote(hvdctl), " hosts --rendezvous ", ShellQuote(rendezvous));
+}
+
 absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& options) {
+  if (arguments.values.contains("rendezvous")) {
+    Errand listing({"/bin/sh", "-c", ListingCommand(arguments.values.at("rendezvous"))},
+                   options.environment, kListingTimeout);
+    HVD_ASSIGN_OR_RETURN(const std::string text, In("hvdctl hosts", listing.Wait()));
+    return In("the rendezvous's list of hosts", ParseHosts(text));
+  }
   if (arguments.values.contains("hosts")) {
     return In("-H", ParseHosts(arguments.values.at("hosts"), options.default_slots));
   }
@@ -127,8 +127,10 @@ absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& 
   HVD_ASSIGN_OR_RETURN(HostList hosts,
                        In("the scheduler's list of hosts", AllocatedHosts(options.environment)));
   if (hosts.empty()) {
-    if (options.size == 0) return Misuse("say how many ranks to start, with -np");
-    return HostList{{"localhost", options.size}};
+    if (options.size == 0 && !arguments.values.contains("list-hosts")) {
+      return Misuse("say how many ranks to start, with -np");
+    }
+    return HostList{{"localhost", std::max(options.size, 1)}};
   }
   // Batch scripts often ask for one task on each node, with several GPUs.
   if (const int count = static_cast<int>(hosts.size()); options.size > CountSlots(hosts)) {
@@ -140,6 +142,9 @@ absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& 
 absl::Status SetSizes(const Arguments& arguments, Options& options) {
   const std::optional<int> fewest = Number(arguments, "min-num-proc");
   options.discovery_script = Lookup(arguments.values, "host-discovery-script");
+  if (fewest && arguments.values.contains("rendezvous")) {
+    options.discovery_script = ListingCommand(arguments.values.at("rendezvous"));
+  }
   options.elastic = fewest || !options.discovery_script.empty();
   options.default_slots = std::min(Number(arguments, "slots-per-host").value_or(1), kMaxRanks);
   options.size = Number(arguments, "num-proc").value_or(0);
@@ -181,6 +186,19 @@ absl::StatusOr<Cooldown> ParseCooldown(const std::string& text) {
   return Cooldown{std::chrono::seconds(low), std::chrono::seconds(high)};
 }
 
+absl::StatusOr<bool> UsesSlurm(const Arguments& arguments, const Options& options) {
+  const std::string choice = Lookup(arguments.values, "launch-with");
+  const bool allocated = !Lookup(options.environment, "SLURM_JOB_ID").empty();
+  if (choice == "srun" && !allocated) return Misuse("--launch-with srun needs a Slurm allocation");
+  if (choice == "srun" || choice == "ssh") return choice == "srun";
+  if (!choice.empty()) return Misuse("--launch-with must be ssh or srun, not '", choice, "'");
+  const HostList nodes = AllocatedHosts(options.environment).value_or(HostList{});
+  return allocated && options.ssh_flags.empty() && !options.hosts.empty() &&
+         std::ranges::all_of(options.hosts, [&](const HostSlots& host) {
+           return std::ranges::count(nodes, host.name, &HostSlots::name) > 0;
+         });
+}
+
 // As in a shell, the command may begin with NAME=value.
 bool IsAssignment(const std::string& word) {
   const size_t sign = word.find('=');
@@ -195,7 +213,8 @@ bool IsAssignment(const std::string& word) {
 absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) {
   Options options{.environment = std::move(environment)};
   const auto text = [&](const char* key) { return Lookup(arguments.values, key); };
-  HVD_RETURN_IF_ERROR(AtMostOne(arguments, {"hosts", "hostfile", "host-discovery-script"}));
+  HVD_RETURN_IF_ERROR(
+      AtMostOne(arguments, {"hosts", "hostfile", "host-discovery-script", "rendezvous"}));
   HVD_RETURN_IF_ERROR(AtMostOne(arguments, {"gloo", "mpi", "jsrun"}));
   if (const std::string path = text("config-file"); !path.empty()) {
     HVD_ASSIGN_OR_RETURN(const std::string yaml, ReadFile(path));
@@ -212,7 +231,9 @@ absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) 
     Assign(options.environment, *word);
   }
   options.command.assign(word, arguments.command.end());
-  if (options.command.empty()) return Misuse("there is no command to run");
+  if (options.command.empty() && !arguments.values.contains("list-hosts")) {
+    return Misuse("there is no command to run");
+  }
 
   if (arguments.values.contains("blacklist-cooldown-range")) {
     HVD_ASSIGN_OR_RETURN(options.cooldown, ParseCooldown(text("blacklist-cooldown-range")));
@@ -227,6 +248,8 @@ absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) 
   for (const auto& [key, flag] : {std::pair{"ssh-port", "-p"}, {"ssh-identity-file", "-i"}}) {
     if (!text(key).empty()) options.ssh_flags.insert(options.ssh_flags.end(), {flag, text(key)});
   }
+  HVD_ASSIGN_OR_RETURN(options.slurm, UsesSlurm(arguments, options));
+  options.exchange_fd = Number(arguments, "exchange-fd");
   options.interfaces = text("network-interface");
   options.mps = text("mps") == "1";
   options.output_folder = text("output-filename");

@@ -24,8 +24,9 @@ struct Options {
   Variables environment;  // hvdrun's own, with what the flags set.
   std::vector<std::string> notes;
 
-  HostList hosts;  // Empty with a discovery script.
-  int size = 0;    // The slots needed to start.
+  HostList hosts;      // Empty with a discovery script.
+  bool slurm = false;  // Supervisors start as steps of the allocation, not through ssh.
+  int size = 0;        // The slots needed to start.
   int min_size = 0;
   int max_size = 0;
 
@@ -44,6 +45,8 @@ struct Options {
   std::string output_folder;
   bool timestamps = false;
   bool verbose = false;
+  // A file that holds the ranks' input, and gets their results appended. See horovod/runner.
+  std::optional<int> exchange_fd;
 };
 
 // Reads the config file and the host file. Every error is the user's.

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "platform/status_macros.h"
 
 namespace hvd {
 namespace {
@@ -16,8 +17,9 @@ constexpr size_t kMaxFds = 4;
 
 struct Address {
   explicit Address(const std::string& name) {
-    const size_t copied = name.copy(&raw.sun_path[1], sizeof(raw.sun_path) - 1);
-    length = offsetof(sockaddr_un, sun_path) + 1 + copied;
+    const size_t start = name.starts_with('/') ? 0 : 1;
+    const size_t copied = name.copy(&raw.sun_path[start], sizeof(raw.sun_path) - 1);
+    length = offsetof(sockaddr_un, sun_path) + start + copied;
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&raw); }
 
@@ -29,7 +31,9 @@ struct alignas(cmsghdr) FdBuffer {
   char bytes[CMSG_SPACE(kMaxFds * sizeof(int))] = {};
 };
 
-Fd NewSocket() { return Fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)); }
+Fd NewSocket(int flags = 0) {
+  return Fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
+}
 
 }  // namespace
 
@@ -53,22 +57,29 @@ absl::StatusOr<Fd> ListenLocal(const std::string& name) {
   return SystemError("can't listen for ranks");
 }
 
-absl::StatusOr<Fd> ConnectLocal(const std::string& name) {
+absl::StatusOr<Fd> ConnectLocal(const std::string& name, bool blocking) {
   const Address address(name);
-  Fd fd = NewSocket();
+  Fd fd = NewSocket(blocking ? 0 : SOCK_NONBLOCK);
   if (fd.valid() && TEMP_FAILURE_RETRY(connect(fd.get(), address.get(), address.length)) == 0) {
     return fd;
   }
-  if (errno == ECONNREFUSED) return absl::NotFoundError("no agent listens on @" + name);
+  if (errno == ECONNREFUSED || errno == ENOENT) {
+    return absl::NotFoundError("no agent listens on " + name);
+  }
   return SystemError("can't connect to the agent");
 }
 
-absl::StatusOr<pid_t> TrustedPeer(const Fd& socket) {
+absl::StatusOr<ucred> PeerOf(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof(peer);
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
     return SystemError("can't identify the peer");
   }
+  return peer;
+}
+
+absl::StatusOr<pid_t> TrustedPeer(const Fd& socket) {
+  HVD_ASSIGN_OR_RETURN(const ucred peer, PeerOf(socket));
   if (peer.uid != geteuid()) {
     return absl::PermissionDeniedError(absl::StrCat("the other end of the agent's socket has uid ",
                                                     peer.uid, ", not ", geteuid()));

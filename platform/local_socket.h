@@ -2,6 +2,7 @@
 #ifndef HVD_PLATFORM_LOCAL_SOCKET_H_
 #define HVD_PLATFORM_LOCAL_SOCKET_H_
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include <span>
@@ -17,11 +18,13 @@ namespace hvd {
 // The abstract name of the agent that serves this user's `job` on `host`.
 std::string AgentSocketName(absl::string_view job, absl::string_view host);
 
+// A name is abstract unless it starts with a slash.
 // kAlreadyExists if somebody has the name. The descriptor is closed on exec.
 absl::StatusOr<Fd> ListenLocal(const std::string& name);
 // kNotFound if nobody has the name.
-absl::StatusOr<Fd> ConnectLocal(const std::string& name);
+absl::StatusOr<Fd> ConnectLocal(const std::string& name, bool blocking = true);
 
+absl::StatusOr<ucred> PeerOf(const Fd& socket);
 // The process at the other end, or kPermissionDenied if it is another user's.
 absl::StatusOr<pid_t> TrustedPeer(const Fd& socket);
 

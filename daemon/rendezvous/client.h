@@ -19,6 +19,7 @@ struct RendezvousOptions {
   std::string target;
   std::string job;
   std::string token;
+  std::string credentials;  // For a standing rendezvous: see credentials.h.
   // Some ranks of a job may form a membership of their own: their ranks, as in "0,2". Empty for
   // the whole job.
   std::string subset;

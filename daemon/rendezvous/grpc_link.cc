@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/rendezvous/channel.h"
 #include "daemon/rendezvous/link.h"
 #include "daemon/rendezvous/wire.h"
 #include "platform/crypto.h"
@@ -19,26 +20,13 @@ namespace {
 
 constexpr auto kFlushTimeout = std::chrono::milliseconds(500);
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // Under other launchers, the agent that serves may start after this one.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return grpc::CreateCustomChannel("dns:///" + target, grpc::InsecureChannelCredentials(),
-                                   arguments);
-}
-
 // The reader opens and ends the call. The writer sends in between, and keeps the time.
 class GrpcLink final : public Link {
  public:
   GrpcLink(RendezvousOptions options, LinkEvents events)
       : options_(std::move(options)),
         events_(std::move(events)),
-        stub_(wire::Rendezvous::NewStub(OpenChannel(options_.target))) {
+        stub_(wire::Rendezvous::NewStub(OpenChannel(options_.target, options_.credentials))) {
     context_.set_wait_for_ready(true);
     writer_ = std::thread([this] { Write(); });
     reader_ = std::thread([this] { Read(); });

@@ -4,6 +4,8 @@ namespace hvd::rendezvous {
 namespace {
 
 constexpr char kOver[] = "the generation is over";
+// Far above real use. A standing rendezvous has other jobs to serve.
+constexpr size_t kMaxBytes = size_t{1} << 30;
 
 }  // namespace
 
@@ -20,11 +22,15 @@ void KeyTable::Close(const std::string& cause, Actions& out) {
   }
   readers_.clear();
   values_.clear();
+  bytes_ = 0;
 }
 
 void KeyTable::Set(const SetKey& set, Actions& out) {
   if (set.generation != generation_ || !state_.ok()) return;
-  values_[set.key] = set.value;
+  const auto [entry, is_new] = values_.try_emplace(set.key);
+  bytes_ += (is_new ? set.key.size() : 0) + set.value.size() - entry->second.size();
+  if (bytes_ > kMaxBytes) return Close("the job has stored over 1 GiB in the rendezvous", out);
+  entry->second = set.value;
   const auto [first, last] = readers_.equal_range(set.key);
   for (auto reader = first; reader != last; ++reader) {
     out.letters.push_back({reader->second, Value{generation_, set.key, set.value}});

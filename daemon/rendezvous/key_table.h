@@ -20,6 +20,7 @@ class KeyTable {
 
  private:
   int64_t generation_ = 0;
+  size_t bytes_ = 0;
   absl::Status state_ = absl::AbortedError("no generation has begun");
   std::map<std::string, std::string> values_;
   std::multimap<std::string, AgentId> readers_;

@@ -4,16 +4,17 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/rendezvous/wire.h"
 #include "platform/crypto.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "proto/rendezvous.grpc.pb.h"
 #include "proto/types.h"
@@ -24,10 +25,16 @@ namespace {
 constexpr auto kTickPeriod = std::chrono::milliseconds(250);
 constexpr auto kHandshakeTimeout = std::chrono::seconds(30);
 constexpr auto kFlushTimeout = std::chrono::milliseconds(200);
+// These hold for a standing rendezvous, where one user must not exhaust what all share.
+constexpr auto kIdleJobExpiry = std::chrono::minutes(2);
+constexpr int kMaxJobsPerUser = 4096;
 
 struct JobEntry {
   ServedJob served;
   Job state;
+  int agents = 0;
+  bool spent = false;  // All its agents have come and gone.
+  Clock::time_point used = Clock::now();
 };
 
 struct Call {
@@ -68,17 +75,23 @@ class Server final : public RendezvousServer {
       server_->Shutdown(std::chrono::system_clock::now() + kFlushTimeout);
       thread_.join();
     }
+    if (queue_ == nullptr) return;
     queue_->Shutdown();
     void* tag = nullptr;
     for (bool ok = false; queue_->Next(&tag, &ok);) {
     }
   }
 
-  absl::Status Listen(const std::string& address, int port) {
-    const bool ipv6 = absl::StrContains(address, ':');
-    const std::string where = absl::StrCat(ipv6 ? "[" : "", address, ipv6 ? "]:" : ":", port);
+  absl::Status ListenOn(const Endpoint& where) {
+    return Listen(where.ToString(), [&](grpc::ServerBuilder& builder) {
+      builder.AddListeningPort(where.ToString(), grpc::InsecureServerCredentials(), &port_);
+    });
+  }
+
+  absl::Status Listen(const std::string& where,
+                      const std::function<void(grpc::ServerBuilder&)>& add_ports) override {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(where, grpc::InsecureServerCredentials(), &port_);
+    add_ports(builder);
     // Otherwise two jobs could share a port, and each get half of the other's agents.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -95,9 +108,28 @@ class Server final : public RendezvousServer {
 
   int port() const override { return port_; }
 
+  bool InUse() override {
+    const std::lock_guard lock(mutex_);
+    return Clock::now() - heard_ < Policy().silence &&
+           std::ranges::any_of(jobs_, [](const auto& it) { return it.second.agents > 0; });
+  }
+
   absl::Status AddJob(ServedJob job) override {
     const std::lock_guard lock(mutex_);
-    if (jobs_.contains(job.id)) return absl::AlreadyExistsError("job " + job.id + " exists");
+    if (const auto found = jobs_.find(job.id); found != jobs_.end()) {
+      JobEntry& entry = found->second;
+      if (!job.owner || job.owner != entry.served.owner) {
+        return absl::AlreadyExistsError("job " + job.id + " exists");
+      }
+      if (std::exchange(entry.spent, false)) entry.served.token = job.token;
+      entry.used = Clock::now();
+      return absl::OkStatus();
+    }
+    const auto same_owner = [&](const auto& it) { return it.second.served.owner == job.owner; };
+    if (std::ranges::count_if(jobs_, same_owner) >= kMaxJobsPerUser) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("a user can have at most ", kMaxJobsPerUser, " recent jobs"));
+    }
     jobs_.emplace(job.id, JobEntry{job, Job(job.policy, RandomHex(16))});
     return absl::OkStatus();
   }
@@ -130,6 +162,10 @@ class Server final : public RendezvousServer {
   }
 
   void Tick(Clock::time_point now) {
+    std::erase_if(jobs_, [&](const auto& it) {
+      const JobEntry& job = it.second;
+      return job.served.owner && job.agents == 0 && now - job.used > kIdleJobExpiry;
+    });
     for (auto& [id, job] : jobs_) {
       Actions actions;
       job.state.Tick(now, actions);
@@ -183,7 +219,8 @@ class Server final : public RendezvousServer {
       if (grpc::Status status = Admit(call, call.incoming.hello()); !status.ok()) End(call, status);
     } else if (const std::optional<Request> request = Decode(call.incoming)) {
       Actions actions;
-      call.membership->Handle(call.id, *request, Clock::now(), actions);
+      heard_ = Clock::now();
+      call.membership->Handle(call.id, *request, heard_, actions);
       if (call.membership != &call.job->state.Find("")) {
         // The launcher's ranks are those of the whole job.
         std::erase_if(actions.news,
@@ -197,10 +234,7 @@ class Server final : public RendezvousServer {
 
   grpc::Status Admit(Call& call, const wire::Request::Hello& hello) {
     if (hello.protocol() != kProtocolVersion) {
-      return {grpc::FAILED_PRECONDITION,
-              absl::StrCat("it runs hvd ", kVersion, " (protocol ", kProtocolVersion,
-                           ") and this host runs hvd ", hello.version(), " (protocol ",
-                           hello.protocol(), "); install the same version on every host")};
+      return {grpc::FAILED_PRECONDITION, VersionComplaint(hello.protocol(), hello.version())};
     }
     const auto found = jobs_.find(hello.job());
     if (found == jobs_.end()) {
@@ -212,6 +246,8 @@ class Server final : public RendezvousServer {
       return {grpc::UNAUTHENTICATED,
               "the job token is wrong; HVD_JOB_TOKEN must be the same for all ranks"};
     }
+    ++job.agents;
+    job.spent = false;
     call.hello_due.reset();
     call.job = &job;
     call.membership = &job.state.Find(hello.subset());
@@ -234,6 +270,10 @@ class Server final : public RendezvousServer {
     Actions actions;
     call.membership->Disconnect(call.id, actions);
     Perform(*job, actions);
+    job->used = Clock::now();
+    if (--job->agents > 0 || !job->served.owner) return;
+    job->state = Job(job->served.policy, RandomHex(16));
+    job->spent = true;
   }
 
   void Perform(const JobEntry& job, Actions& actions) {
@@ -280,6 +320,7 @@ class Server final : public RendezvousServer {
   std::map<std::string, JobEntry> jobs_;
   std::map<AgentId, Call> calls_;
   AgentId last_id_ = 0;
+  Clock::time_point heard_;
   bool stopping_ = false;
 };
 
@@ -292,8 +333,12 @@ absl::StatusOr<std::unique_ptr<RendezvousServer>> RendezvousServer::Start(
     const std::string& address, int port, ServedJob first) {
   auto server = std::make_unique<rendezvous::Server>();
   HVD_RETURN_IF_ERROR(server->AddJob(std::move(first)));
-  HVD_RETURN_IF_ERROR(server->Listen(address, port));
+  HVD_RETURN_IF_ERROR(server->ListenOn({address, port}));
   return server;
+}
+
+std::unique_ptr<RendezvousServer> RendezvousServer::Create() {
+  return std::make_unique<rendezvous::Server>();
 }
 
 }  // namespace hvd

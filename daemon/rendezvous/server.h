@@ -4,10 +4,15 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "daemon/rendezvous/job.h"
+
+namespace grpc {
+class ServerBuilder;
+}
 
 namespace hvd {
 
@@ -17,6 +22,9 @@ struct ServedJob {
   rendezvous::Policy policy;
   // Optional. Called one at a time, from any thread; it must not block or call the server.
   std::function<void(rendezvous::News)> on_news;
+  // The user for whom a standing rendezvous serves it. Such a job may be added again and again. It
+  // starts afresh whenever its last agent has gone, and is forgotten after a while.
+  std::optional<uint32_t> owner;
 };
 
 // Thread-safe. Destruction sends what is queued, briefly.
@@ -26,8 +34,15 @@ class RendezvousServer {
   // The first job is served from the first connection on.
   static absl::StatusOr<std::unique_ptr<RendezvousServer>> Start(const std::string& address,
                                                                  int port, ServedJob first);
+  // One that does not listen yet.
+  static std::unique_ptr<RendezvousServer> Create();
   virtual ~RendezvousServer() = default;
 
+  // Once. `add_ports` may add services too. `where` is for the error.
+  virtual absl::Status Listen(const std::string& where,
+                              const std::function<void(grpc::ServerBuilder&)>& add_ports) = 0;
+  // Whether any agent is connected, and not silent.
+  virtual bool InUse() = 0;
   virtual int port() const = 0;
   virtual absl::Status AddJob(ServedJob job) = 0;
   // How a launcher changes its roster. Does nothing for an unknown job.

@@ -1,6 +1,8 @@
 #include "daemon/rendezvous/wire.h"
 
+#include "absl/strings/str_cat.h"
 #include "proto/rendezvous.pb.h"
+#include "proto/types.h"
 
 namespace hvd::rendezvous {
 namespace {
@@ -51,6 +53,12 @@ Formed DecodeGeneration(const wire::Notice::Generation& in) {
 }
 
 }  // namespace
+
+std::string VersionComplaint(uint32_t protocol, const std::string& version) {
+  return absl::StrCat("it runs hvd ", kVersion, " (protocol ", kProtocolVersion,
+                      ") and this host runs hvd ", version, " (protocol ", protocol,
+                      "); install the same version on every host");
+}
 
 void Encode(const Request& request, wire::Request& out) {
   std::visit(Cases{[&](const Heartbeat&) { out.mutable_heartbeat(); },

@@ -20,6 +20,9 @@ inline constexpr int kMaxMessageBytes = 16 << 20;
 inline std::string AgentClaim(const std::string& nonce) { return "rendezvous agent " + nonce; }
 inline std::string ServerClaim(const std::string& nonce) { return "rendezvous server " + nonce; }
 
+// Why the rendezvous refuses a host that has that other release.
+std::string VersionComplaint(uint32_t protocol, const std::string& version);
+
 void Encode(const Request& request, wire::Request& out);
 void Encode(const Notice& notice, wire::Notice& out);
 // Empty for the handshake's messages and for unknown ones.

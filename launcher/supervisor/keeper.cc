@@ -8,9 +8,9 @@
 #include "launcher/child.h"
 #include "launcher/environment.h"
 #include "launcher/frames.h"
-#include "launcher/network.h"
 #include "launcher/supervisor/mps.h"
 #include "launcher/supervisor/supervisor.h"
+#include "platform/routes.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
@@ -46,8 +46,14 @@ absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps) {
     HVD_ASSIGN_OR_RETURN(site.own_address, AddressOfInterface(setup.interfaces()));
   }
   if (setup.port() != 0) {
-    HVD_ASSIGN_OR_RETURN(site.route, FindRoute({setup.addresses().begin(), setup.addresses().end()},
-                                               setup.port(), caller));
+    const absl::StatusOr<std::string> route =
+        FindRoute({setup.addresses().begin(), setup.addresses().end()}, setup.port(), caller);
+    if (!route.ok()) {
+      return absl::UnavailableError(absl::StrCat(
+          "it can't reach hvdrun on port ", setup.port(), " (", route.status().message(),
+          "). Check the firewall, or name another network with --network-interface"));
+    }
+    site.route = *route;
   }
   if (setup.mps()) HVD_RETURN_IF_ERROR(mps.Start(site.environment));
   return site;

@@ -10,11 +10,11 @@
 #include "launcher/child.h"
 #include "launcher/environment.h"
 #include "launcher/frames.h"
-#include "launcher/network.h"
 #include "launcher/supervisor/cores.h"
 #include "platform/event_loop.h"
 #include "platform/local_socket.h"
 #include "platform/process.h"
+#include "platform/routes.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
@@ -30,6 +30,10 @@ constexpr auto kIdleTimeout = std::chrono::seconds(60);
 // An elastic job's agent is replaced, unless it has died this often in a row within kIdleTimeout.
 constexpr int kMaxAgentDeaths = 20;
 constexpr int kCannotRun = 127;
+
+using Stream = wire::Event::Output::Stream;
+constexpr Stream kStdout = wire::Event::Output::STDOUT;
+constexpr Stream kStderr = wire::Event::Output::STDERR;
 
 class Supervisor {
  public:
@@ -65,7 +69,7 @@ class Supervisor {
 
   struct Output {
     int64_t worker;
-    bool is_stderr;
+    Stream stream;
     Fd pipe;
     std::optional<EventLoop::Watch> watch;
     std::string unfinished_line;  // The agent's, whose lines hvdrun prints as they come.
@@ -84,7 +88,7 @@ class Supervisor {
     if (path.empty()) path = FolderOf(reinterpret_cast<const void*>(&Supervise)) + "/hvd-agent";
     HVD_ASSIGN_OR_RETURN(Pipe input, MakePipe());
     fcntl(input.reader.get(), F_SETFL, 0);
-    HVD_ASSIGN_OR_RETURN(const Fd log, OpenOutput(kAgentWorker, true));
+    HVD_ASSIGN_OR_RETURN(const Fd log, OpenOutput(kAgentWorker, kStderr));
     HVD_ASSIGN_OR_RETURN(
         agent_,
         Spawn({.words = {path, "--listen-fd", absl::StrCat(listener_.get()), "--supervised"},
@@ -102,16 +106,24 @@ class Supervisor {
     Variables& variables = program.environment;
     for (const std::string& entry : start.environment()) Assign(variables, entry);
     variables["HOROVOD_GLOO_RENDEZVOUS_ADDR"] = start.rendezvous_address();
-    const std::string interface = InterfaceWithAddress(
+    const absl::StatusOr<std::string> interface = InterfaceWithAddress(
         site_.own_address.empty() ? AddressTowards(start.rendezvous_address()).value_or("")
                                   : site_.own_address);
-    if (!interface.empty()) variables.try_emplace("NCCL_SOCKET_IFNAME", interface);
+    if (interface.ok()) variables.try_emplace("NCCL_SOCKET_IFNAME", *interface);
     if (const int ranks = start.ranks_on_machine(); ranks > 1) {
       variables.try_emplace("OMP_NUM_THREADS", absl::StrCat(std::max(cores_ / ranks, 1)));
     }
-    HVD_ASSIGN_OR_RETURN(const Fd out, OpenOutput(start.worker(), false));
-    HVD_ASSIGN_OR_RETURN(const Fd err, OpenOutput(start.worker(), true));
-    program.stdio = {-1, out.get(), err.get()};
+    HVD_ASSIGN_OR_RETURN(const Fd out, OpenOutput(start.worker(), kStdout));
+    HVD_ASSIGN_OR_RETURN(const Fd err, OpenOutput(start.worker(), kStderr));
+    Fd input;
+    Fd result;
+    if (site_.setup.has_input()) {
+      input = FileInMemory(site_.setup.input());
+      HVD_ASSIGN_OR_RETURN(result, OpenOutput(start.worker(), wire::Event::Output::RESULT));
+      program.inherited_fd = result.get();
+      variables["HVD_RESULT_FD"] = absl::StrCat(result.get());
+    }
+    program.stdio = {input.get(), out.get(), err.get()};
     HVD_ASSIGN_OR_RETURN(const pid_t pid, Spawn(program));
     workers_[pid] = start.worker();
     idle_at_ = kNever;
@@ -119,12 +131,12 @@ class Supervisor {
   }
 
   // Returns the end to write to.
-  absl::StatusOr<Fd> OpenOutput(int64_t worker, bool is_stderr) {
+  absl::StatusOr<Fd> OpenOutput(int64_t worker, Stream stream) {
     std::erase_if(outputs_, [](const Output& output) { return !output.watch; });
     HVD_ASSIGN_OR_RETURN(Pipe pipe, MakePipe());
     Output& output = outputs_.emplace_back();
     output.worker = worker;
-    output.is_stderr = is_stderr;
+    output.stream = stream;
     output.pipe = std::move(pipe.reader);
     output.watch.emplace(loop_, output.pipe.get(), [this, &output] { Relay(output); });
     return std::move(pipe.writer);
@@ -141,7 +153,7 @@ class Supervisor {
       output.unfinished_line = text.substr(whole);
       text.resize(whole);
     }
-    if (!text.empty()) SendOutput(output.worker, output.is_stderr, text);
+    if (!text.empty()) SendOutput(output.worker, output.stream, text);
     return length;
   }
 
@@ -158,7 +170,7 @@ class Supervisor {
       wire::Order order;
       if (stopping_ || !order.ParseFromString(*message) || !order.has_start()) continue;
       if (const absl::Status started = StartWorker(order.start()); !started.ok()) {
-        SendOutput(order.start().worker(), true, absl::StrCat(started.message(), "\n"));
+        SendOutput(order.start().worker(), kStderr, absl::StrCat(started.message(), "\n"));
         SendExit(order.start().worker(), W_EXITCODE(kCannotRun, 0));
       }
     }
@@ -211,7 +223,7 @@ class Supervisor {
     const std::string what = "hvd-agent " + DescribeExit(wait_status);
     agent_deaths_ = Clock::now() - agent_started_ < kIdleTimeout ? agent_deaths_ + 1 : 1;
     if (site_.setup.elastic() && agent_deaths_ < kMaxAgentDeaths && StartAgent().ok()) {
-      SendOutput(kAgentWorker, true,
+      SendOutput(kAgentWorker, kStderr,
                  absl::StrCat("hvdrun: host ", site_.setup.host(), ": ", what, "; replacing it\n"));
       return;
     }
@@ -236,10 +248,10 @@ class Supervisor {
     }
   }
 
-  void SendOutput(int64_t worker, bool is_stderr, const std::string& text) {
+  void SendOutput(int64_t worker, Stream stream, const std::string& text) {
     wire::Event event;
     event.mutable_output()->set_worker(worker);
-    event.mutable_output()->set_is_stderr(is_stderr);
+    event.mutable_output()->set_stream(stream);
     event.mutable_output()->set_text(text);
     Send(event);
   }

@@ -1,4 +1,4 @@
-#include "launcher/network.h"
+#include "platform/routes.h"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
@@ -12,10 +12,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
-namespace hvd::launcher {
+namespace hvd {
 namespace {
 
 constexpr int kProbeTimeoutMs = 4000;  // Lets TCP try three times.
@@ -62,20 +63,27 @@ bool IsLoopbackName(const std::string& host) {
 }
 
 bool IsThisMachine(const std::string& host) {
-  std::array<char, NI_MAXHOST> own_name{};
-  gethostname(own_name.data(), own_name.size() - 1);
-  if (IsLoopbackName(host) || absl::EqualsIgnoreCase(host, own_name.data())) return true;
+  const auto is_own = [](const std::string& address) {
+    return IsLoopbackName(address) || InterfaceWithAddress(address).ok();
+  };
+  return IsLoopbackName(host) || absl::EqualsIgnoreCase(host, MachineName()) ||
+         std::ranges::any_of(AddressesOf(host), is_own);
+}
+
+std::vector<std::string> AddressesOf(const std::string& host) {
   addrinfo* found = nullptr;
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return false;
-  bool own = false;
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return {};
+  std::vector<std::string> addresses;
   for (const addrinfo* at = found; at != nullptr; at = at->ai_next) {
     std::array<char, NI_MAXHOST> text{};
     getnameinfo(at->ai_addr, at->ai_addrlen, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-    own = own || IsLoopbackName(text.data()) || !InterfaceWithAddress(text.data()).empty();
+    addresses.emplace_back(text.data());
   }
   freeaddrinfo(found);
-  return own;
+  std::ranges::stable_partition(addresses,
+                                [](const auto& it) { return !absl::StrContains(it, ':'); });
+  return addresses;
 }
 
 std::vector<std::string> OutwardAddresses() {
@@ -87,18 +95,11 @@ std::vector<std::string> OutwardAddresses() {
   return addresses;
 }
 
-std::string InterfaceWithAddress(const std::string& address) {
-  for (const Interface& interface : Interfaces()) {
-    if (interface.address == address) return interface.name;
-  }
-  return "";
-}
-
 absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int port,
                                       const std::string& likely) {
   // An address that this machine has too, such as Docker's bridge, is the least likely.
   std::ranges::stable_partition(
-      addresses, [](const std::string& address) { return InterfaceWithAddress(address).empty(); });
+      addresses, [](const std::string& address) { return !InterfaceWithAddress(address).ok(); });
   std::ranges::stable_partition(addresses,
                                 [&](const std::string& address) { return address == likely; });
   std::vector<std::string> failures;
@@ -107,9 +108,7 @@ absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int po
     if (status.ok()) return address;
     failures.emplace_back(status.message());
   }
-  return absl::UnavailableError(
-      absl::StrCat("it can't reach hvdrun on port ", port, " (", absl::StrJoin(failures, "; "),
-                   "). Check the firewall, or name another network with --network-interface"));
+  return absl::UnavailableError(absl::StrJoin(failures, "; "));
 }
 
-}  // namespace hvd::launcher
+}  // namespace hvd

@@ -1,13 +1,13 @@
 // This machine's addresses, and routes from it.
-#ifndef HVD_LAUNCHER_NETWORK_H_
-#define HVD_LAUNCHER_NETWORK_H_
+#ifndef HVD_PLATFORM_ROUTES_H_
+#define HVD_PLATFORM_ROUTES_H_
 
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 
-namespace hvd::launcher {
+namespace hvd {
 
 // `localhost`, 127.x.y.z or ::1, which mean another machine on every machine.
 bool IsLoopbackName(const std::string& host);
@@ -16,13 +16,13 @@ bool IsThisMachine(const std::string& host);
 
 // Those that other machines might reach, IPv4 first.
 std::vector<std::string> OutwardAddresses();
-// Empty if no interface has it.
-std::string InterfaceWithAddress(const std::string& address);
+// The numeric addresses of a name, IPv4 first. Empty if it does not resolve.
+std::vector<std::string> AddressesOf(const std::string& host);
 
 // The first of another machine's addresses at which `port` answers. `likely` is tried first.
 absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int port,
                                       const std::string& likely);
 
-}  // namespace hvd::launcher
+}  // namespace hvd
 
-#endif  // HVD_LAUNCHER_NETWORK_H_
+#endif  // HVD_PLATFORM_ROUTES_H_

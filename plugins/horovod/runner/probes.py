@@ -1,0 +1,147 @@
+"""What `hvdctl doctor` runs on the hosts."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import platform
+import resource
+import socket
+import struct
+import subprocess
+import threading
+import time
+from array import array
+from importlib import metadata
+from pathlib import Path
+
+from horovod.common import basics
+from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, Sum
+from horovod.common.objects import allgather_object
+from horovod.common.runtime import runtime
+
+_PACKAGES = ("numpy", "torch", "tensorflow", "tensorflow-cpu", "keras", "jax", "mxnet")
+_SIOCGIFADDR = 0x8915
+_PEERS = 32  # In a large list, each host tries this many others.
+_CONNECT_SECONDS = 5
+_SEND_SECONDS = 0.5
+
+
+@dataclasses.dataclass
+class Facts:
+    versions: dict[str, str]
+    time: float
+    cores: int
+    open_files: int
+    locked_bytes: int
+    rdma: bool
+    gpus: list[str]
+    gpu_error: str
+    nccl: bool
+
+
+@dataclasses.dataclass
+class Links:
+    interface: str
+    address: str
+    mtu: int | None
+    rated_bits: int | None
+    unreached: dict[int, str]  # Why, by rank.
+    bits_to_next: float | None
+    sum_is_right: bool
+
+
+def _gpus() -> tuple[list[str], str]:
+    """Each GPU as "name, driver", and what NVIDIA's tool complains of."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=20)
+    except FileNotFoundError:
+        return [], ""
+    except subprocess.TimeoutExpired:
+        return [], "it hangs"
+    if answer.returncode:
+        return [], (answer.stdout + answer.stderr).strip().partition("\n")[0] or "it says nothing"
+    return answer.stdout.splitlines(), ""
+
+
+def gather_facts() -> Facts:
+    versions = {"Python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    gpus, gpu_error = _gpus()
+    if gpus:
+        versions["the NVIDIA driver"] = gpus[0].rpartition(", ")[2]
+    return Facts(
+        versions,
+        time.time(),
+        cores=len(os.sched_getaffinity(0)),
+        open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        locked_bytes=resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
+        rdma=any(Path("/sys/class/infiniband").glob("*")),
+        gpus=[gpu.rpartition(", ")[0] for gpu in gpus],
+        gpu_error=gpu_error,
+        nccl=bool(gpus and basics.nccl_built()),
+    )
+
+
+def _own_address(interface: str) -> tuple[socket.AddressFamily, str]:
+    """The one that the agent uses."""
+    family, *_, rendezvous = socket.getaddrinfo(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], 1)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        if os.environ.get("HOROVOD_GLOO_IFACE") and family == socket.AF_INET:
+            request = fcntl.ioctl(route, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
+            return family, socket.inet_ntoa(request[20:24])
+        route.connect(rendezvous)
+        return family, route.getsockname()[0]
+
+
+def _property(interface: str, name: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return max(int(Path("/sys/class/net", interface, name).read_text()), 0) or None
+    return None
+
+
+def _swallow(listener: socket.socket) -> None:
+    """Answers each connection, at its end, with how many bytes came."""
+    buffer = bytearray(1 << 20)
+    while True:
+        with contextlib.suppress(OSError), listener.accept()[0] as peer:
+            total = sum(iter(lambda: peer.recv_into(buffer), 0))
+            peer.sendall(b"%d" % total)
+
+
+def _measure(peer: tuple[str, int]) -> float:
+    with socket.create_connection(peer, 60) as link:
+        start, chunk = time.monotonic(), bytes(1 << 16)
+        while time.monotonic() - start < _SEND_SECONDS:
+            link.sendall(chunk)
+        link.shutdown(socket.SHUT_WR)
+        return 8 * int(link.recv(64)) / (time.monotonic() - start)
+
+
+def try_links() -> Links:
+    """For one rank on each host."""
+    basics.init()
+    rank, size = basics.rank(), basics.size()
+    interface = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    family, address = _own_address(interface)
+    listener = socket.create_server((address, 0), family=family)
+    threading.Thread(target=_swallow, args=[listener], daemon=True).start()
+    peers = allgather_object(listener.getsockname()[:2])
+    unreached = {}
+    for other in [(rank + step) % size for step in range(1, min(size, _PEERS + 1))]:
+        try:
+            socket.create_connection(peers[other], _CONNECT_SECONDS).close()
+        except OSError as error:
+            unreached[other] = f"{peers[other][0]}: {error.strerror or error}"
+    ones = array("f", [1.0]) * (1 << 16)
+    runtime.session.run(ALLREDUCE, ones, ones, "doctor", GLOBAL_SET_ID, Sum)
+    following = (rank + 1) % size
+    bits = _measure(peers[following]) if size > 1 and following not in unreached else None
+    allgather_object(None)  # Nobody stops listening before all have measured.
+    megabits = _property(interface, "speed")
+    rated = megabits and megabits * 10**6
+    mtu = _property(interface, "mtu")
+    return Links(interface, address, mtu, rated, unreached, bits, set(ones) == {size})

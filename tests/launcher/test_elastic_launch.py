@@ -1,0 +1,113 @@
+"""How hvdrun changes an elastic job. The ranks use the runtime, but no framework."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from harness import run_command, start
+
+# Counts steps until the file `stop` exists, and says so whenever it starts or resumes.
+COUNTER = """
+    import os, time
+    from horovod.common import basics as hvd, elastic
+    from horovod.common.objects import allgather_object, broadcast_object
+
+    @elastic.run
+    def train(state):
+        host = os.environ["HOROVOD_HOSTNAME"]
+        print(f"{host} is {hvd.rank()} of {hvd.size()} pid {os.getpid()} up {os.getppid()}")
+        while True:
+            steps, stops = zip(*allgather_object((state.step, os.path.exists("stop"))))
+            assert len(set(steps)) == 1
+            if any(stops):
+                return
+            state.step += 1
+            state.commit()
+            time.sleep(0.02)
+
+    hvd.init()
+    train(elastic.ObjectState(broadcast_object, hvd.rank, step=0))
+"""
+
+
+@pytest.fixture
+def discover(tmp_path):
+    def list_hosts(text):
+        (tmp_path / "draft").write_text(text)
+        (tmp_path / "draft").replace(tmp_path / "hosts")
+        return ["--host-discovery-script", f"cat {tmp_path}/hosts"]
+
+    return list_hosts
+
+
+def pid_of(job, place):
+    return int(job.wait_for_output(rf"{place} pid (\d+)")[0])
+
+
+def finish(job):
+    (job.folder / "stop").touch()
+    return job.wait()
+
+
+def test_the_job_follows_the_discovery_script(discover, tmp_path):
+    flags = [*discover("localhost:1"), "--min-np", 1, "--max-np", 3, "--slots-per-host", 4]
+    with start(COUNTER, np=2, flags=flags) as job:
+        job.wait_for_output("waiting for 2 slots")
+        discover("localhost:2")
+        first = pid_of(job, "localhost is 0 of 2")
+        (tmp_path / "hosts").unlink()
+        job.wait_for_output("No such file.*keeping the present hosts")
+        discover("127.0.0.1\nlocalhost:2")
+        newcomer = pid_of(job, "127.0.0.1 is 2 of 3")
+        assert pid_of(job, "localhost is 0 of 3") == first
+        discover("127.0.0.1:1")
+        assert pid_of(job, "127.0.0.1 is 0 of 1") == newcomer
+        assert "last commit" not in finish(job).stderr
+
+
+def test_a_failed_host_is_blacklisted_whole_and_returns_after_its_cooldown():
+    flags = ["--min-np", 1, "--blacklist-cooldown-range", 1, 1]
+    with start(COUNTER, hosts="localhost:2,127.0.0.1:1", flags=flags) as job:
+        survivor = pid_of(job, "127.0.0.1 is 2 of 3")
+        os.kill(pid_of(job, "localhost is 0 of 3"), signal.SIGKILL)
+        assert pid_of(job, "127.0.0.1 is 0 of 3") == survivor
+        assert re.search("rank 0 .*SIGKILL.*blacklisting host localhost", finish(job).stderr)
+
+
+def test_a_host_leaves_at_a_commit_on_sigterm():
+    with start(COUNTER, hosts="localhost:1,127.0.0.1:1", flags=["--min-np", 1]) as job:
+        [supervisor] = job.wait_for_output(r"localhost is 0 of 2 pid \d+ up (\d+)")
+        os.kill(int(supervisor), signal.SIGTERM)
+        job.wait_for_output("127.0.0.1 is 0 of 1")
+        assert "last commit" not in finish(job).stderr
+
+
+def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():
+    flags = ["--min-np", 2, "--reset-limit", 1]
+    with start(COUNTER, hosts="localhost:1,127.0.0.1:1", flags=flags) as job:
+        for starts in (2, 4):
+            pids = job.wait_for_output(r"of 2 pid (\d+)", starts)
+            os.kill(job.pids("hvd-agent")[0], signal.SIGKILL)
+        result = job.wait(check=False)
+    assert len(set(pids)) == 2
+    assert result.returncode == 1
+    assert "exceeded its reset limit of 1" in result.stderr.partition("the job failed")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host-discovery-script", "echo no >&2; exit 3"], "failed: it exited with code 3: no"),
+        (["--host-discovery-script", "echo localhost:x"], "line 1: 'x' is not a number"),
+        (["--host-discovery-script", "true", "--elastic-timeout", 1], "only 0 of the 2 slots"),
+        (["--host-discovery-script", "echo localhost:2"], "0 workers are left"),
+        (["-H", "localhost,127.0.0.1", "--min-np", 2], "of the 2 that the job needs"),
+    ],
+)
+def test_a_job_that_can_not_go_on_fails(flags, message):
+    script = "[ $HOROVOD_RANK != 0 ] && sleep 120"
+    result = run_command(["hvdrun", "-np", 2, *flags, "sh", "-c", script], check=False)
+    assert result.returncode == 1
+    assert message in result.stderr

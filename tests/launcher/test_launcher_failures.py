@@ -1,0 +1,56 @@
+"""What hvdrun makes of ranks that have met. They use the runtime, but no framework."""
+
+import pytest
+
+from harness import run
+
+HOSTS = "localhost:1,127.0.0.1:1"
+PRELUDE = """
+import os, sys
+from horovod.common import basics as hvd
+from horovod.common.objects import allgather_object
+"""
+
+
+@pytest.mark.parametrize("interfaces", ["lo", "nosuch0,lo"])
+def test_the_first_interface_that_exists_is_used(interfaces):
+    script = PRELUDE + "hvd.init(); print(allgather_object(hvd.rank()))"
+    result = run(script, hosts=HOSTS, flags=["--network-interface", interfaces])
+    assert result.stdout.count("[0, 1]") == 2
+
+
+def test_an_interface_that_does_not_exist_is_named():
+    result = run("", hosts=HOSTS, flags=["--network-interface", "nosuch0"], check=False)
+    assert result.returncode == 1
+    assert "no network interface named nosuch0" in result.stderr
+
+
+def test_a_rank_that_never_calls_init_fails_the_others():
+    script = PRELUDE + "if os.environ['HOROVOD_RANK'] == '0': hvd.init()"
+    result = run(script, hosts=HOSTS, check=False)
+    assert result.returncode == 1
+    assert "rank 1 on host 127.0.0.1 exited with code 0" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "end"),
+    [("os.kill(os.getpid(), 9)", "was killed by SIGKILL"), ("1 / 0", "exited with code 1")],
+)
+def test_the_report_names_the_culprit(fault, end):
+    script = f"""{PRELUDE}
+hvd.init()
+allgather_object(0, "warm_up")
+if hvd.rank() == 1:
+    print("last words")
+    {fault}
+allgather_object(0, "never")
+"""
+    result = run(script, hosts=HOSTS, check=False)
+    report = result.stderr.partition("hvdrun: the job failed: ")[2]
+    assert result.returncode == 1
+    assert report.startswith("rank 1 on host 127.0.0.1")
+    assert f"rank 1 on host 127.0.0.1 {end}" in report
+    assert "Last output of rank 1:\n    last words" in report
+    assert "rank 0 on host localhost exited" not in report
+    if "kill" in fault:
+        assert "warm_up" in report

@@ -1,0 +1,94 @@
+"""horovod.run(). Each test is a program of its own, as a user's would be."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+import horovod
+from harness import Cluster, run_command, start_command
+
+PRELUDE = """
+import os, sys, time
+import horovod
+from horovod.common import basics as hvd
+from horovod.common.objects import allgather_object
+"""
+
+
+def python(source):
+    return [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
+
+
+def test_closures_go_out_and_results_come_back_by_rank():
+    source = """
+        weights = os.urandom(5 << 20)
+        def work(a, b):
+            hvd.init()
+            print("hello")
+            time.sleep(0.1 * (2 - hvd.rank()))
+            return hvd.rank(), hvd.local_size(), a + b, weights
+        results = horovod.run(work, ["x"], {"b": "y"}, np=3, hosts="localhost:2,127.0.0.1:1")
+        assert results == [(0, 2, "xy", weights), (1, 2, "xy", weights), (2, 1, "xy", weights)]
+        assert horovod.run(lambda: None) == [None]
+    """
+    assert "[2]<stdout>:hello" in run_command(python(source)).stdout
+
+
+def test_a_failure_carries_the_report():
+    source = "horovod.run(lambda: 1 / (1 - int(os.environ['HOROVOD_RANK'])), num_proc=2)"
+    error = run_command(python(source), check=False).stderr.rpartition("\nRuntimeError: ")[2]
+    assert error.startswith("Horovod detected that one or more processes exited")
+    assert "rank 1 on host localhost exited with code 1" in error
+    assert "ZeroDivisionError" in error
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hosts": "localhost", "hostfile": "hosts"}, "only one of --hosts, --hostfile"),
+        ({"use_gloo": True, "use_mpi": True}, "only one of --gloo, --mpi"),
+        ({"num_proc": 0}, "from 1"),
+        ({"min_np": 1, "cooldown_range": (5, 2)}, "LO <= HI"),
+    ],
+)
+def test_wrong_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        horovod.run(print, **options)
+
+
+def test_an_elastic_job_returns_the_survivors_results():
+    source = """
+        from horovod.common import elastic, objects
+        @elastic.run
+        def train(state):
+            if os.environ["HOROVOD_HOSTNAME"] == "localhost":
+                os.kill(os.getpid(), 9)
+            return hvd.rank(), len(allgather_object(0))
+        def work():
+            hvd.init()
+            return train(elastic.ObjectState(objects.broadcast_object, hvd.rank))
+        results = horovod.run(work, num_proc=3, min_num_proc=2, hosts="localhost:1,127.0.0.1:2")
+        assert results == [(0, 2), (1, 2)], results
+    """
+    run_command(python(source))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_job_ends_with_its_caller(number):
+    with start_command(python("horovod.run(lambda: (print('up'), time.sleep(120)), np=2)")) as job:
+        job.wait_for_output(":up", 2)
+        job.send_signal(number)
+        assert job.wait(check=False).returncode == -number
+
+
+@pytest.mark.root
+def test_over_ssh():
+    source = """
+        import socket
+        names = horovod.run(socket.gethostname, num_proc=2, hosts="node1:1,head:1")
+        assert names == ["node1", "head"]
+    """
+    with Cluster(1) as cluster:
+        run_command([*cluster.head.enter, *python(source)], env=cluster.env)

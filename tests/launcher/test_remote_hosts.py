@@ -1,0 +1,116 @@
+"""Hosts behind a real sshd."""
+
+import ast
+import re
+import signal
+
+import pytest
+
+from harness import Cluster, run_command, start_command
+
+pytestmark = pytest.mark.root
+
+GATHER_HOSTS = """
+    import socket
+    from horovod.common import basics, objects
+    basics.init()
+    print(objects.allgather_object(socket.gethostname()))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2) as cluster:
+        # The second host's interface has a name of its own.
+        cluster.hosts[1].shell("ip link set eth0 down; ip link set eth0 name ens5 up")
+        # hvdrun's machine also has a network that the others can't reach, and lists it first.
+        cluster.head.shell("ip address add 10.78.0.1/24 dev lo")
+        yield cluster
+
+
+def hvdrun(cluster, *words, env=None, **options):
+    command = [*cluster.head.enter, "hvdrun", *words]
+    return run_command(command, env=cluster.env | (env or {}), check=False, **options)
+
+
+def test_arguments_and_environment_arrive_unchanged(cluster, tmp_path):
+    arguments = ["a b", "", '{"k": 1}', "*", "-np"]
+    sent = {"A.B": "1", "TEXT": "a 'b' \"c\" $HOME\n`d` é", "LARGE": "x" * 100_000}
+    script = f"""
+        import os, sys
+        print([sys.argv[1:], os.getcwd(), [os.getenv(name) for name in {[*sent]}]])
+        print(os.getenv("CUDA_VISIBLE_DEVICES"), file=sys.stderr)
+    """
+    env = sent | {"CUDA_VISIBLE_DEVICES": "3"}
+    result = cluster.run(script, *arguments, hosts="head:1,node1:1", env=env, cwd=tmp_path)
+    seen = [ast.literal_eval(line.partition(":")[2]) for line in result.stdout.splitlines()]
+    assert seen == [[arguments, str(tmp_path), [*sent.values()]]] * 2
+    assert sorted(result.stderr.splitlines()) == ["[0]<stderr>:3", "[1]<stderr>:None"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--network-interface", "nosuch0,ens5,eth0"]])
+def test_hosts_find_each_other_whatever_their_interfaces_are_called(cluster, flags):
+    result = cluster.run(GATHER_HOSTS, hosts="head:1,node1:1,node2:1", flags=flags)
+    assert result.stdout.count("['head', 'node1', 'node2']") == 3
+
+
+def test_an_allocation_gives_the_hosts(cluster):
+    env = {"SLURM_JOB_NODELIST": "node[1-2]", "SLURM_TASKS_PER_NODE": "2,1"}
+    result = hvdrun(cluster, "sh", "-c", "echo $(hostname) $NCCL_SOCKET_IFNAME", env=env)
+    assert sorted(result.stdout.splitlines()) == [
+        "[0]<stdout>:node1 eth0",
+        "[1]<stdout>:node1 eth0",
+        "[2]<stdout>:node2 ens5",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-p", 2222], r"host node\d: ssh exited with code 255: ssh: connect .*Connection refused"),
+        (["--network-interface", "eth0"], "host node2: no network interface named eth0"),
+    ],
+)
+def test_a_host_that_can_not_start_is_named_and_nothing_runs(cluster, flags, message):
+    result = hvdrun(cluster, "-H", "head,node1,node2", *flags, "echo", "ran")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.search(message, result.stderr)
+    cluster.assert_idle()
+
+
+def test_a_silent_host_times_out(cluster):
+    cluster.hosts[0].partition()
+    try:
+        result = hvdrun(cluster, "-H", "node1", "--start-timeout", 1, "true")
+    finally:
+        cluster.hosts[0].heal()
+    assert "host node1: it was not ready within 1 s" in result.stderr
+
+
+def test_a_firewall_is_named(cluster):
+    rule = "type filter hook output priority 0; tcp flags == syn reject with tcp reset;"
+    cluster.hosts[0].shell(f"echo 'table ip t {{ chain o {{ {rule} }}; }}' | nft -f -")
+    try:
+        result = hvdrun(cluster, "-H", "node1", "true")
+    finally:
+        cluster.hosts[0].heal()
+    assert re.search(r"host node1: it can't reach hvdrun .*10\.77\.0\.100: Conn", result.stderr)
+
+
+def test_a_talkative_login_does_no_harm(cluster, tmp_path):
+    ssh = tmp_path / "ssh"
+    ssh.write_text(f'#!/bin/sh\nprintf "Welcome\\n$ "\nexec {cluster.folder}/bin/ssh "$@"\n')
+    ssh.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    assert hvdrun(cluster, "-H", "node1", "hostname", env=env).output == "[0]<stdout>:node1\n"
+
+
+def test_nothing_outlives_a_killed_launcher(cluster):
+    script = "(setsid sleep 120 &); echo up; sleep 120"
+    command = [*cluster.head.enter, "hvdrun", "-H", "node1,node2", "sh", "-c", script]
+    with start_command(command, env=cluster.env) as job:
+        job.wait_for_output("up", 2)
+        assert all(host.pids("sleep") for host in cluster.hosts)
+        job.send_signal(signal.SIGKILL)
+        job.wait(check=False)
+    cluster.assert_idle()

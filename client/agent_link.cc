@@ -1,9 +1,6 @@
 #include "client/agent_link.h"
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <array>
@@ -13,56 +10,38 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "client/agent_program.h"
+#include "client/node_link.h"
+#include "client/patience.h"
 #include "platform/local_socket.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
 namespace {
 
-constexpr int kListenFd = 3;
-
-// Gives the program `passed` as its descriptor `as`, and waits for it to return.
-absl::Status RunAgentProgram(std::vector<const char*> arguments, const Fd& passed, int as) {
-  const char* chosen = std::getenv("HVD_AGENT");
-  const std::string path =
-      chosen ? chosen : FolderOf(reinterpret_cast<void*>(&RunAgentProgram)) + "/../bin/hvd-agent";
-  arguments.insert(arguments.begin(), path.c_str());
-  arguments.push_back(nullptr);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, passed.get(), as);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  pid_t pid = 0;
-  const int error = posix_spawn(&pid, path.c_str(), &actions, nullptr,
-                                const_cast<char**>(arguments.data()), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) return SystemError("can't start " + path, error);
-  int status = 0;
-  TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
-  if (status != 0) return absl::UnavailableError(path + " failed at its start");
-  return absl::OkStatus();
-}
-
 // Binding the name elects the rank that starts the agent. It connects first, so that the agent
 // never finds itself without a rank.
-absl::StatusOr<Fd> ConnectOrStart(const std::string& name) {
+absl::StatusOr<Fd> ConnectOrStart(const std::string& name, const Hello& hello) {
   absl::StatusOr<Fd> socket = ConnectLocal(name);
   if (!absl::IsNotFound(socket.status())) return socket;
   HVD_ASSIGN_OR_RETURN(const Fd listener, ListenLocal(name));
   HVD_ASSIGN_OR_RETURN(Fd connected, ConnectLocal(name));
-  HVD_RETURN_IF_ERROR(RunAgentProgram({"--listen-fd", "3"}, listener, kListenFd));
+  // Merely importing some libraries makes a job of one rank, which must not depend on the node.
+  absl::Status started =
+      hello.size > 1 ? AskNodeForAgent(hello, listener) : absl::NotFoundError("");
+  if (absl::IsNotFound(started)) started = StartAgent(listener);
+  HVD_RETURN_IF_ERROR(started);
   return connected;
 }
 
 absl::StatusOr<Fd> Connect(const Hello& hello) {
   const std::string name = AgentSocketName(
       hello.subset.empty() ? hello.job : hello.job + "/" + hello.subset, hello.host);
-  absl::StatusOr<Fd> socket = ConnectOrStart(name);
+  absl::StatusOr<Fd> socket = ConnectOrStart(name, hello);
   // The winner of the election may be between its bind() and its listen().
   for (int tries = 0; absl::IsAlreadyExists(socket.status()) && tries < 2000; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    socket = ConnectOrStart(name);
+    socket = ConnectOrStart(name, hello);
   }
   if (socket.ok()) HVD_RETURN_IF_ERROR(TrustedPeer(*socket).status());
   return socket;
@@ -100,6 +79,7 @@ AgentLink::AgentLink(std::string host, Fd socket, Welcome welcome)
 
 absl::StatusOr<std::unique_ptr<AgentLink>> AgentLink::Join(
     const Hello& hello, const std::function<bool()>& interrupted) {
+  Patience patience(interrupted);
   Fd socket;
   absl::StatusOr<Packet> packet;
   // An elastic job replaces an agent that dies.
@@ -108,7 +88,9 @@ absl::StatusOr<std::unique_ptr<AgentLink>> AgentLink::Join(
     const absl::Status sent = SendPacket(socket, wire::Encode(hello));
     if (absl::IsInvalidArgument(sent)) return sent;
     while (!WaitReadable(socket, 100)) {
-      if (interrupted()) return absl::AbortedError("interrupted while waiting for the other ranks");
+      HVD_RETURN_IF_ERROR(
+          patience.Check(absl::StrCat("all ", hello.size, " ranks to call init()"),
+                         "If they have, set HVD_JOB_ID to one name for all of them."));
     }
     packet = ReceivePacket(socket);
   }
@@ -163,15 +145,5 @@ absl::Status AgentLink::Ended() const {
 }
 
 void AgentLink::HangUp() const { shutdown(socket_.get(), SHUT_RDWR); }
-
-absl::StatusOr<std::string> AskAgentProgram(const char* argument) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return SystemError("can't make a pipe");
-  const Fd from(ends[0]), to(ends[1]);
-  HVD_RETURN_IF_ERROR(RunAgentProgram({argument}, to, STDOUT_FILENO));
-  std::string answer(256, '\0');
-  answer.resize(std::max<ssize_t>(read(from.get(), answer.data(), answer.size()), 0));
-  return answer;
-}
 
 }  // namespace hvd

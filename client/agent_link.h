@@ -48,9 +48,6 @@ class AgentLink {
   std::unique_ptr<HostSegment> segment_;
 };
 
-// Runs the agent's program with one argument and returns what it prints.
-absl::StatusOr<std::string> AskAgentProgram(const char* argument);
-
 }  // namespace hvd
 
 #endif  // HVD_CLIENT_AGENT_LINK_H_

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "backends/gpu/loader.h"
+#include "client/agent_program.h"
 #include "client/launch_info.h"
 #include "client/prepare.h"
 #include "client/session.h"
@@ -70,10 +71,10 @@ absl::Status Init(const hvd_init_options* given, hvd_session** session) {
   }
   std::optional<std::span<const int32_t>> subset;
   if (options.ranks) subset.emplace(options.ranks, std::max(options.rank_count, 0));
-  HVD_ASSIGN_OR_RETURN(const Hello hello, HelloFromEnvironment(subset));
   const auto interrupted = [&] {
     return options.interrupted && options.interrupted(options.context) != 0;
   };
+  HVD_ASSIGN_OR_RETURN(const Hello hello, HelloFromEnvironment(subset, interrupted));
   HVD_ASSIGN_OR_RETURN(auto opened, Session::Open(hello, interrupted));
   *session = new hvd_session{std::move(opened)};
   return absl::OkStatus();

@@ -1,6 +1,5 @@
 #include "client/launch_info.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,49 +10,18 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "client/launchers.h"
+#include "client/meeting.h"
+#include "client/patience.h"
 #include "platform/process.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
 namespace {
-
-std::string Text(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
-absl::StatusOr<std::string> Required(const char* name) {
-  std::string value = Text(name);
-  if (!value.empty()) return value;
-  return absl::InvalidArgumentError(
-      absl::StrCat("set ", name, ", or start the job with hvdrun, which sets it"));
-}
-
-absl::StatusOr<int> Number(const char* name, int lowest, int highest) {
-  HVD_ASSIGN_OR_RETURN(const std::string text, Required(name));
-  if (int value = 0; absl::SimpleAtoi(text, &value) && value >= lowest && value <= highest) {
-    return value;
-  }
-  return absl::InvalidArgumentError(absl::StrCat(
-      name, " is \"", text, "\", but must be a number from ", lowest, " to ", highest));
-}
-
-std::string MachineName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-// Containers may share a network namespace, and so socket names, while their pids repeat.
-std::string LoneJobId() {
-  struct stat pid_namespace {};
-  stat("/proc/self/ns/pid", &pid_namespace);
-  return absl::StrCat("lone.", pid_namespace.st_ino, ".", getpid());
-}
 
 std::vector<Variable> SettingsForAgent() {
   std::vector<Variable> variables;
@@ -75,17 +43,12 @@ std::vector<Variable> SettingsForAgent() {
   return variables;
 }
 
-absl::Status ReadLauncher(Hello& hello) {
-  if (Text("HOROVOD_SIZE").empty() && Text("HOROVOD_RANK").empty()) return absl::OkStatus();
-  HVD_ASSIGN_OR_RETURN(hello.size, Number("HOROVOD_SIZE", 1, INT_MAX));
-  HVD_ASSIGN_OR_RETURN(hello.worker, Text("HVD_WORKER_ID").empty()
-                                         ? Number("HOROVOD_RANK", 0, hello.size - 1)
-                                         : Number("HVD_WORKER_ID", 0, INT_MAX));
-  if (hello.size == 1 && Text("HVD_JOB_ID").empty()) return absl::OkStatus();
-  HVD_ASSIGN_OR_RETURN(hello.job, Required("HVD_JOB_ID"));
-  HVD_ASSIGN_OR_RETURN(hello.token, Required("HVD_JOB_TOKEN"));
-  HVD_ASSIGN_OR_RETURN(hello.rendezvous_host, Required("HOROVOD_GLOO_RENDEZVOUS_ADDR"));
-  HVD_ASSIGN_OR_RETURN(hello.rendezvous_port, Number("HOROVOD_GLOO_RENDEZVOUS_PORT", 1, 65535));
+absl::Status FollowSupervisor(Hello& hello) {
+  hello.job = Setting("HVD_JOB_ID");
+  hello.token = Setting("HVD_JOB_TOKEN");
+  hello.rendezvous_host = Setting("HOROVOD_GLOO_RENDEZVOUS_ADDR", "127.0.0.1");
+  HVD_ASSIGN_OR_RETURN(hello.rendezvous_port,
+                       NumberSetting("HOROVOD_GLOO_RENDEZVOUS_PORT", 1, UINT16_MAX));
   return absl::OkStatus();
 }
 
@@ -107,14 +70,20 @@ absl::Status Narrow(std::span<const int32_t> subset, Hello& hello) {
 
 }  // namespace
 
-absl::StatusOr<Hello> HelloFromEnvironment(std::optional<std::span<const int32_t>> subset) {
+absl::StatusOr<Hello> HelloFromEnvironment(std::optional<std::span<const int32_t>> subset,
+                                           const std::function<bool()>& interrupted) {
+  HVD_ASSIGN_OR_RETURN(const Launch launch, DetectLaunch());
   Hello hello;
-  HVD_RETURN_IF_ERROR(ReadLauncher(hello));
-  if (hello.job.empty()) hello.job = LoneJobId();
-  hello.host = Text("HOROVOD_HOSTNAME");
-  if (hello.host.empty()) hello.host = MachineName();
+  hello.worker = launch.rank;
+  hello.size = launch.size;
+  hello.host = Setting("HOROVOD_HOSTNAME", launch.host.empty() ? MachineName() : launch.host);
+  if (IsSupervised()) {
+    HVD_ASSIGN_OR_RETURN(hello.worker, NumberSetting("HVD_WORKER_ID", 0, INT_MAX));
+  }
   if (subset) HVD_RETURN_IF_ERROR(Narrow(*subset, hello));
-  hello.elastic = Text("HOROVOD_ELASTIC") == "1";
+  HVD_RETURN_IF_ERROR(IsSupervised() ? FollowSupervisor(hello)
+                                     : ArrangeMeeting(launch, interrupted, hello));
+  hello.elastic = Setting("HOROVOD_ELASTIC") == "1";
   hello.cpus = AllowedCpus();
   hello.variables = SettingsForAgent();
   return hello;

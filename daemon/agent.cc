@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/environment.h"
 #include "platform/local_socket.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -40,10 +41,8 @@ absl::StatusOr<std::string> OwnAddress(const Hello& hello) {
 }
 
 std::string TargetOf(const Hello& hello) {
-  const std::string& host = hello.rendezvous_host;
-  if (host.empty()) return "";
-  return absl::StrCat(absl::StrContains(host, ':') ? "[" + host + "]" : host, ":",
-                      hello.rendezvous_port);
+  if (hello.rendezvous_host.empty()) return "";
+  return Endpoint{hello.rendezvous_host, hello.rendezvous_port}.ToString();
 }
 
 }  // namespace
@@ -87,6 +86,7 @@ void Agent::Run() {
 void Agent::Tick() {
   if (generation_) generation_->Tick();
   if (doorway_) doorway_->Tick();
+  if (monitor_) monitor_->Tick();
   std::vector<pid_t> ended;
   for (const auto& [pid, process] : processes_) {
     if (!process.watch && process.watched->state() == WatchedProcess::State::kEnded) {
@@ -198,6 +198,7 @@ absl::Status Agent::Register(const Hello& hello) {
   const RendezvousOptions options{.target = TargetOf(hello),
                                   .job = hello.job,
                                   .token = hello.token,
+                                  .credentials = hello.credentials,
                                   .subset = hello.subset,
                                   .host = hello.host,
                                   .address = address_,
@@ -205,6 +206,11 @@ absl::Status Agent::Register(const Hello& hello) {
   HVD_ASSIGN_OR_RETURN(rendezvous_, RendezvousClient::Connect(options, EventsForLoop()));
   rendezvous_lost_ = absl::OkStatus();
   first_hello_ = hello;
+  if (!monitor_) {
+    monitor_ = JobMonitor::Open(loop_, options, [this] {
+      return generation_ ? generation_->Snapshot() : GenerationSnapshot{};
+    });
+  }
   return absl::OkStatus();
 }
 
@@ -263,6 +269,7 @@ void Agent::StartGeneration(const Generation& generation) {
                             static_cast<int>(own - generation.hosts.begin()), applicants);
   if (started.ok()) {
     generation_ = *std::move(started);
+    monitor_->Follow(generation, *rendezvous_);
     if (doorway_) doorway_->OfferAgain();
     // The others are let in all the same, since elastic ranks recover only from a generation.
     if (absent) {

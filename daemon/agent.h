@@ -9,6 +9,7 @@
 
 #include "daemon/doorway.h"
 #include "daemon/generation.h"
+#include "daemon/job_monitor.h"
 
 namespace hvd {
 
@@ -21,9 +22,6 @@ class Agent {
   ~Agent();
 
   void Run();
-  EventLoop& loop() { return loop_; }
-  // Null before the first.
-  const LiveGeneration* generation() const { return generation_.get(); }
 
  private:
   struct Caller {
@@ -68,6 +66,7 @@ class Agent {
   absl::Status rendezvous_lost_;
   GpuLibrary gpu_library_{loop_};
   std::unique_ptr<LiveGeneration> generation_;
+  std::unique_ptr<JobMonitor> monitor_;
 };
 
 }  // namespace hvd

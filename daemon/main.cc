@@ -11,17 +11,21 @@
 #include "absl/strings/numbers.h"
 #include "backends/gpu/loader.h"
 #include "daemon/agent.h"
+#include "daemon/service/services.h"
 
 namespace hvd {
 namespace {
 
 constexpr char kUsage[] = R"(usage: hvd-agent --listen-fd N [--supervised]
+       hvd-agent node | rendezvous
        hvd-agent --nccl-version | --version | --help
 
 Serves one job's ranks on this host. hvdrun and init() start it by themselves.
 
   --listen-fd N   the socket on which ranks connect
   --supervised    run until standard input is closed; otherwise detach, and end with the last rank
+  node            be the host's standing agent
+  rendezvous      be a cluster's standing rendezvous; variables set both up (docs/services.md)
   --nccl-version  print the version code of the NCCL that would be loaded, or 0
 )";
 
@@ -63,6 +67,7 @@ int Serve(int listener, bool supervised) {
 }  // namespace hvd
 
 int main(int argc, char** argv) {
+  if (const auto exit_code = hvd::RunService(argc == 2 ? argv[1] : "")) return *exit_code;
   const std::array<option, 6> options = {{{"listen-fd", required_argument, nullptr, 'l'},
                                           {"supervised", no_argument, nullptr, 's'},
                                           {"nccl-version", no_argument, nullptr, 'n'},

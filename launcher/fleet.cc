@@ -54,10 +54,11 @@ absl::Status Fleet::Serve() {
     addresses_ = OutwardAddresses();
     if (addresses_.empty()) addresses_ = {kLoopback};
   }
-  const rendezvous::Policy policy{.elastic = options_.elastic,
-                                  .min_size = options_.min_size,
-                                  .reset_limit = options_.reset_limit,
-                                  .patience = options_.elastic_timeout};
+  rendezvous::Policy policy{.elastic = options_.elastic,
+                            .min_size = options_.min_size,
+                            .reset_limit = options_.reset_limit,
+                            .patience = options_.elastic_timeout};
+  policy.AllowSilence(Lookup(options_.environment, "HVD_SILENCE_TIMEOUT_SECONDS"));
   const auto on_news = [this](rendezvous::News news) {
     loop_.Post([this, news = std::move(news)] { events_.on_news(news); });
   };

@@ -37,6 +37,7 @@ struct Hello {
   std::string job, token, subset, host;
   std::string rendezvous_host;  // Empty for a job of one agent.
   int rendezvous_port = 0;
+  std::string credentials;  // For a standing rendezvous.
   int64_t worker = 0;
   int size = 1;
   bool elastic = false;
@@ -45,7 +46,8 @@ struct Hello {
 
   static void Fields(auto& self, auto& visit) {
     visit(self.protocol, self.job, self.token, self.subset, self.host, self.rendezvous_host,
-          self.rendezvous_port, self.worker, self.size, self.elastic, self.cpus, self.variables);
+          self.rendezvous_port, self.credentials, self.worker, self.size, self.elastic, self.cpus,
+          self.variables);
   }
 };
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 namespace hvd::rendezvous {
@@ -14,6 +15,12 @@ double Seconds(Clock::duration duration) { return std::chrono::duration<double>(
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
 
 }  // namespace
+
+void Policy::AllowSilence(const std::string& seconds) {
+  if (double value = 0; absl::SimpleAtod(seconds, &value) && value > Seconds(silence)) {
+    silence = std::chrono::milliseconds(static_cast<int64_t>(std::min(value, 1e9) * 1000));
+  }
+}
 
 void Membership::Connect(AgentId agent, Host host, Clock::time_point now) {
   agents_[agent] = {.host = std::move(host), .heard = now};

@@ -19,6 +19,9 @@
 namespace hvd::rendezvous {
 
 struct Policy {
+  // Takes `silence` from the value of HVD_SILENCE_TIMEOUT_SECONDS, if that is a longer time.
+  void AllowSilence(const std::string& seconds);
+
   // Otherwise the end of any worker is the end of the membership.
   bool elastic = false;
   // An agent that others wait for is given up after this long without a word.

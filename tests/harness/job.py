@@ -40,6 +40,7 @@ def command_line(pid):
 def environment(changes=None):
     """This process's environment, set up for ranks. A change to None removes the variable."""
     env = dict(os.environ, OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1")
+    env["HVD_NODE_SOCKET"] = "none"  # This machine's standing agent, if any, is not under test.
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
     env.update(changes or {})

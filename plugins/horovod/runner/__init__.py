@@ -63,7 +63,12 @@ def run(
             interfaces if isinstance(interfaces, str | None) else ",".join(interfaces)
         ),
     }
-    switches = {"disable-cache": disable_cache, "verbose": verbose, "gloo": use_gloo, "mpi": use_mpi}
+    switches = {
+        "disable-cache": disable_cache,
+        "verbose": verbose,
+        "gloo": use_gloo,
+        "mpi": use_mpi,
+    }
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
     flags += [f"--{name}" for name, wanted in switches.items() if wanted]
     if cooldown_range:

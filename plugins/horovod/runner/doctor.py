@@ -172,7 +172,9 @@ def main() -> int:
     sources, flags = parser.parse_known_args()
     words = [f"--{name.replace('_', '-')}={it}" for name, it in vars(sources).items() if it]
     listing = subprocess.run(
-        [str(PROGRAMS / "hvdrun"), "--list-hosts", *words, *flags], stdout=subprocess.PIPE, text=True
+        [str(PROGRAMS / "hvdrun"), "--list-hosts", *words, *flags],
+        stdout=subprocess.PIPE,
+        text=True,
     )
     if listing.returncode:
         return listing.returncode
@@ -180,7 +182,9 @@ def main() -> int:
     counts: collections.Counter[str] = collections.Counter()
     for finding in diagnose({host: int(slots) for host, slots in entries}, flags):
         counts[finding.severity] += 1
-        text = f"{finding.host}: {finding.text}" + f"\nTo mend: {finding.remedy}." * bool(finding.remedy)
+        text = f"{finding.host}: {finding.text}" + f"\nTo mend: {finding.remedy}." * bool(
+            finding.remedy
+        )
         print(f"{finding.severity:<9}{textwrap.indent(text, ' ' * 9).lstrip()}", flush=True)
     print(f"errors: {counts['error']}, warnings: {counts['warning']}")
     return int(counts["error"] > 0)

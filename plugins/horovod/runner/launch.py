@@ -32,7 +32,9 @@ def launch(
         start = exchange.write(task.pack(func, args, kwargs))
         exchange.flush()
         descriptor = exchange.fileno()
-        _run_hvdrun([f"--exchange-fd={descriptor}", *flags, *task.command(executable)], descriptor, quiet)
+        _run_hvdrun(
+            [f"--exchange-fd={descriptor}", *flags, *task.command(executable)], descriptor, quiet
+        )
         exchange.seek(start)
         return _read_results(exchange)
 

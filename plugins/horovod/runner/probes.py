@@ -136,7 +136,7 @@ def try_links() -> Links:
             socket.create_connection(peers[other], _CONNECT_SECONDS).close()
         except OSError as error:
             unreached[other] = f"{peers[other][0]}: {error.strerror or error}"
-    ones = array("f", [1.0]) * (1 << 16)
+    ones = array("i", [1]) * (1 << 16)
     runtime.session.run(ALLREDUCE, ones, ones, "doctor", GLOBAL_SET_ID, Sum)
     following = (rank + 1) % size
     bits = _measure(peers[following]) if size > 1 and following not in unreached else None

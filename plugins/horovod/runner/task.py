@@ -1,4 +1,4 @@
-"""One rank's call of a function: it comes on standard input, and its result goes to a descriptor."""
+"""One rank's call: the function comes on standard input, and its result goes to a descriptor."""
 
 import ctypes
 import os

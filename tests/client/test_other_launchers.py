@@ -1,0 +1,143 @@
+"""init() with no hvdrun, under the real launchers."""
+
+import contextlib
+import shutil
+import signal
+import sys
+
+import pytest
+
+from harness import Cluster, run_command, smoke, start_command
+
+pytestmark = pytest.mark.root
+
+TWICE = "hvd.init(); total(); hvd.shutdown(); hvd.init(); report()"
+ADDRESS, PORT = "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"
+MPIRUN = {
+    "openmpi": [
+        "mpirun.openmpi",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "-x",
+        "PYTHONPATH",
+        "-H",
+    ],
+    "mpich": ["mpirun.mpich", "-hosts"],
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(2) as cluster:
+        # As Debian has it, the first host takes its own name for loopback.
+        cluster.hosts[0].shell(
+            "sed 's/.* node1$/127.0.1.1 node1/' /etc/hosts > /run/hosts;"
+            "mount --bind /run/hosts /etc/hosts"
+        )
+        yield cluster
+
+
+def start(cluster, host, command, **env):
+    env = {**cluster.env, "HOME": cluster.folder, **env}
+    return start_command([*cluster.hosts[host].enter, *command], env=env)
+
+
+def finish(*jobs, check=True):
+    with contextlib.ExitStack() as stack:
+        return [job.wait(check) for job in [*map(stack.enter_context, jobs)]]
+
+
+def places(*jobs):
+    return smoke.seen("".join(result.stdout for result in finish(*jobs)))
+
+
+def mpirun(kind, hosts, size):
+    if not shutil.which(MPIRUN[kind][0]):
+        pytest.skip(f"needs {kind}")
+    return [*MPIRUN[kind], hosts, "-np", size]
+
+
+@pytest.mark.parametrize("kind", MPIRUN)
+@pytest.mark.parametrize(("hosts", "sizes"), [("node1:2", [2]), ("node1:2,node2:1", [2, 1])])
+def test_mpirun(cluster, kind, hosts, sizes):
+    command = [*mpirun(kind, hosts, sum(sizes)), *smoke.command(TWICE)]
+    # Two at once, which must not mix.
+    for result in finish(*[start(cluster, 0, command) for _ in range(2)]):
+        assert smoke.seen(result.stdout) == smoke.expected(*sizes)
+    cluster.assert_idle()
+
+
+def test_mpirun_on_a_machine_without_ranks_needs_the_address(cluster):
+    command = [*cluster.head.enter, *mpirun("openmpi", "node1,node2", 2), "-x"]
+    result = run_command(
+        [*command, "HOROVOD_START_TIMEOUT=1", *smoke.command()], env=cluster.env, check=False
+    )
+    assert f"Set {ADDRESS}" in result.stderr
+    result = run_command([*command, f"{ADDRESS}=node2", *smoke.command()], env=cluster.env)
+    assert smoke.seen(result.stdout) == smoke.expected(1, 1)
+
+
+def test_torchrun(cluster):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    one = [*torchrun, "--master-port=29400", *smoke.command()]
+    two = [*torchrun, "--nnodes=2", "--master-addr=node1"]
+    alone = start(cluster, 1, one)
+    jobs = [start(cluster, n, [*two, f"--node-rank={n}", *smoke.command()]) for n in range(2)]
+    assert places(alone) == smoke.expected(2)
+    assert places(*jobs) == smoke.expected(2, 2)
+
+
+def rank(cluster, number, host, source=TWICE, size=3, **env):
+    env = {"HOROVOD_RANK": number, "HOROVOD_SIZE": size, ADDRESS: "node1", PORT: 7000, **env}
+    return start(cluster, host, smoke.command(source), **env)
+
+
+def test_variables_alone_whoever_comes_first(cluster):
+    early = rank(cluster, 2, 1, "print('here'); " + TWICE)
+    early.wait_for_output("here")
+    assert places(rank(cluster, 0, 0), rank(cluster, 1, 0), early) == smoke.expected(2, 1)
+    assert (cluster.folder / ".hvd/key").stat().st_mode & 0o777 == 0o600
+
+
+def test_variables_alone_on_one_machine_need_no_address_and_no_key(cluster):
+    env = {"HOROVOD_SIZE": 2, "HOROVOD_LOCAL_SIZE": 2, "HOME": None}
+    loop = 'for r in 0 1; do HOROVOD_RANK=$r "$@" & done; wait'
+    job = start(cluster, 0, ["sh", "-c", loop, "sh", *smoke.command()], **env)
+    assert places(job) == smoke.expected(2)
+
+
+def test_a_subset_forms_a_job_of_its_own(cluster):
+    jobs = [rank(cluster, 2 * host, host, "hvd.init([0, 2]); report()") for host in range(2)]
+    assert places(*jobs) == smoke.expected(1, 1)
+
+
+def test_a_killed_rank_is_named_and_nothing_stays(cluster):
+    source = "hvd.init(); total(); hvd.rank() or os.kill(os.getpid(), 9); total()"
+    _, survivor = finish(*[rank(cluster, n, n, source, 2) for n in range(2)], check=False)
+    assert "rank 0 on host node1 was killed by SIGKILL" in survivor.stderr
+
+
+def test_a_wrong_token_is_refused(cluster):
+    with rank(cluster, 0, 0, size=2, HVD_JOB_TOKEN="right") as first:
+        [result] = finish(rank(cluster, 1, 1, size=2, HVD_JOB_TOKEN="wrong"), check=False)
+        assert "HVD_JOB_TOKEN must be the same" in result.stderr
+        first.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in first.wait(check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({ADDRESS: None}, f"set {ADDRESS}"),
+        ({ADDRESS: None, "HVD_JOB_ID": "j"}, f"Set {ADDRESS}"),
+        ({"HOME": "/proc"}, "set HVD_JOB_TOKEN"),
+        ({PORT: 22}, f"if port 22 is taken, set {PORT}"),
+        ({PORT: "http"}, f'{PORT} is "http"'),
+        ({"HOROVOD_RANK": 3}, "must be a number from 0 to 2"),
+        ({"HOROVOD_START_TIMEOUT": 1}, "of waiting for all 3 ranks to call init()"),
+        ({"HOROVOD_START_TIMEOUT": 1, ADDRESS: "nosuch"}, "does not resolve"),
+    ],
+)
+def test_what_is_missing_is_named(cluster, env, message):
+    [result] = finish(rank(cluster, 0, 0, **env), check=False)
+    assert message in result.stderr

@@ -1,0 +1,98 @@
+"""A real Slurm with two nodes, which is all that hvdrun may use to reach them."""
+
+import contextlib
+import shutil
+import subprocess
+
+import pytest
+
+from harness import Cluster, run_command, smoke, start_command, wait_until
+
+pytestmark = [
+    pytest.mark.root,
+    pytest.mark.skipif(not shutil.which("slurmd"), reason="needs Slurm"),
+]
+
+CONFIG = """ClusterName=test
+SlurmctldHost=head
+SlurmUser=root
+AuthInfo=socket={folder}/munge.sock
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+ReturnToService=2
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+NodeName=node[1-2] CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Runs a command on the login machine."""
+    with Cluster(2) as cluster, contextlib.ExitStack() as stack:
+        folder = cluster.folder
+        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+        (folder / "bin/ssh").write_text("#!/bin/sh\necho no ssh here >&2; exit 255")
+        env = {**cluster.env, "SLURM_CONF": folder / "slurm.conf", "HOME": folder}
+
+        def serve(machine, *words):
+            stack.enter_context(start_command([*machine.enter, *words], env=env, timeout=3600))
+
+        def run(*words, **options):
+            return run_command([*cluster.head.enter, *words], env=env, **options)
+
+        subprocess.run(["/usr/sbin/mungekey", "-ck", folder / "munge.key"], check=True)
+        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+        flags = [f"--{flag}={folder}/munge.{ending}" for flag, ending in files.items()]
+        serve(cluster.head, "/usr/sbin/munged", "--foreground", "--force", *flags)
+        wait_until((folder / "munge.sock").exists, "munged")
+        serve(cluster.head, "slurmctld", "-D")
+        for host in cluster.hosts:
+            serve(host, "slurmd", "-D")
+        wait_until(lambda: run("sinfo", "-ho", "%t %D", check=False).stdout == "idle 2\n", "Slurm")
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [(["-N1", "-n2"], [2]), (["-N2", "-n3"], [2, 1]), (["-N2", "-n2", "--mpi=pmi2"], [1, 1])],
+)
+def test_srun(slurm, flags, sizes):
+    assert smoke.seen(slurm("srun", *flags, *smoke.command()).stdout) == smoke.expected(*sizes)
+
+
+def test_ranks_may_alternate_between_nodes(slurm):
+    output = slurm("srun", "-N2", "-n4", "--distribution=cyclic", *smoke.command()).stdout
+    assert smoke.seen(output) == [(rank, 4, rank // 2, 2, 10) for rank in range(4)]
+
+
+def test_a_dead_rank_ends_the_step(slurm):
+    source = "hvd.init(); total(); hvd.rank() and os.kill(os.getpid(), 9); total()"
+    result = slurm("srun", "-N2", "-n2", *smoke.command(source), check=False)
+    assert "rank 1 on host node2 was killed by SIGKILL" in result.stderr
+
+
+def test_the_batch_script(slurm, checkout, tmp_path):
+    script = checkout / "deploy/slurm/train.sbatch"
+    slurm("sbatch", "--wait", "-o", tmp_path / "out", script, *smoke.command())
+    assert smoke.seen((tmp_path / "out").read_text()) == smoke.expected(2, 2)
+
+
+def test_in_a_batch_script_hvdrun_needs_no_flags_and_a_bare_program_is_alone(slurm, tmp_path):
+    (tmp_path / "job").write_text('#!/bin/sh\nhvdrun "$@" && "$@"')
+    words = ["-N2", "-n3", "-o", tmp_path / "out", tmp_path / "job", *smoke.command()]
+    slurm("sbatch", "--wait", *words, check=False)
+    output = (tmp_path / "out").read_text()
+    assert smoke.seen(output) == sorted(smoke.expected(2, 1) + smoke.expected(1)), output
+
+
+def test_hvdrun_from_salloc_carries_any_bytes_and_reports_failures(slurm):
+    script = r"printf '\r\n\3\4\377%s\n' $SLURMD_NODENAME; [ $HOROVOD_RANK = 0 ]"
+    result = slurm("salloc", "-N2", "-n2", "hvdrun", "sh", "-c", script, check=False)
+    assert "[1]<stdout>:\r\n[1]<stdout>:\3\4\ufffdnode2\n" in result.stdout
+    assert "the job failed: rank 1 on host node2 exited with code 1" in result.stderr

@@ -1,0 +1,1 @@
+"""Names that Ray Train imports."""

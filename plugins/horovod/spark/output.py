@@ -1,0 +1,63 @@
+"""Brings the ranks' output to the driver as it appears. Only holders of the key are heard."""
+
+import contextlib
+import os
+import secrets
+import socketserver
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing import AuthenticationError, connection
+from typing import IO, Any
+
+from horovod.runner.rendezvous import is_loopback
+
+Access = tuple[tuple[str, int], bytes]
+STDOUT, STDERR, EXIT = range(3)
+
+
+class OutputServer(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 4096
+
+    def __init__(self, address: str, streams: Sequence[IO[str]], timestamps: bool) -> None:
+        super().__init__(
+            (address if is_loopback(address) else "", 0), socketserver.BaseRequestHandler
+        )
+        self._streams, self._timestamps = streams, timestamps
+        self._lock = threading.Lock()
+        self.access: Access = (address, self.server_address[1]), secrets.token_bytes(32)
+        self.started = threading.Event()
+        self._failures: list[str] = []
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def __exit__(self, *_: Any) -> None:
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def failure(self) -> str:
+        """A rank that was told of another's failure may well be the first to exit."""
+        return min(self._failures, key=lambda text: "HorovodInternalError" in text, default="")
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with (
+            connection.Connection(os.dup(request.fileno())) as task,
+            contextlib.suppress(EOFError, OSError, AuthenticationError),
+        ):
+            connection.deliver_challenge(task, self.access[1])
+            connection.answer_challenge(task, self.access[1])
+            self.started.set()
+            while True:
+                rank, kind, text = task.recv()
+                if kind != EXIT:
+                    self._write(rank, kind, text)
+                    continue
+                self._failures += [text] if text else []
+                task.send(None)
+
+    def _write(self, rank: int, kind: int, line: str) -> None:
+        stamp = time.asctime() if self._timestamps else ""
+        with self._lock:
+            self._streams[kind].write(f"{stamp}[{rank}]<{('stdout', 'stderr')[kind]}>:{line}")
+            self._streams[kind].flush()

@@ -1,0 +1,82 @@
+"""A Spark task. The rank is a process of its own, because Spark reuses its Python workers."""
+
+import collections
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from multiprocessing import connection
+from typing import IO, Any
+
+import pyspark
+
+from horovod.runner import task
+from horovod.runner.rendezvous import place
+from horovod.spark.output import EXIT, STDERR, STDOUT, Access
+
+_LAST_LINES = 12
+
+
+def _own_variables() -> dict[str, str]:
+    context = pyspark.BarrierTaskContext.get()
+    gpu = context.resources().get("gpu")
+    own = f"{socket.gethostname()} {','.join(gpu.addresses) if gpu else ''}"
+    hosts, gpus = zip(*(text.split(" ") for text in context.allGather(own)), strict=True)
+    order = sorted(range(len(hosts)), key=hosts.__getitem__)
+    rank = order.index(context.partitionId())
+    variables = place(dict(enumerate(sorted(hosts))))[rank]
+    if gpu:  # Programs pick their GPU by local rank.
+        host = variables["HOROVOD_HOSTNAME"]
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[i] for i in order if hosts[i] == host)
+    return variables
+
+
+def run_rank(
+    call: Any, executable: str | None, variables: dict[str, str], access: Access, _: Any
+) -> Iterator[bytes]:
+    variables = {**os.environ, "PYTHONUNBUFFERED": "1", **variables, **_own_variables()}
+    rank = int(variables["HOROVOD_RANK"])
+    last_lines: collections.deque[str] = collections.deque(maxlen=_LAST_LINES)
+    lock = threading.Lock()
+
+    def relay(kind: int, pipe: IO[bytes]) -> None:
+        with open(pipe.fileno(), errors="replace", newline="", closefd=False) as lines:
+            for line in lines:
+                line += "" if line.endswith(("\n", "\r")) else "\n"
+                with lock:
+                    last_lines.append(line)
+                    driver.send((rank, kind, line))
+
+    with (
+        connection.Client(access[0], authkey=access[1]) as driver,
+        tempfile.TemporaryFile() as given,
+        tempfile.TemporaryFile() as result,
+    ):
+        given.write(call.value)
+        given.seek(0)
+        process = subprocess.Popen(
+            task.command(executable),
+            env=variables | {"HVD_RESULT_FD": str(result.fileno())},
+            stdin=given,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[result.fileno()],
+        )
+        pipes = [(STDOUT, process.stdout), (STDERR, process.stderr)]
+        relays = [threading.Thread(target=relay, args=pipe, daemon=True) for pipe in pipes]
+        for thread in relays:
+            thread.start()
+        code = process.wait()
+        for thread in relays:
+            thread.join(1)  # The agent, if this rank started it, may hold the pipes for longer.
+        with lock:
+            end = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
+            failure = f"rank {rank} on host {socket.gethostname()} {end}\n{''.join(last_lines)}"
+            driver.send((rank, EXIT, failure if code else ""))
+            driver.recv()
+        if code:
+            raise RuntimeError(failure)
+        result.seek(0)
+        yield result.read()

@@ -1,0 +1,55 @@
+"""A Spark program. Prints the name of each check that has passed."""
+
+import io
+import os
+import sys
+
+import pyspark
+import pytest
+
+import horovod.spark
+from horovod.common import basics as hvd
+from horovod.common.objects import allgather_object
+
+
+def work(word, ending):
+    hvd.init()
+    print("out", hvd.rank())
+    print("err", file=sys.stderr, end="")
+    return hvd.rank(), allgather_object(hvd.local_rank()), word + ending + os.environ["COLOUR"]
+
+
+def results_and_output():
+    out, err = io.StringIO(), io.StringIO()
+    results = horovod.spark.run(
+        work, ["a"], {"ending": "b"}, env={"COLOUR": "c"}, stdout=out, stderr=err
+    )
+    assert results == [(rank, [0, 1, 2], "abc") for rank in range(3)]
+    assert sorted(out.getvalue().splitlines()) == [f"[{r}]<stdout>:out {r}" for r in range(3)]
+    assert "[2]<stderr>:err\n" in err.getvalue()
+
+
+def failure():
+    def divide():
+        hvd.init()
+        allgather_object(1 / (1 - hvd.rank()))
+
+    with pytest.raises(RuntimeError, match="rank 1 on host .*(?s:.*)ZeroDivisionError"):
+        horovod.spark.run(divide, num_proc=2)
+
+
+def too_large():
+    with pytest.raises(TimeoutError, match="a free slot for each rank"):
+        horovod.spark.run(print, num_proc=4, start_timeout=1)
+
+
+def again():
+    assert horovod.spark.run(lambda: (hvd.init(), hvd.size())[1], num_proc=2) == [2, 2]
+
+
+if __name__ == "__main__":
+    settings = pyspark.SparkConf().setMaster("local[3]").set("spark.ui.enabled", "false")
+    with pyspark.SparkContext(conf=settings):
+        for check in (results_and_output, failure, too_large, again):
+            check()
+            print("passed", check.__name__)

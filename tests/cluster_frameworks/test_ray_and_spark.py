@@ -1,0 +1,45 @@
+"""Each framework starts once, on a machine with no route out, and runs the program beside this."""
+
+import functools
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from harness import Cluster, run_command
+
+pytestmark = pytest.mark.root
+
+
+@functools.cache
+def outcome(program):
+    # Ray's sockets need a short path.
+    with Cluster(1) as cluster, tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        host = cluster.hosts[0]
+        env = {
+            "HOME": folder,
+            "RAY_TMPDIR": folder,
+            "RAY_USAGE_STATS_ENABLED": 0,
+            "PYSPARK_PYTHON": sys.executable,
+            "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1",
+        }
+        command = [*host.enter, sys.executable, Path(__file__).with_name(program)]
+        return run_command(command, env=env, check=False, timeout=400)
+
+
+@pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+@pytest.mark.parametrize(
+    "check", ["static", "too_large", "coordinator", "replaced", "older_elastic"]
+)
+def test_ray(check):
+    assert f"passed {check}\n" in outcome("on_ray.py").stdout, outcome("on_ray.py").output[-6000:]
+
+
+@pytest.mark.skipif(not find_spec("pyspark"), reason="needs Spark")
+@pytest.mark.parametrize("check", ["results_and_output", "failure", "too_large", "again"])
+def test_spark(check):
+    assert f"passed {check}\n" in outcome("on_spark.py").stdout, outcome("on_spark.py").output[
+        -6000:
+    ]

@@ -1,4 +1,4 @@
-"""The CUDA toolkit, if nvcc is on PATH. `NVCC` in @cuda//:defs.bzl is its path, or empty."""
+"""The CUDA toolkit, if nvcc 12 or later is on PATH. `NVCC` in @cuda//:defs.bzl is its path, or empty."""
 
 _BUILD = """
 cc_library(
@@ -11,6 +11,9 @@ cc_library(
 
 def _optional_cuda(ctx):
     nvcc = ctx.which("nvcc")
+    if nvcc and "c++20" not in ctx.execute([nvcc, "--help"]).stdout:
+        print("Building without CUDA: %s is older than release 12." % nvcc)
+        nvcc = None
     if nvcc:
         ctx.symlink("%s/include/cuda.h" % nvcc.realpath.dirname.dirname, "include/cuda.h")
     ctx.file("BUILD.bazel", _BUILD)

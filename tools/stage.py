@@ -15,6 +15,8 @@ USER_SETTINGS = ROOT / "user.bazelrc"
 
 # Each Bazel target's folder in the package.
 BINARIES = {
+    "//backends/cuda:libhvd_cuda.so": "lib",
+    "//backends/oneccl:hvd-oneccl": "bin",
     "//client:libhvd.so": "lib",
     "//daemon:hvd-agent": "bin",
     "//launcher:hvdctl": "bin",
@@ -22,10 +24,6 @@ BINARIES = {
     "//plugins:_native.abi3.so": "common",
     "//plugins/tensorflow:libhvd_tensorflow.so": "lib",
 }
-if shutil.which("nvcc"):
-    BINARIES["//backends/cuda:libhvd_cuda.so"] = "lib"
-if os.environ.get("CCL_ROOT"):
-    BINARIES["//backends/oneccl:hvd-oneccl"] = "bin"
 
 # The folder in the package for the files of client/ that C and C++ programs build with.
 TEXT_FILES = {
@@ -43,12 +41,16 @@ def output_of(target: str) -> Path:
 
 
 def wanted_binaries() -> dict[str, str]:
-    def exists(target: str) -> bool:
-        folder, name = target.removeprefix("//").split(":")
-        build = ROOT / folder / "BUILD.bazel"
-        return build.exists() and f'"{name}"' in build.read_text()
-
-    return {target: folder for target, folder in BINARIES.items() if exists(target)}
+    """A back end's binary is a target only where Bazel finds its toolkit."""
+    query = ["bazel", "query", "--noshow_progress", "kind(cc_binary, //backends/...)"]
+    result = subprocess.run(query, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        sys.exit("The build failed.")
+    return {
+        target: folder
+        for target, folder in BINARIES.items()
+        if not target.startswith("//backends/") or target in result.stdout.split()
+    }
 
 
 def bundled_libraries(binary: Path) -> dict[str, Path]:
@@ -106,11 +108,11 @@ def install_text(source: Path, destination: Path) -> None:
 
 def stage(*more_targets: str) -> dict[Path, Path]:
     """Returns the source of each staged file, by its path in the package."""
-    binaries = wanted_binaries()
     if not shutil.which("bazel"):
         sys.exit("Building hvd needs Bazel and some libraries: run ./dev setup in a checkout.")
     if not USER_SETTINGS.exists():  # So that pip's temporary clones reuse earlier work.
         USER_SETTINGS.write_text("build --disk_cache=~/.cache/hvd/bazel\n")
+    binaries = wanted_binaries()
     quiet = ["--show_result=0", "--ui_event_filters=-info", "--show_progress_rate_limit=5"]
     if subprocess.run(["bazel", "build", *quiet, *binaries, *more_targets], cwd=ROOT).returncode:
         sys.exit("The build failed.")

@@ -114,6 +114,7 @@ def test_the_wheel_has_headers_and_third_parties_licences(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     for name in ("include/hvd/hvd.hpp", "lib/cmake/hvd/hvdConfig.cmake", "lib/pkgconfig/hvd.pc"):
         assert f"horovod/{name}" in names
+    assert ("horovod/lib/libhvd_cuda.so" in names) == bool(shutil.which("nvcc"))
     notices = {Path(name).name for name in names if "/third-party/" in name}
     assert {"libabsl-dev", "libgloo0", "libgrpc++-dev", "libssl-dev"} <= notices
 
@@ -151,9 +152,20 @@ def test_pytorch_can_change_without_reinstalling(installed, first_job):
     assert older.split(".")[:2] != [major, minor]
 
 
-def test_pip_installs_from_git(repository, tmp_path):
+def test_the_commands_work_in_a_bare_environment(installed):
+    build = run_command(["hvdrun", "--check-build"], env=installed.bare).stdout
+    assert "[X] PyTorch" in build and "[ ] TensorFlow\n" in build
+    run_command(["hvdctl", "doctor"], env=installed.bare)
+
+
+def test_pip_installs_from_git_where_cuda_is_too_old(repository, tmp_path):
     environment = Environment(tmp_path / "venv")
-    environment.pip_install("--no-deps", f"git+{repository.as_uri()}")
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Allowed values: c++03, c++11, c++14, c++17'\n")
+    nvcc.chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment.pip_install("--no-deps", f"git+{repository.as_uri()}", env=env)
+    assert not list(environment.folder.rglob("libhvd_cuda.so"))
     command = [environment.folder / "bin/hvdrun", "-np", 2, "/usr/bin/printenv", "HOROVOD_RANK"]
     lines = run_command(command, env=environment.bare).stdout.splitlines()
     assert sorted(lines) == ["[0]<stdout>:0", "[1]<stdout>:1"]

@@ -40,3 +40,10 @@ def test_keras_without_its_back_end(tmp_path, monkeypatch):
 def test_mxnet_with_a_new_numpy(tmp_path):
     (tmp_path / "mxnet").symlink_to(f"{sys.prefix}/mxnet/mxnet")
     assert "numpy<1.24" in import_error("horovod.mxnet", tmp_path)
+
+
+def test_check_build_says_why_an_installed_framework_is_unusable(tmp_path):
+    for framework in ("tensorflow", "keras", "jax", "mxnet", "torch"):
+        (tmp_path / f"{framework}.py").write_text("__version__ = '0.1.2'")
+    build = run_command(["hvdrun", "--check-build"], env={"PYTHONPATH": tmp_path}).stdout
+    assert "[ ] JAX (ImportError: jax 0.1.2 is too old for hvd: pip install 'jax>=" in build

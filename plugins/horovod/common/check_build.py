@@ -1,21 +1,40 @@
 """What `hvdrun --check-build` prints."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import horovod
 from horovod.common import basics
 
-_FRAMEWORKS = {"TensorFlow": "tensorflow", "PyTorch": "torch", "MXNet": "mxnet", "JAX": "jax"}
+_FRAMEWORKS = {
+    "TensorFlow": "tensorflow",
+    "PyTorch": "torch",
+    "MXNet": "mxnet",
+    "JAX": "jax",
+    "Keras": "keras",
+}
 
 
-def _usable(module: str) -> bool:
-    """Nothing is compiled against a framework, so it need only be installed."""
-    return bool(find_spec(module) and find_spec(f"horovod.{module}"))
+def _examine(name: str) -> tuple[str, bool]:
+    """Returns a label, which says what is wrong with an installed framework, and if it works."""
+    if not find_spec(_FRAMEWORKS[name]):
+        return name, False
+    # Each in a process of its own, since frameworks can crash when imported together.
+    command = [sys.executable, "-c", f"import horovod.{_FRAMEWORKS[name]}"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode == 0:
+        return name, True
+    reason = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"
+    return f"{name} ({reason})", False
 
 
 def report() -> str:
+    with ThreadPoolExecutor() as pool:
+        frameworks = dict(pool.map(_examine, _FRAMEWORKS))
     sections = {
-        "Frameworks": {name: _usable(module) for name, module in _FRAMEWORKS.items()},
+        "Frameworks": frameworks,
         "Controllers": {"MPI": basics.mpi_built(), "Gloo": basics.gloo_built()},
         "Tensor Operations": {
             "NCCL": bool(basics.nccl_built()),

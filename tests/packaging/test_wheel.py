@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -94,6 +95,8 @@ def first_job(installed):
 def test_one_wheel_serves_every_python(wheel, checkout):
     version = re.search(r'kVersion\[\] = "(.+)"', (checkout / "proto/types.h").read_text())[1]
     assert re.fullmatch(rf"hvd-{version}-cp310-abi3-manylinux_2_\d+_\w+\.whl", wheel.name)
+    if platform.libc_ver() == ("glibc", "2.36"):  # Built on Debian 12, it serves Ubuntu 22.04 too.
+        assert "manylinux_2_35" in wheel.name
 
 
 def test_every_python_on_this_machine_runs_a_job(wheel, tmp_path):

@@ -118,7 +118,7 @@ def test_run_restores_resets_and_retries():
 
     assert train(state, last=2) == 2
     assert events == [0, "reset", 0, "reset", 1]
-    with pytest.raises(hvd.HorovodInternalError, match="shape"):
+    with pytest.raises(hvd.HorovodInternalError, match="mismatched"):
         hvd.elastic.run(lambda state: hvd.allreduce(torch.ones(1 + hvd.rank())))(state)
 
 

@@ -131,7 +131,7 @@ def test_more_than_2_to_the_31_elements():
 def own_processes():
     """This rank and its agent."""
     family = descendants(os.getppid())
-    agents = [pid for pid in family if "hvd-agent" in "".join(command_line(pid)[:1])]
+    agents = [pid for pid in family if "--supervised" in command_line(pid)]
     assert len(agents) == 1
     return [os.getpid(), *agents]
 

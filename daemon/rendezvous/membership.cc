@@ -38,7 +38,7 @@ void Membership::Handle(AgentId agent, const Request& request, Clock::time_point
           [&](const Arrive& arrive) { OnArrive(agent, arrive, out); },
           [&](const Depart& depart) { OnDepart(agent, depart, out); },
           [&](const Report& report) {
-            if (report.generation == generation_) Fail(report.cause, out);
+            if (report.generation == generation_ && !report.cause.empty()) Fail(report.cause, out);
             out.news.emplace_back(HostDetails{report.generation, sender.host.name, report.details});
           },
           [&](const SetKey& set) { keys_.Set(set, out); },
@@ -272,9 +272,13 @@ void Membership::AdmitCompleteBatches(Actions& out) {
   }
   bool admitted = false;
   for (auto& [id, worker] : workers_) {
-    if (!worker.expected && !incomplete.contains(worker.batch)) admitted = worker.expected = true;
+    if (worker.expected || incomplete.contains(worker.batch)) continue;
+    admitted = worker.expected = true;
+    worker.batch = batches_;
   }
-  if (admitted && !failed_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
+  if (!admitted) return;
+  ++batches_;
+  if (!failed_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
 }
 
 void Membership::Form(Actions& out) {
@@ -282,9 +286,14 @@ void Membership::Form(Actions& out) {
   next->number = ++generation_;
   next->nonce = absl::StrCat(nonce_, "-", generation_);
   std::map<AgentId, size_t> places;
+  // Rank 0 must hold the state, and a worker that was added earlier may be admitted later.
+  std::set<std::pair<int64_t, int64_t>> by_seniority;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.expected && worker.waiting && worker.agent) by_seniority.emplace(worker.batch, id);
+  }
   int rank = 0;
-  for (auto& [id, worker] : workers_) {
-    if (!worker.expected || !worker.waiting || !worker.agent) continue;
+  for (const auto& [batch, id] : by_seniority) {
+    Worker& worker = workers_[id];
     if (rank == 0) next->settings = worker.settings;
     const auto [place, is_new] = places.try_emplace(*worker.agent, next->hosts.size());
     if (is_new) next->hosts.push_back(agents_.at(*worker.agent).host);

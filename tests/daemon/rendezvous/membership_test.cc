@@ -163,6 +163,20 @@ TEST_CASE("a new host is announced when all its workers wait, and gets the high 
   CHECK(rig.Heard(2) == "generation 2 a0 b1 c2,3");
 }
 
+TEST_CASE("a newcomer that was overtaken ranks behind the one that holds the state") {
+  Rig rig = Running();
+  rig.membership.Add({2});
+  rig.membership.Add({3});
+  rig.Send(1, Arrive{3});
+  rig.Send(1, Arrive{1});
+  rig.Send(0, Arrive{0});
+  rig.out = {};
+  rig.membership.End({0, 1}, "killed", /*failed=*/true, rig.out);
+  rig.Send(2, Arrive{2});
+  rig.Send(1, Arrive{3});
+  CHECK(rig.Heard(2) == "generation 3 b0 c1");
+}
+
 TEST_CASE("a retired worker is waited for, and then refused") {
   Rig rig = Running();
   rig.membership.Retire({0}, rig.out);

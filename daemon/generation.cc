@@ -272,14 +272,16 @@ void LiveGeneration::End(Ending ending, const std::string& cause) {
   timeline_->Drain();
   timeline_.reset();
   ranks_->End(ending, cause);
-  if (ending == Ending::kFailed) {
+  const bool failed = ending == Ending::kFailed;
+  if (failed) {
     log_.Write(LogLevel::kInfo, absl::StrCat("generation ", number_, " has failed: ", cause));
-    std::string details;
-    for (const RankSnapshot& rank : ranks_->Snapshot()) {
-      absl::StrAppend(&details, "rank ", rank.rank, " ", rank.recent, "\n");
-    }
-    context_.rendezvous->ReportFailure(number_, cause, details);
   }
+  std::string details;
+  for (const RankSnapshot& rank : ranks_->Snapshot()) {
+    absl::StrAppend(&details, "rank ", rank.rank, " ", rank.recent, "\n");
+  }
+  // A rank that dies of an exception shuts down in good order, and only its exit code tells.
+  context_.rendezvous->ReportFailure(number_, failed ? cause : "", details);
   *running_ = false;
   ranks_.reset();
   signal_watch_.reset();

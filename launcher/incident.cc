@@ -23,8 +23,13 @@ void Incident::AddExit(int rank, const std::string& how, std::vector<std::string
   AddCause(how);
 }
 
+void Incident::AddCleanExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
+  if (!clean_exit_)
+    clean_exit_ = {rank, how + " before the others were done", std::move(last_lines)};
+}
+
 void Incident::AddDetails(const std::string& host, const std::string& details) {
-  if (!details.empty()) details_.try_emplace(host, details);
+  if (!details.empty()) details_[host] = details;
 }
 
 std::string Incident::Report() const {
@@ -42,6 +47,12 @@ std::string Incident::Report() const {
   };
   const auto is_no_exit = [&](const std::string& cause) { return exit_in(cause) == exits_.end(); };
   if (culprit == exits_.end() && std::ranges::none_of(causes_, is_no_exit)) {
+    if (clean_exit_) {
+      Incident early;
+      early.AddExit(clean_exit_->rank, clean_exit_->how, clean_exit_->last_lines);
+      early.details_ = details_;
+      return early.Report();
+    }
     culprit = exits_.begin();
   }
   std::vector<std::string> causes;

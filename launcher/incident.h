@@ -3,6 +3,7 @@
 #define HVD_LAUNCHER_INCIDENT_H_
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ class Incident {
   void AddCause(const std::string& cause);
   // `how` is like "rank 2 on host b exited with code 7".
   void AddExit(int rank, const std::string& how, std::vector<std::string> last_lines);
+  // An exit with code 0. The first is the cause if all other failures only follow from it.
+  void AddCleanExit(int rank, const std::string& how, std::vector<std::string> last_lines);
   void AddDetails(const std::string& host, const std::string& details);
 
   std::string Report() const;
@@ -27,6 +30,7 @@ class Incident {
 
   std::vector<std::string> causes_;
   std::vector<Exit> exits_;
+  std::optional<Exit> clean_exit_;
   std::map<std::string, std::string> details_;
 };
 

@@ -197,6 +197,7 @@ class Launcher {
         BeginFailing();
       }
     } else if (matters) {
+      if (worker.active()) incident_.AddCleanExit(worker.rank, how, console_.LastLines(id));
       if (worker.active() && phase_ == Phase::kRunning) Finish(how);
       End({id}, how, /*failed=*/wait_status != 0);
     }

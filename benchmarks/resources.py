@@ -10,6 +10,8 @@ import os
 import time
 from pathlib import Path
 
+from report import process_tree
+
 started = time.time()
 import torch  # noqa: E402
 
@@ -18,12 +20,6 @@ torch_imported = time.time()
 IDLE_SECONDS = 5
 STEPS = 20_000
 MODEL_MIB = 512
-
-
-def process_tree(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [pid, *(below for child in children for below in process_tree(child))]
 
 
 def launcher():

@@ -7,11 +7,14 @@ import between_hosts
 import one_host
 from report import HERE, print_table
 
+import faults
+
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
     "train": one_host.train,
     "tensorflow": one_host.tensorflow,
     "resources": one_host.resources,
+    "faults": faults.faults,
     "hosts": between_hosts.allreduce,
     "hosts-train": between_hosts.train,
 }

@@ -72,14 +72,22 @@ class Machine:
         """Limits what this host sends, in tc's units, such as "1gbit"."""
         self.shell(f"tc qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 20ms")
 
-    def partition(self, *others):
-        """Silently drops all traffic between this host and `others`, by default everyone."""
+    def partition(self, *others, only=None):
+        """Silently drops the traffic between this host and `others`, by default everyone.
+
+        With `only` as "in" or "out", the other direction still works.
+        """
         peers = ", ".join(other.address for other in others) or f"{SUBNET}.0/24"
-        rules = f"""table ip partition {{
-            chain i {{ type filter hook input priority 0; iif eth0 ip saddr {{ {peers} }} drop; }}
-            chain o {{ type filter hook postrouting priority 0; oif eth0 ip daddr {{ {peers} }} drop; }}
-        }}"""  # noqa: E501
-        self.shell(f"echo '{rules}' | nft -f -")
+        matches = {
+            "in": "input priority 0; iif eth0 ip saddr",
+            "out": "postrouting priority 0; oif eth0 ip daddr",
+        }
+        chains = [
+            f"chain {way}bound {{ type filter hook {match} {{ {peers} }} drop; }};"
+            for way, match in matches.items()
+            if only in (None, way)
+        ]
+        self.shell(f"echo 'table ip partition {{ {' '.join(chains)} }}' | nft -f -")
 
     def heal(self):
         self.shell("nft flush ruleset")

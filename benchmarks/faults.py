@@ -1,0 +1,111 @@
+"""How soon a fault is reported, and how soon training goes on."""
+
+import contextlib
+import math
+import os
+import queue
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+
+from report import HERE, Target, duration, print_table, process_tree
+
+PATIENCE = 10  # Seconds. torchrun gets longer to restart.
+LONG_PATIENCE = 60
+
+# For each fault: its label, the line that reports it, and hvd's limit in seconds.
+FAULTS = {
+    "kill": ("a rank is killed: error", "error at", 0.1),
+    "agent": ("an agent is killed: error", r"\[0\].*error at", 0.1),
+    "host": ("a host goes silent: error", "error at", 5),
+    "stop": ("a rank is stopped: warning", "stopped|error at", 5),
+    "deadlock": ("ranks block on different collectives: warning", r"job\.py:\d|error at", 2),
+    "recover": ("a rank is killed: the next step is done", "resumed at", 0.5),
+}
+
+
+def command(launcher, fault):
+    script = [HERE / "faulty_job.py", "horovod" if launcher == "hvdrun" else "ddp", fault]
+    if launcher == "hvdrun":
+        elastic = ["--min-np", "1"] if fault == "recover" else []
+        return [
+            "hvdrun",
+            "-np",
+            "2",
+            "-H",
+            "localhost:1,127.0.0.1:1",
+            *elastic,
+            sys.executable,
+            *script,
+        ]
+    flags = [
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--max-restarts={int(fault == 'recover')}",
+    ]
+    return [sys.executable, "-m", "torch.distributed.run", *flags, *script]
+
+
+@contextlib.contextmanager
+def timed_lines(words):
+    """Yields a queue of the command's lines, each with its time, and stops the command after."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    job = subprocess.Popen(
+        words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    lines = queue.SimpleQueue()
+
+    def read():
+        for line in job.stdout:
+            stamp = re.search(r"(?:fault|error|resumed) at ([\d.]+)", line)
+            lines.put((float(stamp[1]) if stamp else time.monotonic(), line))
+
+    threading.Thread(target=read, daemon=True).start()
+    try:
+        yield lines
+    finally:
+        family = process_tree(job.pid) if job.poll() is None else []
+        job.terminate()
+        for pid in family:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+        job.wait()
+
+
+def seconds_to_report(launcher, fault):
+    patterns, times = {"fault": "fault at", "report": FAULTS[fault][1]}, {}
+    deadline = time.monotonic() + LONG_PATIENCE
+    with timed_lines(command(launcher, fault)) as lines, contextlib.suppress(queue.Empty):
+        while len(times) < len(patterns):
+            at, line = lines.get(timeout=max(deadline - time.monotonic(), 0))
+            for event, pattern in patterns.items():
+                if re.search(pattern, line):
+                    times.setdefault(event, at)
+            if "fault" in times and fault != "recover":
+                deadline = times["fault"] + PATIENCE
+    if "fault" not in times:
+        sys.exit(f"the job under {launcher} did not reach its fault")
+    return times.get("report", math.inf) - times["fault"]
+
+
+def faults(options):
+    """The time to detect each fault, and to recover from a kill, beside torchrun."""
+    rows, targets = [], []
+    for fault, (label, _, limit) in FAULTS.items():
+        row = [label]
+        for launcher in ["hvdrun"] if fault == "agent" else ["hvdrun", "torchrun"]:
+            times = [seconds_to_report(launcher, fault)]
+            while len(times) < options.runs and times[0] < 1:  # Longer ones are set by timers.
+                times.append(seconds_to_report(launcher, fault))
+            seconds = statistics.median(times)
+            patience = LONG_PATIENCE if fault == "recover" else PATIENCE
+            row.append(duration(seconds * 1e6) if seconds < math.inf else f"none in {patience} s")
+            if launcher == "hvdrun":
+                targets.append(Target(f"{label} (seconds)", seconds, at_most=limit))
+        rows.append([*row, ""][:3])
+    print_table(["two ranks", "hvd, as two hosts", "torchrun, DDP on Gloo"], rows)
+    return targets

@@ -1,0 +1,29 @@
+import io
+import json
+import random
+
+import chaos
+import pytest
+
+
+@pytest.mark.root
+def test_a_job_survives_every_kind_of_fault():
+    kinds = random.Random(0).sample([*chaos.WEIGHTS], len(chaos.WEIGHTS))
+    result = chaos.run(kinds, seed=0, host_count=3)
+    assert result.counts.total() == len(kinds) and result.history.commit["generation"] > 5
+
+
+@pytest.mark.parametrize(
+    ("second", "complaint"),
+    [
+        ({"digest": "other"}, "differs"),
+        ({"event": "start", "generation": 2, "step": 3}, "lost"),
+        ({"event": "start", "generation": 2, "digest": "other"}, "not what was committed"),
+        ({"event": "error", "text": "a wrong sum"}, "wrong sum"),
+    ],
+)
+def test_the_checks_notice(second, complaint):
+    first = {"event": "commit", "generation": 1, "size": 2, "step": 6, "digest": "same", "pid": 1}
+    log = "".join(json.dumps(entry) + "\n" for entry in (first, first | second))
+    with pytest.raises(AssertionError, match=complaint):
+        chaos.History(io.StringIO(log)).read()

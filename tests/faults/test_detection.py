@@ -1,0 +1,258 @@
+"""Each fault reaches every survivor under its true name. `./dev bench faults` times them."""
+
+import atexit
+import ctypes
+import inspect
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from plain_rank import add_up
+
+from harness import Cluster, run, start
+from harness.job import command_line
+from horovod.common import basics as hvd
+from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID
+from horovod.common.runtime import runtime
+
+ONE_HOST = "localhost:3"
+TWO_HOSTS = "localhost:2,127.0.0.1:1"
+THREE_HOSTS = "localhost:1,127.0.0.1:2,127.0.0.2:1"
+SILENCE = 2
+IMPATIENT = {"HVD_SILENCE_TIMEOUT_SECONDS": SILENCE}
+
+
+def stall_flags(warning, shutdown=0):
+    prefix = "--stall-check-"
+    return [f"{prefix}warning-time-seconds={warning}", f"{prefix}shutdown-time-seconds={shutdown}"]
+
+
+def ranks_in(message):
+    return set(map(int, re.findall(r"rank (\d+)", message)))
+
+
+def train(length=1, ending=None):
+    """Returns the error, or None once the file `stop` exists. Rank 2 calls `ending` at step 20."""
+    hvd.init()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # So that slow ranks still get to report.
+    try:
+        for step in range(sys.maxsize):
+            assert add_up(np.ones(length, np.float32), "gradient")[-1] == hvd.size()
+            if add_up(np.array([Path("stop").exists()]), "stop")[0]:
+                return None
+            if step == 20:
+                print(f"rank {hvd.rank()} trains as {os.getpid()}")
+                if ending and hvd.rank() == 2:
+                    ENDINGS[ending][0]()
+            if step % 100 == 0:
+                print(f"step {step}")
+            time.sleep(0.002)
+    except hvd.HorovodInternalError as error:
+        print(f"HorovodInternalError: {error}")
+        atexit.register(os._exit, 1)
+        return str(error)
+
+
+def wait_for_training(job, size):
+    """Returns the pids by rank."""
+    return {int(r): int(pid) for r, pid in job.wait_for_output(r"rank (\d+) trains as (\d+)", size)}
+
+
+def assert_progress(job):
+    job.wait_for_output(r"\[0\].*step", len(re.findall(r"\[0\].*step", job.stdout)) + 2)
+
+
+def finish(job):
+    assert_progress(job)
+    (job.folder / "stop").touch()
+    result = job.wait()
+    assert set(result.values) == {None}, result.output
+    return result
+
+
+def agent_of(job, rank_pid):
+    """It has the same supervisor."""
+
+    def parent(pid):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
+
+    return next(pid for pid in job.pids("hvd-agent") if parent(pid) == parent(rank_pid))
+
+
+ENDINGS = {
+    "crash": (lambda: ctypes.string_at(8), "SIGSEGV"),
+    "hard exit": (lambda: os._exit(7), "code 7"),
+    "exception": (lambda: 1 / 0, "^Horovod has been shut down"),
+    "clean exit": (sys.exit, "^Horovod has been shut down"),
+}
+
+
+@pytest.mark.parametrize("hosts", [ONE_HOST, THREE_HOSTS])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_rank_that_ends_early_is_named(hosts, ending):
+    result = run(train, 1, ending, hosts=hosts, check=False)
+    assert len(result.values) == (2 if hosts == ONE_HOST else 3), result.output
+    for message in result.values:
+        assert re.search(ENDINGS[ending][1], message) and ranks_in(message) == {2}, message
+    report = result.stderr.partition("the job failed: ")[2]
+    assert report.startswith("rank 2") and result.returncode == 1, result.stderr
+    assert re.search(r"rank 0 last submitted .*allreduce\.gradient", report), report
+
+
+@pytest.mark.parametrize("length", [1, 3_000_000])
+@pytest.mark.parametrize(("victim", "host"), [(0, "localhost"), (2, "127.0.0.1")])
+def test_a_killed_rank_is_named_and_reported(victim, host, length):
+    with start(train, length, hosts=THREE_HOSTS) as job:
+        os.kill(wait_for_training(job, 4)[victim], signal.SIGKILL)
+        result = job.wait(check=False)
+    cause = f"rank {victim} on host {host} was killed by SIGKILL"
+    assert len(result.values) == 3 and result.returncode == 1
+    assert all(cause in message and ranks_in(message) == {victim} for message in result.values)
+    report = result.stderr.partition("the job failed: ")[2]
+    assert report.startswith(cause) and len(report.splitlines()) < 30, report
+    assert len(re.findall(r"rank \d.*allreduce\.gradient", report)) == 4, report
+    assert f"rank {victim} trains as" in report
+
+
+@pytest.mark.parametrize("length", [1, 3_000_000])
+@pytest.mark.parametrize(("victim", "host"), [(0, "localhost"), (1, "127.0.0.1")])
+def test_a_killed_agent_is_named(victim, host, length):
+    with start(train, length, hosts=THREE_HOSTS) as job:
+        os.kill(agent_of(job, wait_for_training(job, 4)[victim]), signal.SIGKILL)
+        result = job.wait(check=False)
+    assert len(result.values) == 4 and result.returncode == 1, result.output
+    for message in result.values:
+        assert re.findall(r"host (\S+\w)", message)[0] == host and "agent" in message, message
+        assert not ranks_in(message)
+
+
+def test_a_frozen_agent_is_a_silent_host():
+    with start(train, hosts=THREE_HOSTS, env=IMPATIENT) as job:
+        os.kill(agent_of(job, wait_for_training(job, 4)[3]), signal.SIGSTOP)
+        messages = job.wait_for_output(r"\[[012]\]<stdout>:HorovodInternalError: (.*)", 3)
+        assert job.wait(check=False).returncode == 1
+    assert all(re.findall(r"host (\S+\w)", each)[0] == "127.0.0.2" for each in messages), messages
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(("victim", "only"), [(2, None), (0, "in"), (1, "out")])
+def test_a_host_that_is_cut_off_is_named(victim, only):
+    with Cluster(3) as cluster, cluster.start(train, 100_000, env=IMPATIENT) as job:
+        wait_for_training(job, 3)
+        cluster.hosts[victim].partition(only=only)
+        messages = job.wait_for_output(rf"\[[^{victim}]\]<stdout>:HorovodInternalError: (.*)", 2)
+        cluster.hosts[victim].heal()
+        assert job.wait(check=False).returncode == 1
+        cluster.assert_idle()
+    assert all(re.findall(r"node\d", each)[0] == f"node{victim + 1}" for each in messages), messages
+
+
+@pytest.mark.parametrize("hosts", [ONE_HOST, TWO_HOSTS])
+def test_a_stopped_rank_is_a_warning(hosts):
+    with start(train, hosts=hosts, env=IMPATIENT) as job:
+        victim = wait_for_training(job, 3)[2]
+        os.kill(victim, signal.SIGSTOP)
+        (warning, *_) = job.wait_for_output(r".*stopped.*")
+        time.sleep(SILENCE + 0.5)
+        os.kill(victim, signal.SIGCONT)
+        finish(job)
+    assert ranks_in(warning) == {2}
+
+
+@pytest.mark.parametrize(("hosts", "length"), [(ONE_HOST, 1), (TWO_HOSTS, 3_000_000)])
+def test_the_stall_settings_make_a_stopped_rank_an_error(hosts, length):
+    with start(train, length, hosts=hosts, flags=stall_flags(1, 3)) as job:
+        os.kill(wait_for_training(job, 3)[1], signal.SIGSTOP)
+        messages = job.wait_for_output(r"\[[02]\]<stdout>:HorovodInternalError: (.*)", 2)
+        assert job.wait(check=False).returncode == 1
+    assert all("stalled" in each and ranks_in(each) == {1} for each in messages), messages
+
+
+def deadlock():
+    hvd.init()
+    name = "loss" if hvd.rank() == 0 else "accuracy"
+    values = np.ones(1)
+    runtime.session.run(ALLREDUCE, values, values, name, GLOBAL_SET_ID)
+
+
+@pytest.mark.parametrize("hosts", ["localhost:2", "localhost:1,127.0.0.1:1"])
+def test_ranks_blocked_on_different_collectives(hosts):
+    lines, first = inspect.getsourcelines(deadlock)
+    place = f"{re.escape(__file__)}:{first + len(lines) - 1}"
+    with start(deadlock, hosts=hosts, flags=stall_flags(4, 4) if "127" in hosts else []) as job:
+        job.wait_for_output(rf"rank 0.*allreduce\.loss.*{place}")
+        job.wait_for_output(rf"rank 1.*allreduce\.accuracy.*{place}")
+        if "127" in hosts:
+            assert "HorovodInternalError" in job.wait(check=False).stderr
+        else:
+            time.sleep(1)
+            assert "Error" not in job.output and command_line(job.pid)
+
+
+def skip_a_collective(seconds):
+    hvd.init()
+    add_up(np.ones(1), "warm-up")
+    if hvd.rank() == 1:
+        time.sleep(seconds)
+    return add_up(np.ones(1), "val_loss").item()
+
+
+def test_a_skipped_collective_is_a_warning_and_then_an_error():
+    result = run(skip_a_collective, 50, flags=stall_flags(1, 3), check=False)
+    assert re.search(r"Missing ranks:\n.*\b1: \[allreduce\.val_loss\]", result.stderr)
+    (error,) = set(re.findall(r"\[0\]<stderr>:\S*HorovodInternalError: (.*)", result.stderr))
+    assert "val_loss" in error and "rank 1" in error
+    assert result.returncode == 1 and result.seconds < 50
+
+
+def test_stall_checks_can_be_turned_off():
+    env = {
+        "HOROVOD_STALL_CHECK_DISABLE": 1,
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": 1,
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 1,
+    }
+    result = run(skip_a_collective, 3, env=env)
+    assert (result.values, result.stderr) == ([2, 2], "")
+
+
+def hold_the_gil():
+    hvd.init()
+    add_up(np.ones(1), "warm-up")
+    if hvd.rank() == 2:
+        ctypes.PyDLL(None).sleep(3 * SILENCE)
+    return add_up(np.ones(1), "late").item()
+
+
+def test_a_slow_rank_is_waited_for_in_silence():
+    result = run(hold_the_gil, hosts=TWO_HOSTS, env=IMPATIENT)
+    assert (result.values, result.stderr) == ([3, 3, 3], "")
+
+
+def test_a_machine_that_freezes_for_a_while_is_no_failure():
+    with start(train, hosts=TWO_HOSTS, env=IMPATIENT) as job:
+        wait_for_training(job, 3)
+        pids = job.pids()
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(2 * SILENCE)
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+        finish(job)
+
+
+@pytest.mark.root
+def test_a_job_outlives_its_rendezvous():
+    with Cluster(2) as cluster, cluster.start(train, env=IMPATIENT) as job:
+        wait_for_training(job, 2)
+        # The launcher's machine now resets every connection to it but ssh's own.
+        cluster.head.shell(
+            "echo 'table ip f { chain i { type filter hook input priority 0; "
+            "tcp sport != 22 reject with tcp reset; }; }' | nft -f -"
+        )
+        time.sleep(2 * SILENCE)
+        finish(job)

@@ -1,15 +1,21 @@
 #include "client/launchers.h"
 
+#include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <climits>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "client/hydra.h"
+#include "platform/routes.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 
@@ -32,9 +38,41 @@ absl::StatusOr<Launch> Place(const char* rank, const char* size, const char* loc
 
 absl::StatusOr<Launch> FromTorchrun() {
   HVD_ASSIGN_OR_RETURN(Launch launch, Place("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"));
-  launch.first_machine = {Setting("MASTER_ADDR")};
+  launch.meeting_places = {Setting("MASTER_ADDR")};
   launch.job = absl::StrCat("torchrun.", Setting("MASTER_ADDR"), ":", Setting("MASTER_PORT"));
   return launch;
+}
+
+// Of "head,gpu[2:7-9,12].lan@0(5)", where 2 is the width, it is "gpu07.lan". The first is mpirun's.
+std::string SecondOpenMpiNode(absl::string_view list) {
+  const auto take = [&](const char* ends) {
+    std::string text = Before(list, ends);
+    list.remove_prefix(text.size());
+    return text;
+  };
+  std::vector<std::string> names;
+  do {
+    const std::string prefix = take("[,@");
+    if (!absl::ConsumePrefix(&list, "[")) {
+      names.push_back(prefix);
+      continue;
+    }
+    const std::vector<std::string> numbers = absl::StrSplit(take("]"), absl::ByAnyChar(":,"));
+    absl::ConsumePrefix(&list, "]");
+    const std::string suffix = take(",@");
+    for (size_t i = 1; i < numbers.size(); ++i) {
+      int width = 0;
+      int64_t first = 0;
+      if (!absl::SimpleAtoi(numbers[0], &width) ||
+          !absl::SimpleAtoi(Before(numbers[i], "-"), &first)) {
+        return "";
+      }
+      for (int next = 0; next <= int{absl::StrContains(numbers[i], '-')}; ++next) {
+        names.push_back(absl::StrFormat("%s%0*d%s", prefix, width, first + next, suffix));
+      }
+    }
+  } while (names.size() < 2 && absl::ConsumePrefix(&list, ","));
+  return names.size() < 2 ? "" : names[1];
 }
 
 absl::StatusOr<Launch> FromOpenMpi() {
@@ -47,37 +85,39 @@ absl::StatusOr<Launch> FromOpenMpi() {
   const std::pair<std::string, std::string> uri =
       absl::StrSplit(Setting("OMPI_MCA_orte_hnp_uri"), absl::MaxSplits("tcp://", 1));
   if (!uri.second.empty()) {
-    launch.first_machine = absl::StrSplit(Before(uri.second, ":"), ',');
-    absl::StrAppend(&launch.job, ".", launch.first_machine[0]);
+    launch.meeting_places = absl::StrSplit(Before(uri.second, ":"), ',');
+    absl::StrAppend(&launch.job, ".", launch.meeting_places[0]);
   } else if (const size_t start = name.find('-') + 1, end = name.rfind('-');
              start > 0 && end > start) {
-    launch.first_machine = {name.substr(start, end - start)};  // "prterun-HOST-PID@1"
+    launch.meeting_places = {name.substr(start, end - start)};  // "prterun-HOST-PID@1"
   }
+  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the next. Only the other
+  // machines are given the list; an address that they have too, such as Docker's bridge, leads
+  // nowhere.
+  if (const std::string next = SecondOpenMpiNode(Setting("OMPI_MCA_orte_node_regex"));
+      !next.empty()) {
+    std::erase_if(launch.meeting_places, IsThisMachine);
+    launch.meeting_places.push_back(next);
+  }
+  launch.rank_zero_serves = true;
   return launch;
-}
-
-// Hydra tells its ranks nothing that sets jobs apart, but its proxy above them knows where mpirun
-// listens. The PMI socket is left alone, for the program may use MPI too.
-std::string FindHydraControlPort() {
-  for (int pid = getppid(); pid > 1;) {
-    const std::string folder = absl::StrCat("/proc/", pid);
-    const std::vector<std::string> words =
-        absl::StrSplit(ReadFile(folder + "/cmdline").value_or(""), '\0');
-    const auto flag = std::ranges::find(words, "--control-port");
-    if (absl::EndsWith(words[0], "hydra_pmi_proxy") && words.end() - flag > 1) return flag[1];
-    const std::pair<std::string, std::string> status =
-        absl::StrSplit(ReadFile(folder + "/status").value_or(""), "\nPPid:");
-    if (!absl::SimpleAtoi(Before(status.second, "\n"), &pid)) break;
-  }
-  return "";
 }
 
 absl::StatusOr<Launch> FromHydra() {
   HVD_ASSIGN_OR_RETURN(Launch launch, Place("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"));
-  if (const std::string control = FindHydraControlPort(); !control.empty()) {
-    launch.job = "mpirun." + control;
-    launch.first_machine = {control.substr(0, control.rfind(':'))};
+  if (launch.one_machine) {
+    if (const auto proxy = HydraProxy()) launch.job = NameAfterProcess("mpirun", *proxy);
+    return launch;
   }
+  const std::string own_name = Setting("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", MachineName());
+  const std::vector<std::string> agreed = absl::StrSplit(
+      AgreeThroughHydra(absl::StrCat(own_name, ",", DrawSecret().substr(0, 16), ",", DrawSecret()))
+          .value_or(""),
+      ',');
+  if (agreed.size() != 3) return launch;
+  launch.meeting_places = {agreed[0]};
+  launch.job = "mpirun." + agreed[1];
+  launch.token = agreed[2];
   return launch;
 }
 
@@ -97,11 +137,24 @@ absl::StatusOr<Launch> FromSrun() {
   launch.one_machine = Setting("SLURM_STEP_NUM_NODES") == "1";
   launch.job = absl::StrCat("slurm.", Setting("SLURM_JOB_ID"), ".", Setting("SLURM_STEP_ID"));
   launch.host = Setting("SLURMD_NODENAME");
-  launch.first_machine = {FirstSlurmNode(Setting("SLURM_STEP_NODELIST"))};
+  launch.meeting_places = {FirstSlurmNode(Setting("SLURM_STEP_NODELIST"))};
   return launch;
 }
 
 }  // namespace
+
+// Containers may share a network namespace, and so socket names, while their pids repeat.
+std::string NameAfterProcess(const char* kind, pid_t pid) {
+  struct stat pid_namespace {};
+  stat("/proc/self/ns/pid", &pid_namespace);
+  return absl::StrCat(kind, ".", pid_namespace.st_ino, ".", pid);
+}
+
+std::string DrawSecret() {
+  std::string bytes(32, '\0');
+  if (TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0)) != bytes.size()) std::abort();
+  return absl::BytesToHexString(bytes);
+}
 
 // The innermost first, since launchers are started by each other.
 absl::StatusOr<Launch> DetectLaunch() {

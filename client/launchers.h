@@ -2,6 +2,8 @@
 #ifndef HVD_CLIENT_LAUNCHERS_H_
 #define HVD_CLIENT_LAUNCHERS_H_
 
+#include <sys/types.h>
+
 #include <string>
 #include <vector>
 
@@ -17,12 +19,18 @@ struct Launch {
   std::string job;
   std::string token;
   std::string host;
-  // Names of one machine that has a rank, the same for all ranks.
-  std::vector<std::string> first_machine;
+  // Where to look for the rendezvous. The ranks of that machine start it, or else rank 0 does.
+  std::vector<std::string> meeting_places;
+  bool rank_zero_serves = false;
 };
 
 // Rank 0 of 1 if there is no launcher.
 absl::StatusOr<Launch> DetectLaunch();
+
+// An id for the job that belongs to that process.
+std::string NameAfterProcess(const char* kind, pid_t pid);
+// Random, in hexadecimal. platform/crypto.h would bring OpenSSL into the training process.
+std::string DrawSecret();
 
 }  // namespace hvd
 

@@ -1,14 +1,12 @@
 #include "client/meeting.h"
 
 #include <fcntl.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <thread>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/agent_program.h"
@@ -29,13 +27,6 @@ constexpr char kPort[] = "HOROVOD_GLOO_RENDEZVOUS_PORT";
 constexpr int kFirstPort = 20000;
 constexpr int kPortCount = 9000;
 constexpr auto kRetryPeriod = std::chrono::milliseconds(100);
-
-// Containers may share a network namespace, and so socket names, while their pids repeat.
-std::string NameAfterProcess(const char* kind, pid_t pid) {
-  struct stat pid_namespace {};
-  stat("/proc/self/ns/pid", &pid_namespace);
-  return absl::StrCat(kind, ".", pid_namespace.st_ino, ".", pid);
-}
 
 absl::StatusOr<std::string> NameJob(const Launch& launch) {
   if (launch.size == 1) return NameAfterProcess("lone", getpid());
@@ -64,11 +55,10 @@ absl::StatusOr<std::string> ReadUserKey() {
     mkdir(folder.c_str(), 0700);
     std::string draft = path + ".XXXXXX";
     Fd file(mkostemp(draft.data(), O_CLOEXEC));
-    std::string key(32, '\0');
-    bool made = file.valid() && getrandom(key.data(), key.size(), 0) == key.size();
-    key = absl::BytesToHexString(key);
-    made = made && write(file.get(), key.data(), key.size()) == key.size() &&
-           fsync(file.get()) == 0 && (link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+    const std::string key = DrawSecret();
+    const bool made = file.valid() && write(file.get(), key.data(), key.size()) == key.size() &&
+                      fsync(file.get()) == 0 &&
+                      (link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
     const absl::Status failure = SystemError("can't make " + path);
     unlink(draft.c_str());
     if (!made) return failure;
@@ -115,15 +105,16 @@ absl::Status ServeOnce(const Hello& hello, const std::string& address) {
 absl::StatusOr<std::string> Reach(const std::vector<std::string>& names, int port) {
   std::vector<std::string> addresses;
   for (const std::string& name : names) {
-    for (std::string& address : AddressesOf(name)) addresses.push_back(std::move(address));
+    std::vector<std::string> found = AddressesOf(name);
+    // Many machines resolve their own name to loopback, where their agent would wait for others.
+    if (!found.empty() && IsLoopbackName(found[0]) && !IsLoopbackName(name)) {
+      for (std::string& address : OutwardAddresses()) found.push_back(std::move(address));
+      std::ranges::stable_partition(found, std::not_fn(IsLoopbackName));
+      found.resize(1);
+    }
+    addresses.insert(addresses.end(), found.begin(), found.end());
   }
   if (addresses.empty()) return absl::NotFoundError("the name does not resolve");
-  // Many machines resolve their own name to loopback, where their agent would then wait for others.
-  if (IsLoopbackName(addresses[0]) && !IsLoopbackName(names[0])) {
-    for (std::string& address : OutwardAddresses()) addresses.push_back(std::move(address));
-    std::ranges::stable_partition(addresses, std::not_fn(IsLoopbackName));
-    addresses.resize(1);
-  }
   return FindRoute(addresses, port, "");
 }
 
@@ -135,7 +126,8 @@ absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& i
   hello.token = Setting("HVD_JOB_TOKEN", launch.token);
   const bool directed = !Setting(kAddress).empty();
   const bool one_agent = launch.size == 1 || (launch.one_machine && !directed);
-  std::vector<std::string> names = directed ? std::vector{Setting(kAddress)} : launch.first_machine;
+  std::vector<std::string> names =
+      directed ? std::vector{Setting(kAddress)} : launch.meeting_places;
   hello.rendezvous_port = PortOf(hello.job);
   if (!one_agent && !Setting(kPort).empty()) {
     HVD_ASSIGN_OR_RETURN(hello.rendezvous_port, NumberSetting(kPort, 1, UINT16_MAX));
@@ -164,7 +156,10 @@ absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& i
   Patience patience(interrupted);
   for (;; std::this_thread::sleep_for(kRetryPeriod)) {
     // Asked each time, because a new pod's name takes a moment to resolve.
-    if (hello.credentials.empty() && std::ranges::all_of(names, IsThisMachine)) {
+    const bool serves = launch.rank_zero_serves && !directed
+                            ? launch.rank == 0
+                            : std::ranges::all_of(names, IsThisMachine);
+    if (serves && hello.credentials.empty()) {
       HVD_RETURN_IF_ERROR(ServeOnce(hello, IsLoopbackName(names[0]) ? names[0] : "::"));
     }
     const absl::StatusOr<std::string> route = Reach(names, hello.rendezvous_port);

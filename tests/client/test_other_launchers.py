@@ -1,6 +1,7 @@
 """init() with no hvdrun, under the real launchers."""
 
 import contextlib
+import os
 import shutil
 import signal
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from harness import Cluster, run_command, smoke, start_command
+from harness.job import command_line
 
 pytestmark = pytest.mark.root
 
@@ -67,14 +69,45 @@ def test_mpirun(cluster, kind, hosts, sizes):
     cluster.assert_idle()
 
 
-def test_mpirun_on_a_machine_without_ranks_needs_the_address(cluster):
-    command = [*cluster.head.enter, *mpirun("openmpi", "node1,node2", 2), "-x"]
-    result = run_command(
-        [*command, "HOROVOD_START_TIMEOUT=1", *smoke.command()], env=cluster.env, check=False
-    )
-    assert f"Set {ADDRESS}" in result.stderr
-    result = run_command([*command, f"{ADDRESS}=node2", *smoke.command()], env=cluster.env)
+@pytest.mark.parametrize("kind", MPIRUN)
+def test_mpirun_on_a_machine_without_ranks_and_with_no_shared_home(cluster, kind):
+    command = [*cluster.head.enter, *mpirun(kind, "node1,node2", 2), "env", "HOME=/proc"]
+    result = run_command([*command, *smoke.command()], env=cluster.env)
     assert smoke.seen(result.stdout) == smoke.expected(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("head,gpu[2:7-9,12].lan@0(5)", "gpu07.lan"),
+        ("n[1:3,5]a@0(2)", "n5a"),
+        ("w-[1:0-3].job@0(4)", "w-1.job"),
+        ("[2:10].0.0.1,login@0(2)", "login"),
+        ("rack[1-2]n[08,15],gpu3", "rack1n08"),
+        ("login,gpu[1-4]", "login"),
+    ],
+)
+def test_lists_of_nodes_are_read(cluster, nodes, first):
+    mpi = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2, "OMPI_MCA_orte_node_regex": nodes}
+    slurm = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": nodes}
+    env = (mpi if "@" in nodes else slurm) | {"HVD_JOB_ID": "j", "HOROVOD_START_TIMEOUT": 1}
+    [result] = finish(start(cluster, 1, smoke.command(), **env), check=False)
+    assert f"waiting for the rendezvous on {first}, port" in result.stderr
+    assert f"Set {ADDRESS}" in result.stderr
+
+
+def test_a_job_outlives_its_rendezvous(cluster, tmp_path):
+    source = f"""
+        hvd.init(); report()
+        while not os.path.exists("{tmp_path}/go"): time.sleep(0.02)
+        assert total("large", 1 << 20) == 3
+    """
+    jobs = [rank(cluster, n, n, source, 2) for n in range(2)]
+    jobs[0].wait_for_output("sum 3")
+    [server] = [pid for pid in jobs[0].pids() if "--serve-job" in command_line(pid)]
+    os.kill(server, signal.SIGKILL)
+    (tmp_path / "go").touch()
+    finish(*jobs)
 
 
 def test_torchrun(cluster):
@@ -135,7 +168,6 @@ def test_a_wrong_token_is_refused(cluster):
         ({PORT: "http"}, f'{PORT} is "http"'),
         ({"HOROVOD_RANK": 3}, "must be a number from 0 to 2"),
         ({"HOROVOD_START_TIMEOUT": 1}, "of waiting for all 3 ranks to call init()"),
-        ({"HOROVOD_START_TIMEOUT": 1, ADDRESS: "nosuch"}, "does not resolve"),
     ],
 )
 def test_what_is_missing_is_named(cluster, env, message):

@@ -29,7 +29,7 @@ class Trainer:
 
 
 def static():
-    executor = RayExecutor(SETTINGS, num_hosts=2, num_workers_per_host=2)
+    executor = RayExecutor(SETTINGS, num_hosts=2, num_workers_per_host=2, use_gpu=True)
     executor.start(Trainer, [0.5], extra_env_vars={"COLOUR": "red"})
     logged = []
     assert executor.run(place, ["a"], {"ending": "b"}, callbacks=[logged.append]) == [
@@ -39,6 +39,7 @@ def static():
     assert (
         executor.execute(lambda trainer: (trainer.rate, os.environ["COLOUR"])) == [(2, "red")] * 4
     )
+    assert executor.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == ["0,1"] * 4
     assert executor.execute_single(lambda _: hvd.rank()) == 0
     assert ray.get(executor.run_remote(lambda: hvd.rank())) == [0, 1, 2, 3]
     with pytest.raises(ZeroDivisionError):
@@ -96,7 +97,7 @@ def older_elastic():
 
 
 if __name__ == "__main__":
-    node = {"num_cpus": 2, "object_store_memory": 100 << 20}
+    node = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.add_node(**node)
     ray.init(cluster.address)

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from horovod.ray.worker import Callbacks, Mailbox, Settings, make_actor
-from horovod.runner.rendezvous import Rendezvous, interface_variables, place
+from horovod.runner.rendezvous import Rendezvous, Seat, interface_variables, place
 
 
 @dataclasses.dataclass
@@ -47,7 +47,7 @@ class ElasticPool:
         self._executable: tuple[Any, ...] = (None, None, None)
         self._variables: dict[str, Any] = {}
         self._candidates: dict[Any, Any] = {}  # Actors, by the call that ends once they are up.
-        self._running: dict[Any, tuple[int, str, Any]] = {}  # Number, host and actor, by call.
+        self._running: dict[Any, tuple[int, Seat, Any]] = {}  # Number, seat and actor, by call.
         self._numbers = itertools.count()
         self._barred_until = 0.0
 
@@ -132,25 +132,25 @@ class ElasticPool:
         for call in ready:
             actor = self._candidates.pop(call)
             with contextlib.suppress(ray.exceptions.RayActorError):
-                batch[next(self._numbers)] = ray.get(call)[0], actor
+                batch[next(self._numbers)] = ray.get(call), actor
         if not batch:
             return
-        older = {number: host for number, host, _ in self._running.values()}
-        seats = place(older | {number: host for number, (host, _) in batch.items()})
+        older = {number: seat for number, seat, _ in self._running.values()}
+        places = place(older | {number: seat for number, (seat, _) in batch.items()})
         job.add(batch)
-        for number, (host, actor) in batch.items():
-            own = seats[number] | {"HVD_NEWCOMER": int(bool(older))}
+        for number, (seat, actor) in batch.items():
+            own = places[number] | {"HVD_NEWCOMER": int(bool(older))}
             actor.update_env_vars.remote(job.variables | own | self._variables)
-            self._running[actor.execute.remote(work, mailbox.queue)] = number, host, actor
+            self._running[actor.execute.remote(work, mailbox.queue)] = number, seat, actor
 
     def _collect(self, job: Rendezvous, call: Any, results: list[tuple[int, Any]]) -> None:
-        number, host, actor = self._running.pop(call)
+        number, seat, actor = self._running.pop(call)
         try:
             if result := ray.get(call):
                 results.append(result)
                 job.finish()
         except ray.exceptions.RayActorError:
-            job.fail(number, f"a worker on host {host} has died")
+            job.fail(number, f"a worker on host {seat.host} has died")
             self._barred_until = time.monotonic() + self._settings.cooldown
         finally:
             ray.kill(actor)

@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from horovod.ray.elastic import ElasticPool, ElasticSettings
 from horovod.ray.worker import Callbacks, Mailbox, Settings, make_actor
-from horovod.runner.rendezvous import Rendezvous, interface_variables, place
+from horovod.runner.rendezvous import Rendezvous, Seat, interface_variables, place
 
 
 class Coordinator:
@@ -18,7 +18,7 @@ class Coordinator:
     def __init__(self, settings: Any) -> None:
         self.settings = settings
         self.hostnames: set[str] = set()
-        self._nodes: dict[int, str] = {}
+        self._nodes: dict[int, Seat] = {}
         self.close: Callable[[], Any] = lambda: None
 
     @property
@@ -27,7 +27,7 @@ class Coordinator:
 
     def register(self, hostname: str, node_id: str, world_rank: int) -> None:
         self.hostnames.add(hostname)
-        self._nodes[world_rank] = str(node_id)
+        self._nodes[world_rank] = Seat(str(node_id))
 
     def finalize_registration(self) -> dict[int, dict[str, str]]:
         """The variables of each rank."""
@@ -188,18 +188,10 @@ class RayExecutor:
             [worker.describe.remote() for worker in self.workers],
             timeout=self.settings.placement_group_timeout_s,
         )
-        order = sorted(range(len(seats)), key=lambda number: seats[number][0])
-        self.workers, seats = [self.workers[i] for i in order], [seats[i] for i in order]
-        self._coordinator = Coordinator(self.settings)
-        # Programs pick their GPU by local rank, so each must see all of the job's on its host.
-        gpus: dict[str, dict[str, None]] = {}
-        for rank, (host, ids) in enumerate(seats):
-            self._coordinator.register(host, host, rank)
-            gpus.setdefault(host, {}).update(dict.fromkeys(map(str, ids)))
+        order = sorted(range(len(seats)), key=seats.__getitem__)
+        self.workers = [self.workers[number] for number in order]
         variables = self._coordinator.establish_rendezvous() | variables
-        for rank, own in self._coordinator.finalize_registration().items():
-            if self._gpus:
-                own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[seats[rank][0]])
+        for rank, own in place(dict(enumerate(sorted(seats)))).items():
             self.workers[rank].update_env_vars.remote(own | variables)
 
     @staticmethod

@@ -10,6 +10,7 @@ import ray
 from ray.util.queue import Queue
 
 from horovod.ray import ray_logger
+from horovod.runner.rendezvous import Seat
 
 Callbacks = Sequence[Callable[[dict[str, Any]], None]] | None
 POLL_SECONDS = 0.1
@@ -42,9 +43,9 @@ class BaseHorovodWorker:
     def get_gpu_ids(self) -> list[Any]:
         return ray.get_gpu_ids()
 
-    def describe(self) -> tuple[str, list[Any]]:
-        """Its host, named so that nodes on one machine differ, and its GPUs."""
-        return f"{self.hostname()}-{self.node_id()[:6]}", self.get_gpu_ids()
+    def describe(self) -> Seat:
+        """The host is named so that nodes on one machine differ."""
+        return Seat(f"{self.hostname()}-{self.node_id()[:6]}", [*map(str, self.get_gpu_ids())])
 
     def update_env_vars(self, env_vars: Mapping[str, Any]) -> None:
         os.environ.update({name: str(value) for name, value in env_vars.items()})

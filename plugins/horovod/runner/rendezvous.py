@@ -8,17 +8,26 @@ import secrets
 import socket
 import subprocess
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from horovod.runner.launch import PROGRAMS
 
 
-def place(hosts: Mapping[int, str]) -> dict[int, dict[str, str]]:
-    """Each worker's own variables, from each worker's host. Ranks follow the workers' numbers."""
+class Seat(NamedTuple):
+    host: str
+    gpus: Sequence[str] = ()
+
+
+def place(workers: Mapping[int, Seat]) -> dict[int, dict[str, str]]:
+    """Each worker's own variables. Ranks follow the workers' numbers."""
+    # Programs pick their GPU by local rank, so each must see all of the job's on its host.
+    visible: dict[str, dict[str, None]] = collections.defaultdict(dict)
     local_sizes: collections.Counter[str] = collections.Counter()
     cross_sizes: collections.Counter[int] = collections.Counter()
     seats = []
-    for worker, host in sorted(hosts.items()):
+    for worker, (host, gpus) in sorted(workers.items()):
+        visible[host].update(dict.fromkeys(gpus))
         local_rank = local_sizes[host]
         seats.append((worker, host, local_rank, cross_sizes[local_rank]))
         local_sizes[host] += 1
@@ -28,12 +37,13 @@ def place(hosts: Mapping[int, str]) -> dict[int, dict[str, str]]:
             "HVD_WORKER_ID": str(worker),
             "HOROVOD_HOSTNAME": host,
             "HOROVOD_RANK": str(rank),
-            "HOROVOD_SIZE": str(len(hosts)),
+            "HOROVOD_SIZE": str(len(workers)),
             "HOROVOD_LOCAL_RANK": str(local_rank),
             "HOROVOD_LOCAL_SIZE": str(local_sizes[host]),
             "HOROVOD_CROSS_RANK": str(cross_rank),
             "HOROVOD_CROSS_SIZE": str(cross_sizes[local_rank]),
         }
+        | ({"CUDA_VISIBLE_DEVICES": ",".join(visible[host])} if visible[host] else {})
         for rank, (worker, host, local_rank, cross_rank) in enumerate(seats)
     }
 

@@ -1,6 +1,7 @@
 """A Spark task. The rank is a process of its own, because Spark reuses its Python workers."""
 
 import collections
+import json
 import os
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from typing import IO, Any
 import pyspark
 
 from horovod.runner import task
-from horovod.runner.rendezvous import place
+from horovod.runner.rendezvous import Seat, place
 from horovod.spark.output import EXIT, STDERR, STDOUT, Access
 
 _LAST_LINES = 12
@@ -22,15 +23,10 @@ _LAST_LINES = 12
 def _own_variables() -> dict[str, str]:
     context = pyspark.BarrierTaskContext.get()
     gpu = context.resources().get("gpu")
-    own = f"{socket.gethostname()} {','.join(gpu.addresses) if gpu else ''}"
-    hosts, gpus = zip(*(text.split(" ") for text in context.allGather(own)), strict=True)
-    order = sorted(range(len(hosts)), key=hosts.__getitem__)
-    rank = order.index(context.partitionId())
-    variables = place(dict(enumerate(sorted(hosts))))[rank]
-    if gpu:  # Programs pick their GPU by local rank.
-        host = variables["HOROVOD_HOSTNAME"]
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[i] for i in order if hosts[i] == host)
-    return variables
+    own = Seat(socket.gethostname(), gpu.addresses if gpu else [])
+    seats = [Seat(*json.loads(text)) for text in context.allGather(json.dumps(own))]
+    rank = sorted(range(len(seats)), key=seats.__getitem__).index(context.partitionId())
+    return place(dict(enumerate(sorted(seats))))[rank]
 
 
 def run_rank(

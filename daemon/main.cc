@@ -50,10 +50,6 @@ int Serve(int listener, bool supervised) {
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGPIPE}) {
     std::signal(number, SIG_IGN);
   }
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
   {
     Agent agent(Fd(listener), Fd(supervised ? STDIN_FILENO : -1));
     agent.Run();
@@ -67,6 +63,10 @@ int Serve(int listener, bool supervised) {
 }  // namespace hvd
 
 int main(int argc, char** argv) {
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   if (const auto exit_code = hvd::RunService(argc == 2 ? argv[1] : "")) return *exit_code;
   const std::array<option, 6> options = {{{"listen-fd", required_argument, nullptr, 'l'},
                                           {"supervised", no_argument, nullptr, 's'},

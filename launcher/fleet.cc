@@ -1,5 +1,7 @@
 #include "launcher/fleet.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -44,6 +46,11 @@ absl::Status Fleet::Serve() {
       std::ranges::all_of(roster_.workers(),
                           [&](const auto& entry) { return confines(entry.second.host); }) &&
       (!options_.elastic || std::ranges::all_of(options_.hosts, confines, &HostSlots::name));
+  // Each host takes three descriptors.
+  if (rlimit files{}; !one_machine_ && getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   std::string listen_on = kLoopback;
   if (one_machine_) {
     addresses_ = {listen_on};

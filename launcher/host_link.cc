@@ -49,11 +49,26 @@ std::vector<std::string> SupervisorCommand(const Options& options, const std::st
   // The MPI operator's stand-in for ssh.
   const std::string agent = Lookup(options.environment, "OMPI_MCA_plm_rsh_agent");
   if (absl::EndsWith(agent, "/kubexec.sh")) return {agent, host, remote};
-  std::vector<std::string> words = {"ssh",           "-T", "-o",
-                                    "BatchMode=yes", "-o", "StrictHostKeyChecking=no"};
+  // Agents notice a dead host far sooner, but it may have had all of them.
+  std::vector<std::string> words = {"ssh", "-T"};
+  for (const char* option : {"BatchMode=yes", "StrictHostKeyChecking=no", "ServerAliveInterval=30",
+                             "ServerAliveCountMax=10"}) {
+    words.insert(words.end(), {"-o", option});
+  }
   words.insert(words.end(), options.ssh_flags.begin(), options.ssh_flags.end());
   words.insert(words.end(), {host, remote});
   return words;
+}
+
+// srun would take what the allocation asked for each task, or for all nodes, as the step's wish.
+Variables CarrierEnvironment(const Options& options, bool local) {
+  Variables variables = options.environment;
+  if (local || !options.slurm) return variables;
+  for (const char* name : {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND",
+                           "SLURM_NTASKS_PER_GPU", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK"}) {
+    variables.erase(name);
+  }
+  return variables;
 }
 
 }  // namespace
@@ -84,7 +99,7 @@ absl::Status HostLink::Open(EventLoop& loop, const std::string& host) {
   const Fd theirs(ends[1]);
   HVD_ASSIGN_OR_RETURN(Pipe errors, MakePipe());
   HVD_ASSIGN_OR_RETURN(pid_, Spawn({.words = SupervisorCommand(options_, host, local_),
-                                    .environment = options_.environment,
+                                    .environment = CarrierEnvironment(options_, local_),
                                     .stdio = {theirs.get(), theirs.get(), errors.writer.get()},
                                     .signal_on_parent_death = SIGHUP}));
   fcntl(socket_.get(), F_SETFL, O_NONBLOCK);

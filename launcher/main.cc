@@ -1,11 +1,14 @@
 // hvdrun. See docs/launching.md.
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
 
+#include "launcher/child.h"
 #include "launcher/environment.h"
 #include "launcher/flags.h"
 #include "launcher/frames.h"
@@ -22,6 +25,35 @@ int Misused(const absl::Status& status) {
   std::fprintf(stderr, "hvdrun: %s\nSee hvdrun --help.\n", std::string(status.message()).c_str());
   return 2;
 }
+
+// A process that speaks only if hvdrun is killed, and so can't.
+class LastWord {
+ public:
+  LastWord() {
+    absl::StatusOr<Pipe> life = MakePipe();
+    pid_ = life.ok() ? fork() : -1;
+    if (pid_ > 0) life_ = std::move(life->writer);
+    if (pid_ != 0) return;
+    setsid();
+    for (const int number : {SIGHUP, SIGINT, SIGTERM}) signal(number, SIG_IGN);
+    life->writer.Close();
+    for (pollfd end{.fd = life->reader.get(), .events = POLLIN}; poll(&end, 1, -1) <= 0;) {
+    }
+    WriteAll(STDERR_FILENO, "hvdrun: the launcher was killed; each host now stops its ranks\n");
+    _exit(0);
+  }
+  LastWord(const LastWord&) = delete;
+  LastWord& operator=(const LastWord&) = delete;
+  ~LastWord() {
+    if (pid_ < 0) return;
+    kill(pid_, SIGKILL);
+    waitpid(pid_, nullptr, 0);
+  }
+
+ private:
+  pid_t pid_ = -1;
+  Fd life_;
+};
 
 int ListHosts(const Options& options) {
   if (options.hosts.empty()) return Misused(absl::InvalidArgumentError("its hosts are not fixed"));
@@ -44,6 +76,7 @@ int Main(const std::vector<std::string>& words) {
     fcntl(*options->exchange_fd, F_SETFD, FD_CLOEXEC);
     prctl(PR_SET_PDEATHSIG, SIGTERM);  // Nobody would want the results.
   }
+  const LastWord last_word;
   return Launch(*options);
 }
 

@@ -78,7 +78,7 @@ void KeepRegistered(const NodeConfig& config, const Fd& termination) {
   std::optional<absl::StatusCode> last;
   do {
     NodeEntry entry = config.entry;
-    entry.jobs = static_cast<int>(StatusSocketNames().size());
+    entry.jobs = CountJobs();
     if (!cluster) cluster.emplace(target, config.node_pem);
     const absl::Status status = cluster->Register(entry);
     if (!status.ok()) cluster.reset();

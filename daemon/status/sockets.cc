@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -18,15 +19,27 @@ namespace hvd {
 namespace {
 
 constexpr char kPrefix[] = "hvd-status/";
+constexpr size_t kTagBytes = 8;
 constexpr auto kPatience = std::chrono::seconds(2);
 // Few enough that their descriptors fit under the usual limit, and that no user crowds others out.
 constexpr int kMaxJobsPerUser = 64;
+
+std::vector<std::string> StatusSocketNames() {
+  const std::string table = ReadFile("/proc/net/unix").value_or("");
+  std::set<std::string> names;
+  for (const absl::string_view line : absl::StrSplit(table, '\n')) {
+    const size_t at = line.find(absl::StrCat(" @", kPrefix));
+    if (at != line.npos) names.emplace(line.substr(at + 2));
+  }
+  return {names.begin(), names.end()};
+}
 
 }  // namespace
 
 StatusSocket::StatusSocket(EventLoop& loop, std::function<wire::StatusAnswer()> answer)
     : answer_(std::move(answer)) {
-  absl::StatusOr<Fd> listener = ListenLocal(absl::StrCat(kPrefix, RandomHex(8)));
+  const std::string job = Prove(absl::StrCat(geteuid()), answer_().job().id()).substr(0, kTagBytes);
+  absl::StatusOr<Fd> listener = ListenLocal(absl::StrCat(kPrefix, job, "/", RandomHex(8)));
   if (!listener.ok()) return;
   listener_ = *std::move(listener);
   watch_.emplace(loop, listener_.get(), [this] { OnCaller(); });
@@ -59,14 +72,10 @@ wire::StatusAnswer DescribeJob(const RendezvousOptions& access, const Generation
   return answer;
 }
 
-std::vector<std::string> StatusSocketNames() {
-  const std::string table = ReadFile("/proc/net/unix").value_or("");
-  std::set<std::string> names;
-  for (const absl::string_view line : absl::StrSplit(table, '\n')) {
-    const size_t at = line.find(absl::StrCat(" @", kPrefix));
-    if (at != line.npos) names.emplace(line.substr(at + 2));
-  }
-  return {names.begin(), names.end()};
+int CountJobs() {
+  std::set<std::string> jobs;
+  for (const std::string& name : StatusSocketNames()) jobs.insert(name.substr(0, name.rfind('/')));
+  return static_cast<int>(jobs.size());
 }
 
 std::vector<wire::StatusAnswer> SurveyJobs() {

@@ -29,8 +29,8 @@ class StatusSocket {
 // All of an answer but its host. `generation` may be one that has no number and no hosts.
 wire::StatusAnswer DescribeJob(const RendezvousOptions& access, const Generation& generation);
 
-// Those in this network namespace.
-std::vector<std::string> StatusSocketNames();
+// Those of all users, in this network namespace.
+int CountJobs();
 // Asks those that this user may ask, and waits a second or two for all together.
 std::vector<wire::StatusAnswer> SurveyJobs();
 

@@ -67,6 +67,25 @@ def test_the_job_follows_the_discovery_script(discover, tmp_path):
         assert "last commit" not in finish(job).stderr
 
 
+def test_the_job_trains_on_while_a_new_host_loads(discover):
+    slow = """
+    import os, time
+    if os.environ["HOROVOD_HOSTNAME"] != "localhost":
+        print("loading")
+        while not os.path.exists("loaded"): time.sleep(0.02)
+    """
+    program = slow + COUNTER.replace("state.commit()", "state.commit(); print('step')")
+    with start(program, np=1, flags=discover("localhost:1")) as job:
+        job.wait_for_output("step")
+        discover("localhost:1,127.0.0.1:1")
+        job.wait_for_output("loading")
+        job.wait_for_output("step", job.output.count("step") + 10)
+        assert job.output.count("localhost is 0") == 1
+        (job.folder / "loaded").touch()
+        job.wait_for_output("127.0.0.1 is 1 of 2")
+        finish(job)
+
+
 def test_a_failed_host_is_blacklisted_whole_and_returns_after_its_cooldown():
     flags = ["--min-np", 1, "--blacklist-cooldown-range", 1, 1]
     with start(COUNTER, hosts="localhost:2,127.0.0.1:1", flags=flags) as job:

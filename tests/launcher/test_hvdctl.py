@@ -90,7 +90,7 @@ def test_doctor_measures_links_and_finds_the_slow_one(cluster):
 
 
 def test_doctor_names_every_broken_host(cluster):
-    flags = ["--network-interface", "eth0", "--gloo-timeout-seconds", 2]
+    flags = ["--network-interface", "eth0"]
     result = hvdctl(
         cluster, "doctor", "-H", "nosuch,node1,10.77.0.100", "-p", 2, *flags, check=False
     )

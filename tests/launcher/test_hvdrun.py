@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run_command, start_command
+from harness import run_command, smoke, start_command
 from harness.job import environment
 
 TWO_HOSTS = ["-np", 3, "-H", "localhost:2,127.0.0.1:1"]
@@ -79,6 +79,47 @@ def test_config_file_reaches_ranks_and_the_token_stays_off_command_lines(tmp_pat
         assert listeners and all(address.endswith("0100007F") for address in listeners)
 
 
+# Each of horovodrun's tuning flags, and what a rank finds in HOROVOD_*.
+TUNING = {
+    "--start-timeout 99": "START_TIMEOUT=99",
+    "--fusion-threshold-mb 0.5": "FUSION_THRESHOLD=524288",
+    "--cycle-time-ms 2.5": "CYCLE_TIME=2.5",
+    "--cache-capacity 0": "CACHE_CAPACITY=0",
+    "--hierarchical-allreduce": "HIERARCHICAL_ALLREDUCE=1",
+    "--no-hierarchical-allgather": "HIERARCHICAL_ALLGATHER=0",
+    "--torus-allreduce": "TORUS_ALLREDUCE=1",
+    "--autotune": "AUTOTUNE=1",
+    "--autotune-log-file a.csv": "AUTOTUNE_LOG=a.csv",
+    "--autotune-warmup-samples 1": "AUTOTUNE_WARMUP_SAMPLES=1",
+    "--autotune-steps-per-sample 2": "AUTOTUNE_STEPS_PER_SAMPLE=2",
+    "--autotune-bayes-opt-max-samples 3": "AUTOTUNE_BAYES_OPT_MAX_SAMPLES=3",
+    "--autotune-gaussian-process-noise 0.2": "AUTOTUNE_GAUSSIAN_PROCESS_NOISE=0.2",
+    "--elastic-timeout 50": "ELASTIC_TIMEOUT=50",
+    "--timeline-filename t.json": "TIMELINE=t.json",
+    "--timeline-mark-cycles": "TIMELINE_MARK_CYCLES=1",
+    "--no-stall-check": "STALL_CHECK_DISABLE=1",
+    "--stall-check-warning-time-seconds 7": "STALL_CHECK_TIME_SECONDS=7",
+    "--stall-check-shutdown-time-seconds 8": "STALL_SHUTDOWN_TIME_SECONDS=8",
+    "--mpi-threads-disable": "MPI_THREADS_DISABLE=1",
+    "--num-nccl-streams 2": "NUM_NCCL_STREAMS=2",
+    "--thread-affinity 0": "THREAD_AFFINITY=0",
+    "--gloo-timeout-seconds 40": "GLOO_TIMEOUT_SECONDS=40",
+    "--log-level error": "LOG_LEVEL=ERROR",
+    "--log-hide-timestamp": "LOG_HIDE_TIME=1",
+}
+
+
+def test_a_job_runs_with_every_flag_of_horovodrun():
+    others = "--tcp --mpi --mpi-args=-x --binding-args=none --disable-cache --reset-limit 3"
+    program = smoke.command("hvd.init(); report(); os.system('env')")
+    result = run_command(["horovodrun", "-np", 2, *" ".join([*TUNING, others]).split(), *program])
+    assert smoke.seen(result.stdout) == smoke.expected(2)
+    for assignment in [*(f"HOROVOD_{it}" for it in TUNING.values()), "NCCL_IB_DISABLE=1"]:
+        assert f"[1]<stdout>:{assignment}\n" in result.stdout
+    [note] = result.stderr.splitlines()
+    assert note.startswith("hvdrun: ignoring") and "--mpi-args" in note
+
+
 def test_ranks_share_the_cores_unless_told_otherwise():
     show = ["sh", "-c", "echo $OMP_NUM_THREADS"]
     unset = {"OMP_NUM_THREADS": None}
@@ -142,7 +183,9 @@ def test_nothing_outlives_the_launcher(name):
         job.wait_for_output("up", 3)
         job.send_signal(number := signal.Signals[name])
         result = job.wait(check=False)
-    if name != "SIGKILL":
+    if name == "SIGKILL":
+        assert "the launcher was killed" in result.stderr
+    else:
         assert result.returncode == 128 + number
         assert result.stdout.count("saved") == 3
 

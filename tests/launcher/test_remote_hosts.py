@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import Cluster, run_command, start_command
+from harness import Cluster, run_command, smoke, start_command, wait_until
 
 pytestmark = pytest.mark.root
 
@@ -52,6 +52,41 @@ def test_arguments_and_environment_arrive_unchanged(cluster, tmp_path):
 def test_hosts_find_each_other_whatever_their_interfaces_are_called(cluster, flags):
     result = cluster.run(GATHER_HOSTS, hosts="head:1,node1:1,node2:1", flags=flags)
     assert result.stdout.count("['head', 'node1', 'node2']") == 3
+
+
+def test_ipv6(cluster):
+    for number, (machine, name) in enumerate(
+        zip([cluster.head, *cluster.hosts], ["eth0", "eth0", "ens5"], strict=True)
+    ):
+        machine.shell(f"ip address add fd77::{number + 1}/64 dev {name} nodad")
+    try:
+        result = cluster.run(GATHER_HOSTS, hosts="head:1,[fd77::2]:1,[fd77::3]:1")
+    finally:
+        cluster.head.shell("ip address del fd77::1/64 dev eth0")
+    assert result.stdout.count("['head', 'node1', 'node2']") == 3
+
+
+def test_a_job_goes_on_while_hvdrun_is_cut_off(cluster, tmp_path):
+    source = f"""
+        hvd.init(); report()
+        while not os.path.exists("{tmp_path}/go"): time.sleep(0.02)
+        for _ in range(70):  # Longer than any silence that hosts forgive each other.
+            assert total("large", 1 << 18) == 3
+            time.sleep(0.1)
+        open("{tmp_path}/done", "w")
+    """
+    command = [*cluster.head.enter, "hvdrun", "-H", "node1,node2", *smoke.command(source)]
+    with start_command(command, env=cluster.env) as job:
+        job.wait_for_output("sum 3", 2)
+        # Only its own traffic: the head also holds the bridge between the others.
+        rule = "type filter hook input priority 0; policy drop;"
+        cluster.head.shell(f"echo 'table ip t {{ chain i {{ {rule} }}; }}' | nft -f -")
+        try:
+            (tmp_path / "go").touch()
+            wait_until((tmp_path / "done").exists, "the ranks' work")
+        finally:
+            cluster.head.heal()
+        job.wait()
 
 
 def test_an_allocation_gives_the_hosts(cluster):
@@ -103,6 +138,13 @@ def test_a_talkative_login_does_no_harm(cluster, tmp_path):
     ssh.chmod(0o755)
     env = {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
     assert hvdrun(cluster, "-H", "node1", "hostname", env=env).output == "[0]<stdout>:node1\n"
+
+
+def test_another_version_on_a_host_is_named(cluster, tmp_path):
+    (tmp_path / "ssh").write_text("#!/bin/sh\necho 'hvd supervisor 9.9 (protocol 99)'; cat >&-")
+    (tmp_path / "ssh").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    assert "host node1: it has hvd 9.9" in hvdrun(cluster, "-H", "node1", "true", env=env).stderr
 
 
 def test_nothing_outlives_a_killed_launcher(cluster):

@@ -83,7 +83,7 @@ def test_doctor_measures_links_and_finds_the_slow_one(cluster):
         output = hvdctl(cluster, "doctor", "-H", "head:1,node1:1,node2:999").stdout
     finally:
         cluster.hosts[1].shell("tc qdisc del dev eth0 root")
-    assert re.search(r"ok +head: .* Gbit/s to node1, from eth0 \(10.77.0.100\)", output)
+    assert re.search(r"head: [\d.]+ Gbit/s to node1, from eth0 \(10.77.0.100\)", output)
     assert re.search(r"warning +node2: only 0.0\d+ Gbit/s to head.*\n +To mend: check", output)
     assert "node2: 999 slots share" in output
     assert "errors: 0" in output

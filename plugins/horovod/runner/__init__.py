@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from horovod.runner.launch import JobFailed, launch
+from horovod.runner.hvdrun import JobFailed, launch
 
 __all__ = ["run"]
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from horovod.runner import probes
-from horovod.runner.launch import PROGRAMS, JobFailed, launch
+from horovod.runner.hvdrun import PROGRAMS, JobFailed, launch
 
 _MIN_OPEN_FILES = 1024
 _CLOCK_SECONDS = 5

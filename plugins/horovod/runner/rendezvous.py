@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from horovod.runner.launch import PROGRAMS
+from horovod.runner.hvdrun import PROGRAMS
 
 
 class Seat(NamedTuple):

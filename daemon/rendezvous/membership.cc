@@ -66,6 +66,7 @@ void Membership::Disconnect(AgentId agent, Actions& out) {
 
 void Membership::Add(const std::vector<int64_t>& workers) {
   for (const int64_t id : workers) workers_[id] = {.batch = batches_, .expected = batches_ == 0};
+  has_newcomers_ = batches_ > 0;
   if (batches_++ == 0) size_ = static_cast<int>(workers.size());
 }
 
@@ -251,7 +252,10 @@ void Membership::Advance(Actions& out) {
     Abandon(absl::AbortedError("no worker that holds the job's state is left"), out);
     return;
   }
-  if (any([](const Worker& worker) { return !worker.expected; })) AdmitCompleteBatches(out);
+  // Each arrival comes here, and most must not look at every worker.
+  has_newcomers_ = has_newcomers_ && any([](const Worker& worker) { return !worker.expected; });
+  if (!has_newcomers_ && waiting_ < std::ssize(workers_)) return;
+  if (has_newcomers_) AdmitCompleteBatches(out);
   if (any([](const Worker& worker) { return worker.expected && !worker.waiting; })) return;
   const auto ready =
       std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });

@@ -94,8 +94,9 @@ class Membership {
   std::map<int64_t, absl::Status> removed_;
   int64_t batches_ = 0;  // 0 without a launcher.
   int waiting_ = 0;
-  int size_ = 0;          // Of a static membership: what those who wait agree on.
-  absl::Status verdict_;  // Unless OK, why no generation will form again.
+  bool has_newcomers_ = false;  // If not, every worker is expected.
+  int size_ = 0;                // Of a static membership: what those who wait agree on.
+  absl::Status verdict_;        // Unless OK, why no generation will form again.
   int64_t generation_ = 0;
   bool failed_ = false;
   KeyTable keys_;

@@ -29,6 +29,16 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(200);
 constexpr auto kIdleJobExpiry = std::chrono::minutes(2);
 constexpr int kMaxJobsPerUser = 4096;
 
+// Every agent gets the list of all hosts. As an unknown field it is the same on the wire, but a
+// copy costs one block of bytes, and not several objects for each host.
+wire::Notice Serialized(const Formed& formed) {
+  wire::Notice fields, bytes;
+  Encode(formed, fields);
+  wire::Notice::GetReflection()->MutableUnknownFields(&bytes)->AddLengthDelimited(
+      wire::Notice::kGenerationFieldNumber, fields.generation().SerializeAsString());
+  return bytes;
+}
+
 struct JobEntry {
   ServedJob served;
   Job state;
@@ -277,11 +287,18 @@ class Server final : public RendezvousServer {
   }
 
   void Perform(const JobEntry& job, Actions& actions) {
+    std::map<const Generation*, wire::Notice> rosters;
     for (const Actions::Letter& letter : actions.letters) {
       const auto found = calls_.find(letter.agent);
       if (found == calls_.end() || found->second.ending) continue;
       wire::Notice notice;
-      Encode(letter.notice, notice);
+      if (const auto* formed = std::get_if<Formed>(&letter.notice)) {
+        const auto [roster, is_new] = rosters.try_emplace(formed->generation.get());
+        if (is_new) roster->second = Serialized(*formed);
+        notice = roster->second;
+      } else {
+        Encode(letter.notice, notice);
+      }
       Send(found->second, std::move(notice));
     }
     if (!job.served.on_news) return;

@@ -72,6 +72,10 @@ absl::StatusOr<std::shared_ptr<const SetSegment>> Engine::AddSet(int id, std::ve
   numa_.PlaceWindow({memory->data(), memory->data() + memory->bytes()}, members);
   segment->Attach(std::move(memory));
   sets_[id] = {serial, segment, segment->window(SetSegment::Lane::kScheduled).shape.exchanged};
+  // Connecting needs the rendezvous, which a running job should be able to lose.
+  if (id == kGlobalSet && exchanger_ && !options_.settings.use_oneccl) {
+    exchanger_->Connect(serial, segment);
+  }
   return segment;
 }
 

@@ -46,6 +46,12 @@ void Exchanger::Add(int64_t serial, std::shared_ptr<const SetSegment> segment, B
   });
 }
 
+void Exchanger::Connect(int64_t serial, std::shared_ptr<const SetSegment> segment) {
+  thread_.Add([this, serial, segment = std::move(segment)] {
+    return Open(serial, *segment, channels_[serial]);
+  });
+}
+
 void Exchanger::RemoveSet(int64_t serial) {
   thread_.Add([this, serial] {
     channels_.erase(serial);

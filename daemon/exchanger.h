@@ -26,6 +26,8 @@ class Exchanger {
 
   // `serial` tells apart all the sets that a generation has had.
   void Add(int64_t serial, std::shared_ptr<const SetSegment> segment, Batch batch);
+  // Connects the set's sites now. Otherwise its first batch does.
+  void Connect(int64_t serial, std::shared_ptr<const SetSegment> segment);
   void RemoveSet(int64_t serial);
   // Whether a batch added now would wait behind one that has not even begun. The agent is woken
   // when that ends.

@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 
-from report import HERE, Target, duration, print_table, process_tree
+from processes import process_tree
+from report import HERE, Target, duration, print_table
 
 PATIENCE = 10  # Seconds. torchrun gets longer to restart.
 LONG_PATIENCE = 60

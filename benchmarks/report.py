@@ -28,12 +28,6 @@ def json_in(output):
     return json.loads(line[line.index('{"') :])
 
 
-def process_tree(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [pid, *(below for child in children for below in process_tree(child))]
-
-
 def json_of(*command, **env):
     return json_in(output_of(*command, **env))
 

@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from report import process_tree
+from processes import cpu_seconds, memory_mib, process_tree
 
 started = time.time()
 import torch  # noqa: E402
@@ -29,17 +29,6 @@ def launcher():
         if Path(f"/proc/{parent}/comm").read_text().strip() != "hvdrun":
             return pid
         pid = parent
-
-
-def cpu_seconds(pids):
-    files = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
-    return sum(int(path.read_text().split()[0]) for path in files) / 1e9
-
-
-def memory_mib(pids):
-    """Proportional set sizes, in which a shared page counts once. Mapped files do not count."""
-    lines = [x for pid in pids for x in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
-    return sum(int(x.split()[1]) for x in lines if x.startswith(("Pss_Anon", "Pss_Shmem"))) / 1024
 
 
 def step(model, optimizer):

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import between_hosts
 import one_host
+import scale
 from report import HERE, print_table
 
 import faults
+import tuning
 
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
@@ -17,6 +19,12 @@ BENCHMARKS = {
     "faults": faults.faults,
     "hosts": between_hosts.allreduce,
     "hosts-train": between_hosts.train,
+    "agents": scale.agents,
+    "simulation": scale.simulation,
+    "model": scale.model,
+    "compression": tuning.compression,
+    "timeline": tuning.timeline,
+    "autotune": tuning.autotune,
 }
 PEERS = ["gloo", "mpi", "limit"]
 
@@ -25,7 +33,7 @@ def parse_options():
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
-        epilog="\n".join(f"  {name:<12}{run.__doc__}" for name, run in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:<13}{run.__doc__}" for name, run in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="BENCHMARK", help="see below; by default all")

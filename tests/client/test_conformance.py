@@ -41,6 +41,14 @@ LAYOUTS = [
         "fake", (pytest.mark.checkout,), {"HVD_FAKE_GPU": "no-nccl"}, HVD_CUDA_LIBRARY=abi.FAKE_GPU
     ),
 ]
+if abi.FAKE_NVIDIA.exists():
+    LAYOUTS.append(
+        Layout(
+            "fake-driver",
+            "localhost:3,127.0.0.1:1",
+            abi.ON_FAKE_NVIDIA | {"HVD_GPU_CHUNK_BYTES": 1 << 14},
+        )
+    )
 if os.environ.get("HVD_TEST_DEVICE") == "cuda":
     LAYOUTS += gpu_layouts("cuda", (pytest.mark.gpu,), {"HVD_NCCL_LIBRARY": "/nonexistent"})
 
@@ -186,8 +194,7 @@ def test_reducescatter():
 
 @table.case
 def test_a_tensor_of_many_chunks():
-    # Whatever the layout's chunk, that is over a hundred steps or over two default ones.
-    count = 70_001 if "HVD_CHUNK_BYTES" in os.environ else 1_500_001
+    count = 70_001 if "HVD_GPU_CHUNK_BYTES" in os.environ else 1_500_001
     expect(job().run(ALLREDUCE, own(count), in_place=True), total(count))
 
 

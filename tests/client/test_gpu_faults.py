@@ -14,6 +14,8 @@ from harness import abi, run, start, wait_until
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
 FAKE = {"HVD_TEST_MEMORY": "fake", "HVD_CUDA_LIBRARY": abi.FAKE_GPU, "HVD_TEST_GPUS": "00"}
 MEMORIES = [pytest.param(FAKE, id="fake", marks=pytest.mark.checkout)]
+if abi.FAKE_NVIDIA.exists():
+    MEMORIES.append(pytest.param(abi.ON_FAKE_NVIDIA | {"HVD_TEST_GPUS": "00"}, id="fake-driver"))
 if os.environ.get("HVD_TEST_DEVICE") == "cuda":
     CUDA = {"HVD_TEST_MEMORY": "cuda", "HVD_TEST_GPUS": "00"}
     MEMORIES.append(pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu))
@@ -87,7 +89,7 @@ def reduce_once():
     result = job.run(abi.ALLREDUCE, np.ones(3, np.float32)).tolist()
     job.run(abi.ALLREDUCE, np.ones(3, np.float32))
     job.close()
-    return result, job.library.hvd_nccl_version(), "nccl" in Path("/proc/self/maps").read_text()
+    return result, job.library.hvd_nccl_version(), "libnccl" in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize("memory", MEMORIES)

@@ -12,6 +12,13 @@ import numpy as np
 
 PACKAGE = Path(importlib.util.find_spec("horovod").origin).parent
 FAKE_GPU = Path(__file__).parents[2] / "bazel-bin/tests/fakes/libfake_gpu.so"
+FAKE_NVIDIA = FAKE_GPU.parent / "nvidia/libcuda.so.1"
+# The real CUDA library, over a fake driver and a fake NCCL.
+ON_FAKE_NVIDIA = {
+    "HVD_TEST_MEMORY": "cuda",
+    "LD_LIBRARY_PATH": FAKE_NVIDIA.parent,
+    "HVD_NCCL_LIBRARY": FAKE_NVIDIA,
+}
 
 BFLOAT16 = np.dtype([("bits", np.uint16)])
 DTYPES = [

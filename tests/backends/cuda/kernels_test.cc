@@ -3,42 +3,27 @@
 
 #include <catch2/catch.hpp>
 #include <deque>
-#include <map>
 #include <random>
 
 #include "backends/shm/host_mover.h"
 #include "tests/backends/numbers.h"
-// Last, since it defines CUDA's keywords away.
-#include "backends/cuda/kernels.cu"
+#include "tests/fakes/nvidia/kernels.h"
 
 namespace hvd::cuda {
 namespace {
-
-using Kernel = void (*)(Launch);
 
 Api ProcessorApi() {
   Api api;
   api.cuModuleLoadData = [](CUmodule*, const void*) { return CUDA_SUCCESS; };
   api.cuFuncGetAttribute = [](int*, CUfunction_attribute, CUfunction) { return CUDA_SUCCESS; };
   api.cuModuleGetFunction = [](CUfunction* function, CUmodule, const char* name) {
-#define HVD_ENTRY(type) \
-  { "hvd_move_" #type, hvd_move_##type }
-    const std::map<std::string, Kernel> kernels = {
-        HVD_ENTRY(uint8),     HVD_ENTRY(int8),      HVD_ENTRY(uint16),  HVD_ENTRY(int16),
-        HVD_ENTRY(uint32),    HVD_ENTRY(int32),     HVD_ENTRY(uint64),  HVD_ENTRY(int64),
-        HVD_ENTRY(float16),   HVD_ENTRY(bfloat16),  HVD_ENTRY(float32), HVD_ENTRY(float64),
-        HVD_ENTRY(complex64), HVD_ENTRY(complex128)};
-    *function = reinterpret_cast<CUfunction>(kernels.at(name));
+    *function = fake::FindKernel(name);
     return CUDA_SUCCESS;
   };
   api.cuLaunchKernel = [](CUfunction function, unsigned blocks, unsigned, unsigned,
                           unsigned threads, unsigned, unsigned, unsigned, CUstream,
                           void** arguments, void**) {
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-        reinterpret_cast<Kernel>(function)(*static_cast<const Launch*>(arguments[0]));
-      }
-    }
+    fake::RunKernel(function, blocks, threads, *static_cast<const Launch*>(arguments[0]));
     return CUDA_SUCCESS;
   };
   return api;

@@ -1,6 +1,6 @@
 // Just enough of CUDA's language for hvd's kernels to compile for the processor.
-#ifndef HVD_TESTS_BACKENDS_CUDA_PROCESSOR_CUDA_FP16_H_
-#define HVD_TESTS_BACKENDS_CUDA_PROCESSOR_CUDA_FP16_H_
+#ifndef HVD_TESTS_FAKES_NVIDIA_PROCESSOR_CUDA_FP16_H_
+#define HVD_TESTS_FAKES_NVIDIA_PROCESSOR_CUDA_FP16_H_
 
 #include <algorithm>
 #include <cmath>
@@ -35,4 +35,4 @@ struct SixteenBits {
 };
 using __half = SixteenBits<hvd::DType::kFloat16>;
 
-#endif  // HVD_TESTS_BACKENDS_CUDA_PROCESSOR_CUDA_FP16_H_
+#endif  // HVD_TESTS_FAKES_NVIDIA_PROCESSOR_CUDA_FP16_H_

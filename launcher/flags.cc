@@ -17,11 +17,12 @@ namespace {
 constexpr int kFirstCode = 256;
 
 // Throws as yaml-cpp does. False if no flag has the key.
-bool ApplyKey(const std::string& key, const YAML::Node& value, Arguments& arguments) {
+bool ApplyKey(const std::string& key, const YAML::Node& value, Arguments& config) {
   if (key == "controller") {
     const std::string name = absl::AsciiStrToLower(value.as<std::string>());
     if (name != "gloo" && name != "mpi") throw YAML::Exception(value.Mark(), "not gloo or mpi");
-    if (!arguments.values.contains("gloo")) arguments.values.try_emplace(name, "1");
+    config.values.erase("mpi");
+    config.values[name] = "1";
     return true;
   }
   const auto flags = AllFlags();
@@ -30,7 +31,7 @@ bool ApplyKey(const std::string& key, const YAML::Node& value, Arguments& argume
   const bool is_switch = flag->kind == Flag::Kind::kSwitch;
   auto text = value.as<std::string>();
   if (is_switch && text != "0" && text != "1") text = value.as<bool>() ? "1" : "0";
-  arguments.values.try_emplace(KeyOf(*flag), text);
+  config.values[KeyOf(*flag)] = text;  // Of a repeated key the last holds, as in PyYAML.
   return true;
 }
 
@@ -90,12 +91,13 @@ absl::StatusOr<std::vector<std::string>> ApplyConfig(const std::string& yaml,
                                                      Arguments& arguments) {
   std::vector<std::string> unknown;
   std::string key;
+  Arguments config;
   try {
     const YAML::Node root = YAML::Load(yaml);
     if (!root.IsMap() && !root.IsNull()) return absl::InvalidArgumentError("it is not a YAML map");
     const auto apply = [&](const std::string& name, const YAML::Node& value) {
       key = name;
-      if (!value.IsNull() && !ApplyKey(key, value, arguments)) unknown.push_back(key);
+      if (!value.IsNull() && !ApplyKey(key, value, config)) unknown.push_back(key);
     };
     for (const auto& section : root) {
       const auto name = section.first.as<std::string>();
@@ -111,6 +113,8 @@ absl::StatusOr<std::vector<std::string>> ApplyConfig(const std::string& yaml,
     return absl::InvalidArgumentError(
         absl::StrCat("line ", error.mark.line + 1, ": ", key, key.empty() ? "" : ": ", error.msg));
   }
+  if (arguments.values.contains("gloo")) config.values.erase("mpi");
+  arguments.values.merge(config.values);
   return unknown;
 }
 

@@ -46,10 +46,60 @@ bool IsName(absl::string_view text) {
   }) && (!absl::StrContains(text, ':') || IsIpv6(text));
 }
 
-absl::StatusOr<HostSlots> ParseEntry(absl::string_view entry, int default_slots) {
+// At the commas outside brackets.
+Words SplitEntries(absl::string_view text) {
+  Words entries;
+  bool in_brackets = false;
+  for (size_t start = 0, i = 0; i <= text.size(); ++i) {
+    if (i == text.size() || (text[i] == ',' && !in_brackets)) {
+      const absl::string_view entry = absl::StripAsciiWhitespace(text.substr(start, i - start));
+      if (!entry.empty()) entries.push_back(entry);
+      start = i + 1;
+    } else if (text[i] == '[' || text[i] == ']') {
+      in_brackets = text[i] == '[';
+    }
+  }
+  return entries;
+}
+
+// Adds the hosts of a name in Slurm's notation, such as "rack[1-2]n[08-10,15]".
+absl::Status Expand(const std::string& done, absl::string_view rest, int slots, HostList& hosts) {
+  const size_t open = rest.find('[');
+  if (open == rest.npos) {
+    const std::string name = absl::StrCat(done, rest);
+    if (!IsName(name)) return Bad(name, "is not a host's name or address");
+    if (hosts.size() >= kMaxRanks) return Bad(name, "is one host too many");
+    hosts.push_back({name, slots});
+    return absl::OkStatus();
+  }
+  const size_t close = rest.find(']', open);
+  if (close == rest.npos) return Bad(rest, "lacks a ']'");
+  for (const absl::string_view range :
+       absl::StrSplit(rest.substr(open + 1, close - open - 1), ',')) {
+    const Words ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
+    uint32_t first = 0;
+    uint32_t last = 0;
+    if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last) ||
+        first > last) {
+      return Bad(range, "is not a range");
+    }
+    for (int64_t number = first; number <= last; ++number) {
+      const std::string next = absl::StrFormat("%s%s%0*d", done, rest.substr(0, open),
+                                               static_cast<int>(ends.front().size()), number);
+      HVD_RETURN_IF_ERROR(Expand(next, rest.substr(close + 1), slots, hosts));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddEntry(absl::string_view entry, int default_slots, HostList& hosts) {
   const std::string spaced = absl::StrReplaceAll(entry, {{"=", " "}});
   const Words words = absl::StrSplit(spaced, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-  if (words.empty()) return Bad(entry, "names no host");
+  // What follows the comma in "host,4" or "host, slots=4". "101:4" may be an alias of ssh's.
+  if (words.empty() || std::ranges::all_of(entry, absl::ascii_isdigit) ||
+      absl::StripLeadingAsciiWhitespace(entry.substr(words[0].size())).substr(0, 1) == "=") {
+    return Bad(entry, "names no host; write 'host slots=N', with no comma");
+  }
   absl::string_view name = words[0];
   Words counts;
   std::optional<absl::string_view> maximum;
@@ -65,10 +115,9 @@ absl::StatusOr<HostSlots> ParseEntry(absl::string_view entry, int default_slots)
   if (name.size() > 2 && name.front() == '[' && name.back() == ']') {
     name = name.substr(1, name.size() - 2);
   }
-  if (!IsName(name)) return Bad(name, "is not a host's name or address");
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string key = absl::StrReplaceAll(absl::AsciiStrToLower(words[i]), {{"-", "_"}});
-    if (key == "slots" && i + 1 < words.size()) {
+    if ((key == "slots" || key == "cpu") && i + 1 < words.size()) {
       counts.push_back(words[++i]);
     } else if (key == "max_slots" && i + 1 < words.size()) {
       maximum = words[++i];
@@ -79,9 +128,17 @@ absl::StatusOr<HostSlots> ParseEntry(absl::string_view entry, int default_slots)
     }
   }
   if (counts.size() > 1) return Bad(entry, "gives the slots twice");
-  if (counts.empty() && !maximum) return HostSlots{std::string(name), default_slots};
+  if (counts.empty() && !maximum) return Expand("", name, default_slots, hosts);
   HVD_ASSIGN_OR_RETURN(const int slots, ParseCount(counts.empty() ? *maximum : counts[0]));
-  return HostSlots{std::string(name), slots};
+  return Expand("", name, slots, hosts);
+}
+
+// Grid Engine writes "host 4 queue@host processors".
+absl::string_view WithoutQueue(absl::string_view line) {
+  const Words words = absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  const bool has_queue = words.size() == 4 && ParseCount(words[1]).ok() &&
+                         absl::StrContains(words[2], '@') && !absl::StrContains(words[2], ',');
+  return has_queue ? line.substr(0, words[2].data() - line.data()) : line;
 }
 
 HostList Merge(const HostList& entries, bool add_repeats) {
@@ -97,44 +154,11 @@ HostList Merge(const HostList& entries, bool add_repeats) {
   return hosts;
 }
 
-// One item of Slurm's notation, such as "rack[1-2]n[08-10,15]".
-absl::Status Expand(const std::string& done, absl::string_view rest, HostList& hosts) {
-  const size_t open = rest.find('[');
-  if (open == rest.npos) {
-    hosts.push_back({absl::StrCat(done, rest), 1});
-    if (!IsName(hosts.back().name)) return Bad(hosts.back().name, "is not a host's name");
-    return hosts.size() > kMaxRanks ? Bad(rest, "is too many hosts") : absl::OkStatus();
-  }
-  const size_t close = rest.find(']', open);
-  if (close == rest.npos) return Bad(rest, "lacks a ']'");
-  for (const absl::string_view range :
-       absl::StrSplit(rest.substr(open + 1, close - open - 1), ',')) {
-    const Words ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
-    int64_t first = 0;
-    int64_t last = 0;
-    if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last)) {
-      return Bad(range, "is not a range");
-    }
-    for (int64_t number = first; number <= last; ++number) {
-      const std::string next = absl::StrFormat("%s%s%0*d", done, rest.substr(0, open),
-                                               static_cast<int>(ends.front().size()), number);
-      HVD_RETURN_IF_ERROR(Expand(next, rest.substr(close + 1), hosts));
-    }
-  }
-  return absl::OkStatus();
-}
-
 // `tasks` is like "2(x3),1".
 absl::StatusOr<HostList> SlurmHosts(absl::string_view nodes, absl::string_view tasks) {
   HostList hosts;
-  bool in_brackets = false;
-  for (size_t start = 0, i = 0; i <= nodes.size(); ++i) {
-    if (i == nodes.size() || (nodes[i] == ',' && !in_brackets)) {
-      HVD_RETURN_IF_ERROR(Expand("", nodes.substr(start, i - start), hosts));
-      start = i + 1;
-    } else if (nodes[i] == '[' || nodes[i] == ']') {
-      in_brackets = nodes[i] == '[';
-    }
+  for (const absl::string_view name : SplitEntries(nodes)) {
+    HVD_RETURN_IF_ERROR(Expand("", name, 1, hosts));
   }
   size_t next = 0;
   for (const absl::string_view run : absl::StrSplit(tasks, ',', absl::SkipEmpty())) {
@@ -170,14 +194,12 @@ absl::StatusOr<HostList> ParseHosts(absl::string_view text, int default_slots, b
   for (const absl::string_view line : absl::StrSplit(plain, '\n')) {
     ++number;
     for (const absl::string_view entry :
-         absl::StrSplit(line.substr(0, line.find('#')), ',', absl::SkipWhitespace())) {
-      const absl::StatusOr<HostSlots> host = ParseEntry(entry, default_slots);
-      if (!host.ok()) {
+         SplitEntries(WithoutQueue(line.substr(0, line.find('#'))))) {
+      if (const absl::Status added = AddEntry(entry, default_slots, entries); !added.ok()) {
         const std::string where =
             absl::StrContains(plain, '\n') ? absl::StrCat("line ", number, ": ") : "";
-        return absl::InvalidArgumentError(absl::StrCat(where, host.status().message()));
+        return absl::InvalidArgumentError(absl::StrCat(where, added.message()));
       }
-      entries.push_back(*host);
     }
   }
   return Merge(entries, add_repeats);

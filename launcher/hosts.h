@@ -23,8 +23,8 @@ using HostList = std::vector<HostSlots>;
 
 int64_t CountSlots(const HostList& hosts);
 
-// One entry on each line, or with commas between. `#` starts a comment. Repeats add up, unless
-// `add_repeats` is off. Errors name the line.
+// One entry on each line, or with commas between. `#` starts a comment, and names may have
+// Slurm's ranges. Repeats add up, unless `add_repeats` is off. Errors name the line.
 absl::StatusOr<HostList> ParseHosts(absl::string_view text, int default_slots = 1,
                                     bool add_repeats = true);
 

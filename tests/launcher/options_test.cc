@@ -34,7 +34,9 @@ TEST_CASE("host lists are read as people write them") {
            {"\xEF\xBB\xBF# rack 1\r\n\r\na slots=2  # fast, new\r\nb\tSlots = 3\r\n", "a*2 b*3 "},
            {"a slots=2 max_slots=4\nb max-slots=3\nc 5\nd slots=0", "a*2 b*3 c*5 "},
            {"a\nb\na\na:2", "a*4 b*1 "},
-           {"me@gpu-1.example_x:2", "me@gpu-1.example_x*2 "},
+           {"n[08-10,12]:2, 10.0.0.[1-2]", "n08*2 n09*2 n10*2 n12*2 10.0.0.1*1 10.0.0.2*1 "},
+           {"a 4 all.q@a UNDEFINED\nb 2 all.q@b 0,0:0,1\nc cpu=3", "a*4 b*2 c*3 "},
+           {"me@gpu-1.example_x:2,101:3", "me@gpu-1.example_x*2 101*3 "},
            {"[::1]:2\nfd00::1:2 slots=3\nfd00::a\n[fd00::5]",
             "::1*2 fd00::1:2*3 fd00::a*1 fd00::5*1 "},
        }) {
@@ -55,6 +57,12 @@ TEST_CASE("a bad host is named with its line") {
            {"a;b:1", "'a;b' is not a host"},
            {"fd00::1:2", "write [address]:slots"},
            {"=", "names no host"},
+           {"a,4", "'4' names no host"},
+           {":4", "'' is not a host"},
+           {"a, slots = 4", "'slots = 4' names no host"},
+           {"a slots=4,max_slots=8", "'max_slots=8' names no host"},
+           {"n[3-1]", "'3-1' is not a range"},
+           {"n[1-2,b", "lacks a ']'"},
        }) {
     CHECK_THAT(Show(ParseHosts(text)), Contains(error));
   }
@@ -101,6 +109,7 @@ TEST_CASE("a flag wins over the config file, and that over the environment") {
       Parse("-np 1 --cache-capacity 3 --no-autotune --log-hide-timestamp --tcp x", inherited,
             "controller: gloo\n"
             "params: {cache_capacity: 2, cycle_time_ms: 2.5, fusion_threshold_mb: 0.5, other: 1}\n"
+            "logging: {level: trace}\n"
             "autotune: {enabled: true, log_file: }\n"
             "stall_check: {enabled: no}\n"
             "logging: {level: info}\n")

@@ -83,8 +83,12 @@ class Launcher {
   }
 
   void Discover(Clock::time_point now) {
-    const auto found = discovery_.Poll(now);
+    auto found = discovery_.Poll(now);
     if (!found) return;
+    // A pipeline whose first command fails prints nothing and succeeds. To obey would end the job.
+    if (phase_ == Phase::kRunning && found->ok() && (*found)->empty()) {
+      *found = absl::UnavailableError("the discovery script lists no hosts");
+    }
     if (found->ok()) {
       hosts_ = **found;
     } else if (!discovery_status_) {

@@ -59,6 +59,8 @@ def test_the_job_follows_the_discovery_script(discover, tmp_path):
         first = pid_of(job, "localhost is 0 of 2")
         (tmp_path / "hosts").unlink()
         job.wait_for_output("No such file.*keeping the present hosts")
+        discover("")
+        job.wait_for_output("lists no hosts; keeping the present hosts")
         discover("127.0.0.1\nlocalhost:2")
         newcomer = pid_of(job, "127.0.0.1 is 2 of 3")
         assert pid_of(job, "localhost is 0 of 3") == first

@@ -1,5 +1,7 @@
 #include "launcher/discovery.h"
 
+#include <thread>
+
 #include "absl/strings/str_cat.h"
 
 namespace hvd::launcher {
@@ -22,6 +24,13 @@ std::optional<absl::StatusOr<HostList>> Discovery::Poll(Clock::time_point now) {
   if (hosts.ok()) return hosts;
   return absl::UnavailableError(absl::StrCat("the discovery script '", options_.discovery_script,
                                              "' failed: ", hosts.status().message()));
+}
+
+absl::StatusOr<HostList> Discovery::Wait() {
+  while (true) {
+    if (auto hosts = Poll(Clock::now())) return *std::move(hosts);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
 }
 
 }  // namespace hvd::launcher

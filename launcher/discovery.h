@@ -17,6 +17,7 @@ class Discovery {
 
   // Never blocks. Has a result when a run has just ended.
   std::optional<absl::StatusOr<HostList>> Poll(Clock::time_point now);
+  absl::StatusOr<HostList> Wait();
 
  private:
   const Options& options_;

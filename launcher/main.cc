@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "launcher/child.h"
+#include "launcher/discovery.h"
 #include "launcher/environment.h"
 #include "launcher/flags.h"
 #include "launcher/frames.h"
@@ -56,8 +57,10 @@ class LastWord {
 };
 
 int ListHosts(const Options& options) {
-  if (options.hosts.empty()) return Misused(absl::InvalidArgumentError("its hosts are not fixed"));
-  for (const auto& [name, slots] : options.hosts) std::printf("%s slots=%d\n", name.c_str(), slots);
+  const absl::StatusOr<HostList> hosts =
+      options.discovery_script.empty() ? options.hosts : Discovery(options).Wait();
+  if (!hosts.ok()) return Misused(hosts.status());
+  for (const auto& [name, slots] : *hosts) std::printf("%s slots=%d\n", name.c_str(), slots);
   return 0;
 }
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 
 namespace hvd::launcher {
@@ -22,6 +23,8 @@ int BecomePython(const char* module, const std::vector<std::string>& arguments) 
                                     module};
   for (const std::string& argument : arguments) words.push_back(argument.c_str());
   words.push_back(nullptr);
+  // From Python 3.11 on, this keeps the user's own statistics.py from hiding the library's.
+  setenv("PYTHONSAFEPATH", "1", /*overwrite=*/0);
   execvp(words[0], const_cast<char**>(words.data()));
   std::perror(words[0]);
   return 1;

@@ -104,7 +104,10 @@ std::vector<wire::StatusAnswer> SurveyJobs() {
 }
 
 std::string Printable(const std::string& text) {
+  // Terminals also obey U+0080 to U+009F.
+  const auto is_control = [](uint8_t lead, uint8_t next) { return lead == 0xC2 && next < 0xA0; };
   const bool clean = std::ranges::none_of(text, absl::ascii_iscntrl) &&
+                     std::ranges::adjacent_find(text, is_control) == text.end() &&
                      google::protobuf::internal::IsStructurallyValidUTF8(text);
   return clean ? text : absl::CHexEscape(text);
 }

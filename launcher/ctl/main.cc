@@ -22,8 +22,8 @@ namespace {
 constexpr char kUsage[] = R"(usage: hvdctl COMMAND
   status [--json] [--watch] [--rendezvous HOST]
       the jobs that have a rank or an hvdrun on this machine, and the registered hosts
-  doctor [-H HOSTS | --hostfile FILE | --rendezvous HOST] [FLAG OF HVDRUN...]
-      check hosts, and say how to mend them
+  doctor [-H HOSTS | --hostfile FILE | --rendezvous HOST] [FLAG...]
+      check hosts, and say how to mend them; see hvdctl doctor --help
   hosts --rendezvous HOST
       print the registered hosts as a host file
   certificates FOLDER

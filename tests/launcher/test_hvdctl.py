@@ -12,6 +12,7 @@ from harness import Cluster, monitoring, run_command, smoke, start_command, wait
 from horovod.runner import doctor, probes
 
 ODD_NAME = 'lo"ss\\\x1b[2J\n'
+ODD_HOST = 'a"\\ $(b) \x9b2J'
 # Rank 2 is slow. Once the file `stall` exists it stays away from the next collective.
 LOPSIDED = f"""
     hvd.init()
@@ -31,10 +32,9 @@ def cluster():
         yield cluster
 
 
-def hvdctl(cluster, *words, machine=None, **options):
-    return run_command(
-        [*(machine or cluster.head).enter, "hvdctl", *words], env=cluster.env, **options
-    )
+def hvdctl(cluster, *words, machine=None, env=None, **options):
+    command = [*(machine or cluster.head).enter, "hvdctl", *words]
+    return run_command(command, env=cluster.env | (env or {}), **options)
 
 
 def ranks_of(job):
@@ -77,10 +77,29 @@ def test_status_shows_the_whole_job_from_any_of_its_machines(cluster):
             assert "\x1b" not in watch.stdout
 
 
-def test_doctor_measures_links_and_finds_the_slow_one(cluster):
+def test_names_stay_text(cluster):
+    env = {"HOROVOD_HOSTNAME": ODD_HOST, "HVD_JOB_ID": 'x",y="\\', "HVD_METRICS_ADDRESS": ":9002"}
+    env |= {"HOROVOD_RANK": 0, "HOROVOD_SIZE": 2, "HOROVOD_LOCAL_SIZE": 2}
+    rank = [*cluster.head.enter, *smoke.command("hvd.init(); report(); time.sleep(120)")]
+    with start_command(rank, env=env) as job, start_command(rank, env=env | {"HOROVOD_RANK": 1}):
+        job.wait_for_output("sum 3")
+        wait_until(lambda: "running" in hvdctl(cluster, "status").stdout, "the ranks' rows")
+        assert r"a\"\\ $(b) \xc2\x9b" in hvdctl(cluster, "status").stdout
+
+        def series():
+            return monitoring.metrics(cluster.head, "head:9002").get("hvd_generation")
+
+        wait_until(series, "the metrics")
+        assert {labels["job_id"] for labels, _ in series()} == {env["HVD_JOB_ID"]}
+
+
+def test_doctor_measures_links_and_finds_the_slow_one(cluster, tmp_path):
+    (tmp_path / "statistics.py").write_text("raise SystemExit('this is not the library')")
+    flags = ["--host-discovery-script", "echo head,node1,node2:999"]
     cluster.hosts[1].limit("20mbit")
     try:
-        output = hvdctl(cluster, "doctor", "-H", "head:1,node1:1,node2:999").stdout
+        env = {"NCCL_SOCKET_IFNAME": "^docker0,lo"}
+        output = hvdctl(cluster, "doctor", *flags, env=env, cwd=tmp_path).stdout
     finally:
         cluster.hosts[1].shell("tc qdisc del dev eth0 root")
     assert re.search(r"head: [\d.]+ Gbit/s to node1, from eth0 \(10.77.0.100\)", output)
@@ -139,7 +158,7 @@ def test_doctor_judges_hosts(change, warning):
 
 
 @pytest.mark.parametrize(
-    "words", [[], ["stat"], ["status", "--jsonl"], ["hosts"], ["certificates"]]
+    "words", [[], ["stat"], ["status", "--jsonl"], ["hosts"], ["certificates"], ["doctor", "node1"]]
 )
 def test_misuse(words):
     result = run_command(["hvdctl", *words], check=False)

@@ -18,6 +18,21 @@ from horovod.runner.hvdrun import PROGRAMS, JobFailed, launch
 _MIN_OPEN_FILES = 1024
 _CLOCK_SECONDS = 5
 _PARALLEL_HOSTS = 32
+_LISTING_FLAGS = (
+    "-H --hosts",
+    "-hostfile --hostfile",
+    "--host-discovery-script",
+    "--rendezvous",
+    "--slots-per-host",
+    "-np --num-proc",
+)
+_REACHING_FLAGS = (
+    "-p --ssh-port",
+    "-i --ssh-identity-file",
+    "--network-interface --network-interfaces",
+    "--start-timeout",
+    "--launch-with",
+)
 # The first entry whose words are in hvdrun's report applies.
 _REMEDIES = {
     "Could not resolve": "correct the name, or add it to DNS or /etc/hosts",
@@ -158,26 +173,37 @@ def diagnose(slots: Mapping[str, int], flags: list[str]) -> Iterator[Finding]:
         yield from _try_job(list(healthy), flags)
 
 
-def main() -> int:
+def _parse_flags() -> tuple[list[str], list[str]]:
+    """hvdrun's flags that list the hosts, and those that reach them."""
     parser = argparse.ArgumentParser(
         "hvdctl doctor",
         description="Checks hosts: by default the allocation's, or this machine.",
-        epilog="Other flags, such as -p, -i and --network-interface, are passed to hvdrun.",
-        allow_abbrev=False,
+        epilog="The flags are hvdrun's; see hvdrun --help.",
     )
-    parser.add_argument("-H", "--hosts")
-    parser.add_argument("-hostfile", "--hostfile")
-    parser.add_argument("--rendezvous")
-    parser.add_argument("-np", "--num-proc")
-    sources, flags = parser.parse_known_args()
-    words = [f"--{name.replace('_', '-')}={it}" for name, it in vars(sources).items() if it]
+    groups = [
+        [parser.add_argument(*names.split(), action="append", default=[]) for names in group]
+        for group in (_LISTING_FLAGS, _REACHING_FLAGS)
+    ]
+    given = vars(parser.parse_args())
+    listing, reaching = (
+        [f"{flag.option_strings[-1]}={value}" for flag in group for value in given[flag.dest]]
+        for group in groups
+    )
+    return listing, reaching
+
+
+def main() -> int:
+    words, flags = _parse_flags()
     listing = subprocess.run(
         [str(PROGRAMS / "hvdrun"), "--list-hosts", *words, *flags],
         stdout=subprocess.PIPE,
         text=True,
+        close_fds=False,  # For --hostfile <(command).
     )
     if listing.returncode:
         return listing.returncode
+    if not listing.stdout:
+        sys.exit("hvdctl: the discovery script lists no hosts")
     entries = (line.split(" slots=") for line in listing.stdout.splitlines())
     counts: collections.Counter[str] = collections.Counter()
     for finding in diagnose({host: int(slots) for host, slots in entries}, flags):

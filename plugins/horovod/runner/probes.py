@@ -86,15 +86,32 @@ def gather_facts() -> Facts:
     )
 
 
-def _own_address(interface: str) -> tuple[socket.AddressFamily, str]:
-    """The one that the agent uses."""
+def _interfaces() -> list[tuple[str, str]]:
+    """Names and addresses, IPv4 first."""
+    found = []
+    with socket.socket() as any_socket:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                request = fcntl.ioctl(any_socket, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                found.append((name, socket.inet_ntoa(request[20:24])))
+    with contextlib.suppress(OSError):
+        for digits, *_, name in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            found.append((name, socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits))))
+    return found
+
+
+def _own_interface() -> tuple[str, str]:
+    """The name and address that the agent uses. NCCL_SOCKET_IFNAME may be the user's pattern."""
+    interfaces = _interfaces()
+    for wanted in os.environ.get("HOROVOD_GLOO_IFACE", "").replace(",", " ").split():
+        for name, address in interfaces:
+            if name == wanted:
+                return name, address
     family, *_, rendezvous = socket.getaddrinfo(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], 1)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
-        if os.environ.get("HOROVOD_GLOO_IFACE") and family == socket.AF_INET:
-            request = fcntl.ioctl(route, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
-            return family, socket.inet_ntoa(request[20:24])
         route.connect(rendezvous)
-        return family, route.getsockname()[0]
+        own = route.getsockname()[0]
+    return next((it for it in interfaces if it[1] == own), ("a secondary address", own))
 
 
 def _property(interface: str, name: str) -> int | None:
@@ -125,8 +142,8 @@ def try_links() -> Links:
     """For one rank on each host."""
     basics.init()
     rank, size = basics.rank(), basics.size()
-    interface = os.environ.get("NCCL_SOCKET_IFNAME", "")
-    family, address = _own_address(interface)
+    interface, address = _own_interface()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     threading.Thread(target=_swallow, args=[listener], daemon=True).start()
     peers = allgather_object(listener.getsockname()[:2])

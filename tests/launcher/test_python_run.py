@@ -32,6 +32,8 @@ def test_closures_go_out_and_results_come_back_by_rank():
         results = horovod.run(work, ["x"], {"b": "y"}, np=3, hosts="localhost:2,127.0.0.1:1")
         assert results == [(0, 2, "xy", weights), (1, 2, "xy", weights), (2, 1, "xy", weights)]
         assert horovod.run(lambda: None) == [None]
+        odd = lambda: int(os.environ["HOROVOD_RANK"]) % 2 or sys.exit()
+        assert horovod.run(odd, np=3) == [None, 1, None]
     """
     assert "[2]<stdout>:hello" in run_command(python(source)).stdout
 
@@ -69,7 +71,7 @@ def test_an_elastic_job_returns_the_survivors_results():
         def work():
             hvd.init()
             return train(elastic.ObjectState(objects.broadcast_object, hvd.rank))
-        results = horovod.run(work, num_proc=3, min_num_proc=2, hosts="localhost:1,127.0.0.1:2")
+        results = horovod.run(work, min_num_proc=2, hosts="localhost:1,127.0.0.1:2")
         assert results == [(0, 2), (1, 2)], results
     """
     run_command(python(source))

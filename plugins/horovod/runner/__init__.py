@@ -44,6 +44,8 @@ def run(
     """
     num_proc = num_proc if np is None else np
     min_num_proc = min_num_proc if min_np is None else min_np
+    if num_proc == 1:  # The default, which must not contradict a minimum.
+        num_proc = min_num_proc or 1
     interfaces = network_interfaces or network_interface
     values = {
         "num-proc": num_proc,
@@ -81,4 +83,5 @@ def run(
         opening = "Horovod detected that one or more processes exited with an error"
         opening += " (hvdrun in the place of mpirun failed)" if use_mpi else ""
         raise RuntimeError(f"{opening}: {failure}") from None
-    return results[: min_num_proc or num_proc]
+    count = min_num_proc or num_proc
+    return (results + [None] * count)[:count]

@@ -1,7 +1,6 @@
 """Runs a function under hvdrun, which carries it to the ranks and their results back."""
 
 import collections
-import operator
 import subprocess
 import sys
 import tempfile
@@ -71,5 +70,6 @@ def _read_results(exchange: IO[bytes]) -> list[Any]:
     while header := exchange.readline():
         worker, length = map(int, header.split())
         pieces[worker].append(exchange.read(length))
-    ranked = filter(None, (task.unpack(b"".join(each)) for each in pieces.values()))
-    return [value for _, value in sorted(ranked, key=operator.itemgetter(0))]
+    ranked = dict(filter(None, (task.unpack(b"".join(each)) for each in pieces.values())))
+    # A rank that called exit() has no result, and must not shift the others'.
+    return [ranked.get(rank) for rank in range(max(ranked, default=-1) + 1)]

@@ -38,8 +38,9 @@ def snapshot(state):
 
 @table.case
 def test_commits_are_copies():
-    state = TorchState(*model_and_optimizer(0), losses=[1])
+    state = TorchState(*model_and_optimizer(0), losses=[])
     step(state)
+    state.losses.append(torch.ones([], requires_grad=True) * 1)
     state.commit()
     committed = snapshot(state)
     for _ in range(2):

@@ -36,6 +36,16 @@ def _on_any_rank(name: str, *conditions: object) -> list[bool]:
     return list(map(bool, flags))
 
 
+def _copy(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return copy.deepcopy(values)
+    except RuntimeError:
+        # PyTorch refuses to copy a tensor that has a history, such as a loss, but pickles it.
+        import cloudpickle
+
+        return cloudpickle.loads(cloudpickle.dumps(values))
+
+
 class State:
     """What must outlive a reset. Subclasses define save(), restore() and sync()."""
 
@@ -104,11 +114,11 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         if taken := [name for name in kwargs if hasattr(ObjectState, name)]:
             raise ValueError(f"{taken} can't name a state's values: its methods have these names")
-        self._saved_state = copy.deepcopy(kwargs)
+        self._saved_state = _copy(kwargs)
         vars(self).update(kwargs)
 
     def save(self) -> None:
-        self._saved_state = copy.deepcopy({name: getattr(self, name) for name in self._saved_state})
+        self._saved_state = _copy({name: getattr(self, name) for name in self._saved_state})
 
     def restore(self) -> None:
         self._set_attrs()

@@ -137,6 +137,10 @@ absl::Status AgentLink::CheckAgent() const {
       absl::StrCat("the agent on host ", host_, " ", end.empty() ? "has ended" : end));
 }
 
+bool AgentLink::HasEnded() const {
+  return segment_->host().ending.load() != Ending::kNone || IsHungUp(socket_);
+}
+
 absl::Status AgentLink::Ended() const {
   const HostBlock& host = segment_->host();
   const absl::string_view cause(host.cause, strnlen(host.cause, sizeof(host.cause)));

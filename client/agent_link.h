@@ -32,6 +32,8 @@ class AgentLink {
   absl::StatusOr<std::shared_ptr<const SetSegment>> ReceiveSet(std::vector<int> ranks) const;
   // An error that says what became of the agent, if it is gone.
   absl::Status CheckAgent() const;
+  // Whether the agent has ended the generation, or has died.
+  bool HasEnded() const;
   // Why the generation has ended, once its agent has said that it has.
   absl::Status Ended() const;
   // Tells the agent that this rank is gone, even if a forked child still has the socket.

@@ -37,6 +37,7 @@ absl::StatusOr<int64_t> DeviceWork::Prepare(Op& op, void* stream) {
     gpu_ = std::move(gpu);
     ordinal_ = op.device_ordinal;
     ledger_.Send(UseDevice{gpu_->uuid()});
+    releaser_ = std::jthread([this](const std::stop_token& stop) { ReleaseWaitsAtTheEnd(stop); });
     in_use_ = true;
     link_.own_block().progress_bell.Ring();
   }
@@ -61,12 +62,17 @@ absl::Status DeviceWork::ChooseDevices(const ProcessSet& set, const DevicesChose
   state->route = DeviceRoute::Of(*set.segment, devices, devices.uuids[set.member]);
   state->have_nccl = devices.have_nccl;
   sets_[set.id] = state;
-  if (state->route.through_host) {
-    HVD_ASSIGN_OR_RETURN(state->window,
-                         DeviceWindowOnStream::Open(*gpu_, state->segment, state->route, nullptr));
-  } else {
-    without_window_.push_back(state);
-  }
+  if (state->route.through_host) return OpenWindow(*state, nullptr);
+  without_window_.push_back(state);
+  return absl::OkStatus();
+}
+
+absl::Status DeviceWork::OpenWindow(SetOnDevice& set, GpuMemory slots) {
+  HVD_ASSIGN_OR_RETURN(set.window,
+                       DeviceWindowOnStream::Open(*gpu_, set.segment, set.route, std::move(slots)));
+  const std::lock_guard lock(windows_mutex_);
+  std::erase_if(windows_, [](const auto& entry) { return entry.first.expired(); });
+  windows_.emplace_back(set.segment, set.route.WindowIn(*set.segment));
   return absl::OkStatus();
 }
 
@@ -77,9 +83,7 @@ absl::Status DeviceWork::MapWindow() {
   HVD_ASSIGN_OR_RETURN(
       GpuMemory slots,
       gpu_->MapWindow(descriptor, set->route.WindowIn(*set->segment).shape.bytes()));
-  HVD_ASSIGN_OR_RETURN(
-      set->window, DeviceWindowOnStream::Open(*gpu_, set->segment, set->route, std::move(slots)));
-  return absl::OkStatus();
+  return OpenWindow(*set, std::move(slots));
 }
 
 void DeviceWork::Add(int set, Work work) { waiting_.emplace_back(sets_.at(set), std::move(work)); }
@@ -131,15 +135,30 @@ absl::StatusOr<bool> DeviceWork::Poll() {
   return true;
 }
 
+void DeviceWork::ReleaseWaits() {
+  const std::lock_guard lock(windows_mutex_);
+  for (const auto& [segment, window] : windows_) {
+    if (const auto mapped = segment.lock()) ReleaseWaitsOn(window);
+  }
+}
+
+// A program that waits for the GPU inside the driver, as cudaFree does, can block all other calls
+// to it. So this thread makes none.
+void DeviceWork::ReleaseWaitsAtTheEnd(const std::stop_token& stop) {
+  for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+    if (link_.HasEnded()) ReleaseWaits();
+  }
+}
+
 void DeviceWork::Drain() {
+  if (!in_use()) return;
   waiting_.clear();
-  for (auto& [id, set] : std::exchange(sets_, {})) removed_.push_back(std::move(set));
-  while (!Poll().value_or(true)) {
-    for (const auto& set : removed_) {
-      if (set->window) set->window->ReleaseWaits();
-    }
+  while (queued_ && gpu_->Busy()) {
+    ReleaseWaits();
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
+  releaser_ = {};
+  sets_.clear();
   removed_.clear();
   without_window_.clear();
 }

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "backends/gpu/device_window.h"
@@ -50,6 +51,9 @@ class DeviceWork {
   };
 
   absl::Status Queue(SetOnDevice& set, Work& work);
+  absl::Status OpenWindow(SetOnDevice& set, GpuMemory slots);
+  void ReleaseWaits();
+  void ReleaseWaitsAtTheEnd(const std::stop_token& stop);
 
   const AgentLink& link_;
   Ledger& ledger_;
@@ -66,6 +70,10 @@ class DeviceWork {
   std::vector<std::shared_ptr<SetOnDevice>> removed_;  // Until the GPU is done with them.
   std::deque<std::pair<std::shared_ptr<SetOnDevice>, Work>> waiting_;
   bool queued_ = false;  // Since the stream was last seen dry.
+
+  std::mutex windows_mutex_;
+  std::vector<std::pair<std::weak_ptr<const SetSegment>, Window>> windows_;
+  std::jthread releaser_;
 };
 
 }  // namespace hvd

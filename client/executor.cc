@@ -271,10 +271,7 @@ void Executor::DrainDevice() {
   // are not kept from their errors while the GPU catches up.
   { const Turn last_before_the_end(*this); }
   // Draining also frees the streams of other ranks, which must know by then that all has failed.
-  const auto others_know = [&] {
-    return link_.segment().host().ending.load() != Ending::kNone || !link_.CheckAgent().ok();
-  };
-  for (int waited = 0; device_.in_use() && waited < 1000 && !others_know(); ++waited) {
+  for (int waited = 0; device_.in_use() && waited < 1000 && !link_.HasEnded(); ++waited) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   device_.Drain();

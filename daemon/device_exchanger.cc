@@ -30,7 +30,7 @@ DeviceExchanger::~DeviceExchanger() {
       aborts.emplace_back([&entry] { entry.second.communicator.reset(); });
     }
     aborts.clear();
-    while (gpu_ && !gpu_->Poll().value_or(true)) std::this_thread::sleep_for(kInterval);
+    while (gpu_ && gpu_->Busy()) std::this_thread::sleep_for(kInterval);
   }
   ReleaseWaits();
 }
@@ -95,9 +95,19 @@ absl::StatusOr<bool> DeviceExchanger::Poll() {
   for (const auto& [serial, channel] : channels_) HVD_RETURN_IF_ERROR(channel.communicator->Poll());
   HVD_ASSIGN_OR_RETURN(const bool dry, gpu_->Poll());
   if (!dry) return true;
-  const std::lock_guard lock(mutex_);
-  std::erase_if(channels_, [](const auto& entry) { return entry.second.removed; });
-  return false;
+  bool flushing = false;
+  for (auto next = channels_.begin(); next != channels_.end();) {
+    const auto entry = next++;
+    if (!entry->second.removed) continue;
+    HVD_ASSIGN_OR_RETURN(const bool flushed, entry->second.communicator->Flush());
+    flushing |= !flushed;
+    if (!flushed) continue;
+    // Unmapping may wait for the GPU, so it comes after the lock that ReleaseWaits() needs.
+    std::unique_lock lock(mutex_);
+    const auto gone = channels_.extract(entry);
+    lock.unlock();
+  }
+  return flushing;
 }
 
 }  // namespace hvd

@@ -19,6 +19,8 @@ void AdoptEnvironment(const Hello& hello, const std::string& address) {
   setenv("HWLOC_PLUGINS_PATH", "", 1);
   // NCCL then draws the borders between hosts where hvd does.
   setenv("NCCL_HOSTID", absl::StrCat(hello.host, "/", address).c_str(), 0);
+  // Between GPUs of one process NCCL would use the windows' own addresses, which only one GPU maps.
+  setenv("NCCL_P2P_DIRECT_DISABLE", "1", 0);
 }
 
 }  // namespace hvd

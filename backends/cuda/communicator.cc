@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "backends/cuda/nccl.h"
@@ -129,6 +130,15 @@ class NcclCommunicator final : public Communicator {
     return Check(state);
   }
 
+  absl::StatusOr<bool> Flush() override {
+    const Context::Scope scope(gpu_.context());
+    if (!std::exchange(flushing_, true)) HVD_RETURN_IF_ERROR(Check(nccl_.CommFinalize(comm_)));
+    Result state = Result::kSuccess;
+    HVD_RETURN_IF_ERROR(Check(nccl_.CommGetAsyncError(comm_, &state)));
+    HVD_RETURN_IF_ERROR(Check(state));
+    return state == Result::kSuccess;
+  }
+
  private:
   // Each site gathers one slice from all, reduces it with our own kernel, and shares the result.
   // That sends as many bytes as a ring does.
@@ -208,6 +218,7 @@ class NcclCommunicator final : public Communicator {
   const int sites_, position_;
   Nccl::Comm comm_ = nullptr;
   std::byte* scratch_ = nullptr;
+  bool flushing_ = false;
 };
 
 }  // namespace

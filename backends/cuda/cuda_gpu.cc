@@ -147,4 +147,9 @@ absl::StatusOr<bool> CudaGpu::Poll() {
   return result == CUDA_SUCCESS;
 }
 
+bool CudaGpu::Busy() {
+  const Context::Scope scope(*context_);
+  return api_.cuStreamQuery(stream_) == CUDA_ERROR_NOT_READY;
+}
+
 }  // namespace hvd::cuda

@@ -39,6 +39,7 @@ class CudaGpu final : public Gpu {
   void Ring(Bell& bell) override;
   void Copy(std::byte* to, const std::byte* from, int64_t bytes) override;
   absl::StatusOr<bool> Poll() override;
+  bool Busy() override;
 
  private:
   CudaGpu(std::shared_ptr<const Context> context, std::shared_ptr<PinnedPages> pinned)

@@ -44,6 +44,7 @@ struct Nccl {
   int version = 0;
   Result (*GetUniqueId)(UniqueId* id);
   Result (*CommInitRankConfig)(Comm* comm, int size, UniqueId id, int rank, Config* config);
+  Result (*CommFinalize)(Comm comm);
   Result (*CommAbort)(Comm comm);
   Result (*CommGetAsyncError)(Comm comm, Result* state);
   const char* (*GetErrorString)(Result result);

@@ -154,13 +154,13 @@ absl::Status DeviceWindowOnStream::QueueExchange(std::span<const Task> tasks,
   return absl::OkStatus();
 }
 
-void DeviceWindowOnStream::ReleaseWaits() {
+void ReleaseWaitsOn(const Window& window) {
   // GPUs compare the signed difference, so this is the most that is safely "later".
   constexpr uint64_t kBeyondAllSteps = uint64_t{1} << 62;
-  for (StepCounters& counters : window_.counters) {
+  for (StepCounters& counters : window.counters) {
     counters.put = counters.combined = counters.taken = kBeyondAllSteps;
   }
-  window_.exchange->exchanged = kBeyondAllSteps;
+  window.exchange->exchanged = kBeyondAllSteps;
 }
 
 }  // namespace hvd

@@ -12,6 +12,10 @@
 
 namespace hvd {
 
+// Ends every stream's wait on the window. Queued work sets the counters back, so it must be
+// repeated until the stream has run dry.
+void ReleaseWaitsOn(const Window& window);
+
 // Where a set's tensors on GPUs meet, as seen from one GPU. With NCCL each GPU is a site, with a
 // window in its own memory. Without, each host is one, with a window in pinned memory.
 struct DeviceRoute {
@@ -40,9 +44,7 @@ class DeviceWindowOnStream {
   // The agent's stage.
   absl::Status QueueExchange(std::span<const Task> tasks, Collectives& collectives,
                              const Check& check);
-  // Ends every wait on this window. Queued work sets the counters back, so it must be repeated
-  // until the stream has run dry.
-  void ReleaseWaits();
+  void ReleaseWaits() const { ReleaseWaitsOn(window_); }
 
  private:
   DeviceWindowOnStream(Gpu& gpu, std::shared_ptr<const SetSegment> segment, DeviceRoute route);

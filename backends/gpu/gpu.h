@@ -52,6 +52,8 @@ class Gpu {
   virtual void Copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
   // Whether our stream has run dry.
   virtual absl::StatusOr<bool> Poll() = 0;
+  // Whether it still has work, as it may after a failure to queue more.
+  virtual bool Busy() = 0;
 };
 
 // An NCCL communicator among the GPUs of a group. Calls only queue work on the Gpu's stream, on
@@ -60,6 +62,8 @@ class Communicator : public Collectives {
  public:
   // A failure that has happened since the work was queued.
   virtual absl::Status Poll() = 0;
+  // Once the stream is dry, and then until it returns true: hands the peers what they still lack.
+  virtual absl::StatusOr<bool> Flush() = 0;
 };
 
 struct CommunicatorOptions {

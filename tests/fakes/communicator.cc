@@ -74,6 +74,7 @@ class SharedCommunicator final : public Communicator {
   absl::Status Poll() override {
     return failed_ ? absl::UnavailableError("NCCL has failed: as asked") : absl::OkStatus();
   }
+  absl::StatusOr<bool> Flush() override { return true; }
 
  private:
   std::byte* Box(int from, int to = 0) const {

@@ -89,17 +89,14 @@ class FakeGpu final : public Gpu {
     stream_.Synchronize();
   }
   absl::StatusOr<bool> Poll() override {
-    // A real failure empties the stream, which here takes the agent's help.
-    if (failed_ && (stream_.dry() || !std::exchange(reported_, true))) {
-      return absl::InternalError("the GPU has failed: as asked");
-    }
+    if (failed_) return absl::InternalError("the GPU has failed: as asked");
     return stream_.dry();
   }
+  bool Busy() override { return !stream_.dry(); }
 
  private:
   const std::string uuid_;
   std::atomic<bool> failed_{false};
-  bool reported_ = false;
   mutable Stream stream_;
 };
 

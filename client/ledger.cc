@@ -177,6 +177,14 @@ void Ledger::FlushLocked() {
   has_unsent_ = !unsent_.unread().empty();
 }
 
+OpPtr Ledger::Namesake(const Op& op) const {
+  const std::lock_guard lock(mutex_);
+  const auto set = sets_.find(op.request.set);
+  if (set == sets_.end() || !set->second) return nullptr;
+  const auto found = set->second->names.find(op.request.name);
+  return found == set->second->names.end() ? nullptr : found->second.in_flight;
+}
+
 OpPtr Ledger::Claim(int set, const std::string& name) {
   const std::lock_guard lock(mutex_);
   const auto found_set = sets_.find(set);

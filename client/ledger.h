@@ -32,6 +32,8 @@ class Ledger {
   // Goes on writing what did not fit into the ring.
   void Flush();
 
+  // The operation in flight that has the same name, or null.
+  OpPtr Namesake(const Op& op) const;
   // These hand over an operation that is now scheduled, or null if there is none.
   OpPtr Claim(int set, const std::string& name);
   OpPtr ClaimAtPlan(ProcessSet& set, uint32_t plan);

@@ -2,6 +2,7 @@
 #define HVD_CLIENT_OP_H_
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -61,7 +62,8 @@ struct hvd_op {
   std::shared_ptr<hvd::ProcessSet> set;  // Until it is done.
   std::shared_ptr<const hvd::Item> plan_item;
 
-  int64_t submitted_at = 0, scheduled_at = 0;  // Only for a timeline.
+  int64_t submitted_at = 0, scheduled_at = 0;     // Only for a timeline.
+  std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.
   bool starts_batch = false;
 
   bool in_adasum = false;

@@ -59,15 +59,30 @@ absl::Status Session::Submit(const OpPtr& op, bool will_wait, void* stream) {
   const bool has_callback = op->on_done != nullptr;
   Ledger::Manner manner{.will_wait = will_wait};
   if (op->device_ordinal != HVD_CPU) {
-    HVD_ASSIGN_OR_RETURN(manner.hold_bytes, device_.Prepare(*op, stream));
-    if (has_callback) manner.hold_bytes = 0;
+    const absl::StatusOr<int64_t> hold_bytes = device_.Prepare(*op, stream);
+    // Programs pass their local rank to join() even on hosts without a GPU.
+    const bool needed = op->signature().kind != Kind::kJoin || device_.in_use();
+    if (needed) HVD_RETURN_IF_ERROR(hold_bytes.status());
+    if (!has_callback) manner.hold_bytes = hold_bytes.value_or(0);
   }
-  HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
+  if (!will_wait) op->left_at = Clock::now();
+  if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
+    if (!FinishNamesake(*op)) return refused;
+    HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
+  }
   if (has_callback) {
     executor_.Urge(*op);
     block_.progress_bell.Ring();
   }
   return absl::OkStatus();
+}
+
+// Work is put off until somebody waits, but a program may count on its having been done meanwhile.
+bool Session::FinishNamesake(const Op& op) {
+  const OpPtr earlier = ledger_.Namesake(op);
+  if (!earlier || earlier->left_at == Clock::time_point()) return false;
+  const auto age = std::chrono::floor<milliseconds>(Clock::now() - earlier->left_at);
+  return age >= milliseconds(5) && Wait(*earlier, std::min(age, kLongestHold));
 }
 
 bool Session::Spin(Clock::duration idle) const {

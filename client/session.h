@@ -43,6 +43,7 @@ class Session {
 
   // Drives the executor until `done()`, and calls `before_sleep()` whenever spinning is not enough.
   bool WorkUntil(const auto& done, const auto& before_sleep, Timeout timeout);
+  bool FinishNamesake(const Op& op);
   // Returns false once it is time to sleep instead.
   bool Spin(Clock::duration idle) const;
   void HandOver();

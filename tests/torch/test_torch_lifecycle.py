@@ -46,6 +46,22 @@ def test_a_lone_process():
     assert run_command([sys.executable, "-c", script]).stdout == "0 1 -2.0 ['x'] 0\n"
 
 
+def test_a_daemon_thread_may_be_in_a_collective_at_exit():
+    script = """if True:
+        import contextlib, threading, time, numpy, horovod.torch as hvd
+        from horovod.common.runtime import runtime
+        hvd.init()
+        def reduce(session=runtime.session):
+            while True:
+                with contextlib.suppress(hvd.HorovodInternalError):
+                    session.run(0, [numpy.ones(3) for _ in range(99)], None, None, 0)
+        for _ in range(8):
+            threading.Thread(target=reduce, daemon=True).start()
+        time.sleep(0.1)
+    """
+    assert run_command([sys.executable, "-c", script]).stderr == ""
+
+
 def test_a_missing_framework_says_what_to_install():
     script = "import sys; sys.modules['torch'] = None; import horovod.torch"
     assert "pip install 'torch" in run_command([sys.executable, "-c", script], check=False).stderr
@@ -104,6 +120,21 @@ def test_signals_interrupt_a_wait():
     hvd.barrier()
     if hvd.rank() == 1:
         assert hvd.allreduce(torch.ones(1), name="interrupted") == 1
+
+
+@table.case
+def test_a_name_comes_free_though_nobody_waits():
+    restart()
+    first = hvd.allreduce_async(torch.ones(1), name="again")
+    time.sleep(2)
+    assert hvd.allreduce(torch.full([1], 2.0), name="again") == 2
+    assert hvd.synchronize(first) == 1
+
+
+@table.case
+def test_join_takes_a_device_that_the_host_may_lack():
+    restart()
+    assert hvd.join(hvd.local_rank()) in (0, 1)
 
 
 @table.case

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -160,6 +161,50 @@ def test_a_rank_that_skips_backward_still_clips():
     nn.utils.clip_grad_value_([w], 2)
     optimizer.step()
     assert w == -2
+
+
+@table.case(clip=CLIPS)
+def test_clipping_that_one_rank_misses_is_an_error(clip):
+    w, optimizer = scalars(0)
+    if hvd.rank() == 1:
+        optimizer.step()
+    else:
+        (10 * w).backward()
+        clip([w])
+        with pytest.raises(AssertionError, match=r"call optimizer\.synchronize"):
+            optimizer.step()
+    assert_job_goes_on()
+
+
+@table.case
+def test_one_rank_may_look_at_the_gradients():
+    w, optimizer = scalars(0)
+    (2 * hvd.rank() * w).backward()
+    assert hvd.rank() == 1 or w.grad == 1
+    optimizer.step()
+    assert w == -1
+
+
+@table.case
+def test_an_optimizer_from_another_thread_clips():
+    with ThreadPoolExecutor() as pool:
+        w, optimizer = pool.submit(scalars, 0).result()
+    (10 * hvd.rank() * w).backward()
+    nn.utils.clip_grad_value_([w], 2)
+    optimizer.step()
+    assert w == -2
+
+
+@table.case(groups=["none", "count", "lists"])
+def test_gradients_match_by_name_in_any_order(groups):
+    named = [(f"layer{index}", nn.Parameter(tensor(0.0))) for index in range(12)]
+    mine = named[:1] + named[-2:0:-1] + named[-1:] if hvd.rank() else named
+    weights = [weight for _, weight in mine]
+    groups = {"none": None, "count": 2, "lists": [weights[1:-1]]}[groups]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1), mine, groups=groups)
+    sum(index * weight for index, (_, weight) in enumerate(named)).backward()
+    optimizer.step()
+    assert [-weight.item() for _, weight in named] == list(range(12))
 
 
 @table.case

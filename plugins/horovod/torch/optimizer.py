@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -69,7 +70,7 @@ class _Wrapper:
         self._add_slots(self._new_slots())
 
     def _new_slots(self) -> list[Slot]:
-        """Those of the parameters that have come since the last call."""
+        """Those of the parameters that have come since the last call, in all ranks' order."""
         slots = []
         for group_index, group in enumerate(self._local.param_groups):
             for index, parameter in enumerate(group["params"]):
@@ -80,7 +81,7 @@ class _Wrapper:
                     self._known.add(parameter)
                     slots.append(Slot(parameter, name))
         self._sizes = [len(group["params"]) for group in self._local.param_groups]
-        return slots
+        return sorted(slots, key=lambda slot: _natural_order(slot.name))
 
     def _find_new_parameters(self) -> None:
         """They may have been added through the original optimizer, or straight to a group."""
@@ -116,7 +117,7 @@ class _DistributedOptimizer(_Wrapper):
         """Waits until `.grad` holds the reduced gradient, for every parameter."""
         if self._synchronized:
             self._reducer.reduced = False
-        self._reduce_once()
+        self._reduce_once(in_step=False)
         self._synchronized = True
 
     @contextlib.contextmanager
@@ -129,10 +130,10 @@ class _DistributedOptimizer(_Wrapper):
             self._should_synchronize = before
 
     @torch._disable_dynamo
-    def _reduce_once(self) -> None:
+    def _reduce_once(self, in_step: bool = True) -> None:
         self._find_new_parameters()
         if self._distributed and not self._reducer.reduced:
-            self._reducer.reduce()
+            self._reducer.reduce(in_step)
 
     def _reducing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def evaluate() -> Any:
@@ -162,6 +163,7 @@ class _DistributedOptimizer(_Wrapper):
                 self._reducer.reduced = False
             self._reduce_once()
         self._synchronized = False
+        self._reducer.check_unchanged()
         if closure is not None:
             kwargs["closure"] = self._reducing(closure) if self._should_synchronize else closure
         loss = self._local.step(**kwargs)
@@ -233,6 +235,12 @@ class _DistributedAdasumOptimizer(_Wrapper):
         return self._local.load_state_dict(*args, **kwargs)
 
 
+def _natural_order(name: str) -> tuple[list[Any], str]:
+    """Keeps layer 2 before layer 10, so that neighbours in backward share a bucket."""
+    parts = re.split("([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
 def _check_passes(passes: int) -> None:
     if passes <= 0 or passes != int(passes):
         raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes}")
@@ -243,8 +251,9 @@ def _group(slots: list[Slot], groups: Any) -> Iterator[Sequence[Slot]]:
     if isinstance(groups, int):
         chosen = split_list([slot for slot in slots if slot.parameter.requires_grad], groups)
     else:
-        by_parameter = {slot.parameter: slot for slot in slots}
-        chosen = [[by_parameter[p] for p in group if p in by_parameter] for group in groups]
+        places = {slot.parameter: place for place, slot in enumerate(slots)}
+        members = [sorted(places[p] for p in group if p in places) for group in groups]
+        chosen = [[slots[place] for place in group] for group in members]
     grouped = {slot for group in chosen for slot in group}
     for group in chosen + [[slot] for slot in slots if slot not in grouped]:
         for part in split_by_device(group):

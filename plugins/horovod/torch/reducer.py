@@ -35,6 +35,7 @@ class Reducer:
         self._hooks: list[Any] = []
         self._flight = InFlight()
         self._thread = threading.get_ident()
+        self._norms: list[Tensor] | None = None  # Of gradients that must stay as they are.
 
     def add(self, groups: Iterable[Sequence[Slot]]) -> None:
         for slots in groups:
@@ -54,6 +55,7 @@ class Reducer:
         grad_guard.unwatch(self)
         self._flight = InFlight()
         self.collecting = self.complete = self.reduced = False
+        self._norms = None
         for bucket in self._buckets:
             bucket.reset()
 
@@ -83,14 +85,36 @@ class Reducer:
         self._thread = threading.get_ident()
 
     def before_access(self, parameter: Tensor, reader: Reader) -> None:
-        if id(parameter) not in self._parameter_ids or threading.get_ident() != self._thread:
+        if id(parameter) not in self._parameter_ids:
             return
+        if reader is Reader.OTHER and threading.get_ident() != self._thread:
+            return  # Backward may still be running.
         # If more passes follow after all, averaging twice does no harm, but summing twice would.
         clips = reader is Reader.CLIPPER and self._settings.op == Average
         if self.complete or clips or reader is Reader.SCALER:
             self.reduce()
 
-    def reduce(self) -> None:
+    def check_unchanged(self) -> None:
+        """Raises if this rank has changed gradients that another has applied as they were."""
+        before, self._norms = self._norms, None
+        if before is None or not self.reduced:
+            return
+        now = self._measure()
+        if len(now) != len(before) or not all(map(torch.equal, now, before)):
+            raise AssertionError(
+                "This rank changed its gradients after their reduction, but another rank went "
+                "straight to step(), so the replicas would differ. On every rank, call "
+                "optimizer.synchronize() before you clip or change gradients, and then step() "
+                "inside `with optimizer.skip_synchronize():`."
+            )
+
+    @torch.no_grad()
+    def _measure(self) -> list[Tensor]:
+        gradients = [raw_grad(slot.parameter) for slot in self._slots]
+        values = [g._values() if g.is_sparse else g for g in gradients if g is not None]
+        return [torch.linalg.vector_norm(each).nan_to_num() for each in values]
+
+    def reduce(self, in_step: bool = False) -> None:
         """Reduces all gradients, with zeros for those that are missing, and waits."""
         if not self._slots:
             return
@@ -101,8 +125,9 @@ class Reducer:
             for bucket in reversed(self._buckets):
                 if not bucket.started:
                     bucket.start(self._flight)
-            sparse_dims = self._share_sparse_dims()
+            sparse_dims = self._share_notes(in_step)
             runtime.session.wait_all(self._flight.ops)
+            some_rank_in_step = sparse_dims.pop()
             with torch.no_grad():
                 for finish in self._flight.finishers:
                     finish()
@@ -111,12 +136,15 @@ class Reducer:
         finally:
             self.forget()
         self.reduced = True
+        if some_rank_in_step and not in_step:
+            self._norms = self._measure()
 
-    def _share_sparse_dims(self) -> "array[int]":
-        dims = array("B", [slot.local_sparse_dim for slot in self._slots])
-        name, set_id = f"{self._slots[0].name}.sparsity", self._settings.process_set.process_set_id
-        self._flight.ops.append(runtime.session.submit(ALLREDUCE, dims, dims, name, set_id, Max))
-        return dims
+    def _share_notes(self, in_step: bool) -> "array[int]":
+        """The ranks' largest sparse_dim for each gradient, and last their largest `in_step`."""
+        notes = array("B", [*(slot.local_sparse_dim for slot in self._slots), in_step])
+        name, set_id = f"{self._slots[0].name}.notes", self._settings.process_set.process_set_id
+        self._flight.ops.append(runtime.session.submit(ALLREDUCE, notes, notes, name, set_id, Max))
+        return notes
 
     def _restore_sparse(self, sparse_dims: Iterable[int]) -> None:
         for slot, sparse_dim in zip(self._slots, sparse_dims, strict=True):
@@ -148,9 +176,11 @@ class Reducer:
             self._hooks.pop().remove()
 
     def _make_hook(self, bucket: Bucket, slot: Slot) -> Callable[[Tensor], None]:
-        def on_gradient(_: Tensor) -> None:
+        def on_gradient(parameter: Tensor) -> None:
             if not self.collecting:
                 self.collecting, self.reduced = True, False
+                if parameter.is_cpu:  # A GPU's hooks run on a thread of autograd's.
+                    self._thread = threading.get_ident()
                 grad_guard.watch(self, self._classes)
             slot.passes += 1
             if slot.passes == self.passes_per_step:

@@ -8,6 +8,7 @@
 #include <shared_mutex>
 #include <sstream>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "hvd/hvd.h"
@@ -47,8 +48,8 @@ Code CodeFor(hvd_status status) {
 
 // Drops what lowering adds to the names in a conditional or loop, such as "then/_12/". The numbers
 // depend on the rest of the graph, which may differ between ranks.
-std::string PortableName(StringView node) {
-  std::istringstream parts(std::string(node.data, node.size));
+std::string PortableName(std::string_view node) {
+  std::istringstream parts{std::string(node)};
   std::string name;
   for (std::string part; std::getline(parts, part, '/');) {
     if (part == "then" || part == "else") continue;
@@ -58,9 +59,22 @@ std::string PortableName(StringView node) {
   return name;
 }
 
+// What inlining has put ahead of the name that a node was traced with, which had so many parts.
+// It tells apart the calls of one function, which may run at the same time.
+std::string Callers(std::string_view node, int64_t traced_parts) {
+  if (traced_parts == 0) return "";
+  for (; traced_parts > 0; --traced_parts) {
+    const size_t slash = node.rfind('/');
+    if (slash == node.npos) return "";
+    node = node.substr(0, slash);
+  }
+  return PortableName(node) + "/";
+}
+
 struct Kernel {
   hvd_request request;
   std::string node_name;
+  std::string callers;
   bool eager;
 };
 
@@ -82,7 +96,9 @@ void* CreateKernel(Construction* construction) {
   request.prescale = std::bit_cast<double>(attribute("prescale_bits"));
   request.postscale = std::bit_cast<double>(attribute("postscale_bits"));
   request.join_device = HVD_CPU;
-  return new Kernel{request, PortableName(api().OpKernelConstruction_GetName(construction)),
+  const StringView name = api().OpKernelConstruction_GetName(construction);
+  const std::string_view node(name.data, name.size);
+  return new Kernel{request, PortableName(node), Callers(node, attribute("traced_parts")),
                     attribute("eager") != 0};
 }
 
@@ -107,7 +123,9 @@ class Call {
 
     const auto* label = static_cast<const String*>(api().TensorData(Hold(Input(count_))));
     std::string name(api().StringGetDataPointer(label), api().StringGetSize(label));
-    if (name.empty() && !kernel_.eager && request.kind != HVD_JOIN) name = kernel_.node_name;
+    if (!kernel_.eager && request.kind != HVD_JOIN) {
+      name = name.empty() ? kernel_.node_name : kernel_.callers + name;
+    }
     request.name = name.empty() ? nullptr : name.c_str();
 
     const Tensor* splits = Hold(Input(count_ + 1));
@@ -263,7 +281,7 @@ void Register(const char* name) {
        {"T: list({uint8, int8, uint16, int16, uint32, int32, uint64, int64, half, bfloat16, float,"
         " double, bool, complex64, complex128})",
         "process_set: int", "reduce_op: int", "root_rank: int", "prescale_bits: int",
-        "postscale_bits: int", "eager: int",
+        "postscale_bits: int", "eager: int", "traced_parts: int",
         "advice: string = 'reduce gradients outside the function with jit_compile'"}) {
     api().OpDefinitionBuilderAddAttr(op, attribute);
   }

@@ -127,6 +127,16 @@ def test_two_ranks_train_like_one_on_the_whole_batch(runner):
     assert_allclose(together, train(optimizer, batches.reshape(4, 16, 3)), rtol=1e-5)
 
 
+@table.case(runner=RUNNERS)
+def test_optimizers_that_steer_by_the_loss_see_its_average(runner):
+    optimizer, weight = hvd.DistributedOptimizer(optax.polyak_sgd()), jnp.ones(())
+    state = optimizer.init(weight)
+    step, _ = runner(optimizer.update)(4 * weight, state, weight, value=rank + 1.0)
+    assert step == -1.5 / 4
+    with pytest.raises(NotImplementedError, match="line search"):
+        optimizer.update(weight, state, weight, value=1.0, value_fn=jnp.square)
+
+
 @table.case
 def test_broadcast_parameters_takes_keys_and_optimizer_state():
     tree = {"key": jax.random.key(rank), "state": optax.adam(1).init(jnp.ones(2)), "w": rank + 1.0}

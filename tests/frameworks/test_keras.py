@@ -145,6 +145,8 @@ def test_sum_with_compression_and_several_steps_per_call():
 def test_local_layers():
     start = keras.initializers.Ones()
     own, shared = (keras.layers.Dense(1, use_bias=False, kernel_initializer=start) for _ in "ab")
+    with pytest.raises(ValueError, match="build the model"):
+        hvd.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=own)
     model = keras.Sequential([keras.Input([1]), own, shared])
     optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=own)
     model.compile(optimizer, "mse")
@@ -222,10 +224,12 @@ def test_a_default_fit_works_where_keras_would_choose_xla():
 
     gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
     with mock.patch("tensorflow.config.list_physical_devices", return_value=[gpu]):
-        assert line("sgd").jit_compile
-        model = line(sgd(0.1))
-    fit(model)
-    assert weight(model) == pytest.approx(0.72)
+        assert keras.src.trainers.trainer.Trainer._resolve_auto_jit_compile(line("sgd"))
+        models = [line(sgd(0.1)), line("sgd")]
+    models[1].optimizer = sgd(0.1)  # Like a GAN's, an optimizer that compile() never saw.
+    for model in models:
+        fit(model)
+        assert weight(model) == pytest.approx(0.72)
     with pytest.raises(tf.errors.UnimplementedError, match="jit_compile=False"):
         fit(line(sgd(), jit_compile=True))
 
@@ -341,3 +345,28 @@ def test_elastic_callbacks_resume_in_the_middle_of_an_epoch():
     assert (state.epoch, weight(model)) == (3, pytest.approx(-15))
     with pytest.raises(ValueError, match="built"):
         hvd.elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
+
+
+@table.case(layouts=KERAS_3)
+def test_elastic_state_covers_the_passes_of_a_step():
+    """Under loss scaling they are reduced one by one, so the ranks' sums must agree."""
+    model = line(keras.optimizers.LossScaleOptimizer(sgd(backward_passes_per_step=2)), 0, product)
+    state = hvd.elastic.KerasState(model)
+    fit(model, [1])
+    if rank == 1:
+        state.restore()  # Now it is like a newcomer.
+    state.sync()
+    fit(model, [1])
+    assert weight(model) == -2
+
+
+@table.case(layouts=[KERAS_2])
+@mock.patch("horovod.tensorflow.kernels.is_elastic", lambda: True)
+def test_the_passes_of_a_step_start_afresh_after_a_reset():
+    model = line(sgd(backward_passes_per_step=2), loss=product)
+    if rank == 0:  # The other is a newcomer.
+        fit(model, [100])
+    hvd.shutdown()
+    hvd.init()
+    fit(model, steps=2)
+    assert weight(model) == -4

@@ -93,6 +93,20 @@ def test_loops_conditionals_and_nested_functions():
 
 
 @table.case
+def test_two_calls_of_a_function_do_not_share_a_name():
+    # Nothing orders calls that read different variables, so each rank holds one of them back.
+    inner = tf.function(lambda variable, zero: sum_of(variable + zero, name="inner"))
+    variables = [tf.Variable(1.0), tf.Variable(10.0)]
+
+    @tf.function
+    def step():
+        late = sum_of(sum_of(0.0, name="first"), name="second")
+        return [inner(x, late if i == rank else tf.zeros(())) for i, x in enumerate(variables)]
+
+    assert step() == [2, 20]
+
+
+@table.case
 def test_inputs_are_left_alone():
     @tf.function
     def step(x):
@@ -201,6 +215,21 @@ def test_join(runner):
     assert (last.dtype, last) == (tf.int32, 1)
 
 
+@table.case
+def test_join_keeps_its_place_in_a_function():
+    totals = [tf.Variable(0.0), tf.Variable(0.0)]
+
+    @tf.function
+    def train(steps):
+        for total in totals:
+            for _ in tf.range(steps):
+                total.assign_add(sum_of(1.0))
+            hvd.join()
+
+    train(tf.constant(2 + 3 * rank))
+    assert totals == [2 * 2 + 3 * rank] * 2
+
+
 @table.case(runner=RUNNERS)
 def test_membership_ops(runner):
     second = hvd.add_process_set([1])
@@ -278,6 +307,18 @@ def test_a_rank_outside_the_set_keeps_its_gradients():
     wrap = lambda tape: hvd.DistributedGradientTape(tape, process_set=first)  # noqa: E731
     assert tape_gradients([tf.Variable(0.0)], wrap) == [rank + 1]
     hvd.remove_process_set(first)
+
+
+@table.case
+@mock.patch("horovod.common.gradients.is_elastic", lambda: True)  # So a set of one reduces too.
+def test_gradients_that_were_reduced_in_a_subset_are_still_reduced_over_all():
+    alone = [hvd.add_process_set([each]) for each in range(2)]
+    weight, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0))
+    wrap = lambda tape: hvd.DistributedGradientTape(tape, process_set=alone[rank])  # noqa: E731
+    optimizer.apply(tape_gradients([weight], wrap), [weight])
+    assert weight == -1.5
+    for each in alone:
+        hvd.remove_process_set(each)
 
 
 @table.case

@@ -122,6 +122,14 @@ def test_many_calls_in_flight():
     assert torch.cat(values).tolist() == [index * hvd.size() for index in range(200)]
 
 
+@table.case(barrier=["barrier", "monitored_barrier"])
+def test_a_barrier_finishes_the_calls_before_it(barrier):
+    everyone = samples((2,))
+    dist.all_gather(gathered := blanks(everyone), everyone[hvd.rank()], async_op=True)
+    getattr(dist, barrier)()
+    assert_equal(gathered, everyone)
+
+
 @table.case
 def test_send_and_receive():
     rank, size = hvd.rank(), hvd.size()
@@ -229,6 +237,22 @@ def test_fsdp2_equals_one_process():
         name: shard.full_tensor() for name, shard in train(model, own_rows()).state_dict().items()
     }
     torch.testing.assert_close(whole, dict(train(network()).state_dict()))
+
+
+@table.case(layouts=[PAIR])
+def test_checkpoints_of_fsdp2():
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2,))
+    first, second = (fully_shard(network(), mesh=mesh) for _ in range(2))
+    trained = {name: value.cpu() for name, value in train(network()).state_dict().items()}
+    options = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    state_dict.set_model_state_dict(first, {} if hvd.rank() else dict(trained), options=options)
+    checkpoint.async_save(first.state_dict(), checkpoint_id="shards").result()
+    checkpoint.load(second.state_dict(), checkpoint_id="shards")
+    assert_equal([x.full_tensor().cpu() for x in second.parameters()], list(trained.values()))
 
 
 @table.case(layouts=[PAIR])

@@ -9,9 +9,11 @@ import keras
 from keras import ops
 
 from horovod._keras.optimizers import Distributed, is_distributed
-from horovod._keras.versions import adapter
+from horovod._keras.versions import adapter, keep_xla_off
+from horovod.common.gradients import Reduction
 
 _BACKEND = keras.backend.backend()
+keep_xla_off()  # Again, as Keras 3 may have been loaded after horovod.tensorflow.
 
 
 def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
@@ -41,7 +43,7 @@ class _Distributed(Distributed):
         if grads and variables and len(grads) == len(variables):  # Otherwise Keras says why not.
             if self._hvd_factor != 1:
                 grads = [None if x is None else _dense(x) * self._hvd_factor for x in grads]
-            if self._hvd_given_reduced or _reduced_by_tape(grads):
+            if self._hvd_given_reduced or _reduced_by_tape(self._hvd_reduction, grads):
                 pass
             elif self.gradient_accumulation_steps:
                 grads = self._reduce_on_last_pass(grads, variables)
@@ -93,8 +95,8 @@ def _dense(gradient: Any) -> Any:
     return gradient
 
 
-def _reduced_by_tape(grads: list[Any]) -> bool:
-    return _BACKEND == "tensorflow" and adapter(keras).gradients.are_reduced(grads)
+def _reduced_by_tape(reduction: Reduction, grads: list[Any]) -> bool:
+    return _BACKEND == "tensorflow" and adapter(keras).gradients.are_reduced(reduction, grads)
 
 
 def _wrap(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -127,9 +129,3 @@ def _stateless_apply(
     grads = self.inner_optimizer._reduce(grads, self._trainable_variables)
     with self.inner_optimizer._given_reduced():
         return original(self, optimizer_variables, grads, trainable_variables)
-
-
-# With a GPU, jit_compile="auto" means XLA, which can't run TensorFlow kernels like ours.
-@_wrap(keras.Model, "_resolve_auto_jit_compile")
-def _auto_jit_compile(original: Any, self: Any) -> Any:
-    return not (_BACKEND == "tensorflow" and is_distributed(self.optimizer)) and original(self)

@@ -41,6 +41,16 @@ def adapter(keras: Any) -> Any:
     return importlib.import_module(f"horovod.{backend}")
 
 
+def keep_xla_off() -> None:
+    """With a GPU, Keras 3 takes jit_compile="auto" to mean XLA, which can't run our kernels.
+
+    This holds for every model, since compile() can't see what a custom train_step() will call.
+    """
+    keras = sys.modules.get("keras")
+    if keras and not is_keras_2(keras) and keras.backend.backend() == "tensorflow":
+        keras.Model._resolve_auto_jit_compile = lambda self: False
+
+
 def _graph_backend() -> Any:
     """Keras 2's, if it runs in a v1 graph, where only its session can reach variables."""
     tf_keras = sys.modules.get("tf_keras")
@@ -69,11 +79,13 @@ def scale_variables(variables: Sequence[Any], factor: float) -> None:
 
 
 def optimizer_variables(optimizer: Any) -> list[Any]:
-    """Those that all ranks share, which gradients still being accumulated are not."""
     if optimizer is None:
         return []
     variables = optimizer.variables
-    listed = variables if isinstance(variables, list) else variables()
+    return variables if isinstance(variables, list) else variables()
+
+
+def accumulators(optimizer: Any) -> list[Any]:
+    """Those of its variables that hold the gradients of a step's earlier passes."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    own = {id(variable) for variable in getattr(inner, "_accumulated_gradients", ())}
-    return [variable for variable in listed if id(variable) not in own]
+    return list(getattr(inner, "_accumulated_gradients", ()))

@@ -26,8 +26,15 @@ def DistributedOptimizer(
     reduction = Reduction(compression, op, gradient_predivide_factor, process_set=process_set)
 
     def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if "value_fn" in extra:
+            raise NotImplementedError(
+                "a line search would follow each rank's own loss, and the ranks would drift apart"
+            )
         if reduction.needed:
             gradients = allreduce(gradients, name="gradients", **reduction.arguments)
+            # Optimizers such as polyak_sgd and reduce_on_plateau steer by these.
+            steering = {key: extra[key] for key in ("value", "grad") if key in extra}
+            extra |= allreduce(steering, op=op, name="loss", process_set=process_set)
         return inner.update(gradients, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

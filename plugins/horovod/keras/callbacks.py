@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from horovod._keras.versions import (
+    accumulators,
     default_keras,
     optimizer_variables,
     read_variables,
@@ -53,7 +54,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.broadcast_done:
             return
-        local = set(map(id, self._local))
+        local = set(map(id, [*self._local, *accumulators(self.model.optimizer)]))
         every = [*self.model.weights, *optimizer_variables(self.model.optimizer)]
         variables = [variable for variable in every if id(variable) not in local]
         write_variables(variables, broadcast_arrays(variables, self.root_rank, read=read_variables))

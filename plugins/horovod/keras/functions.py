@@ -42,6 +42,9 @@ def PartialDistributedOptimizer(
         sparse_as_dense, scale_local_gradients,
     )  # fmt: skip
     reduction.add_local_layers(local_layers)
+    layers = local_layers if isinstance(local_layers, (list, tuple)) else [local_layers]
+    if unbuilt := [x.name for x in layers if x is not None and not x.built]:
+        raise ValueError(f"the local layers {unbuilt} have no weights yet: build the model first")
     return distribute(optimizer, reduction, backward_passes_per_step, average_aggregated_gradients)
 
 

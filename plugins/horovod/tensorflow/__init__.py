@@ -5,8 +5,10 @@ from typing import Any
 
 from horovod.common.util import require_framework
 
-require_framework("tensorflow", "tensorflow", oldest=(2, 16))
+# Until then, the C API destroyed an asynchronous kernel's callback before the kernel could use it.
+require_framework("tensorflow", "tensorflow", oldest=(2, 22))
 
+from horovod._keras.versions import keep_xla_off
 from horovod.tensorflow import elastic, mpi_ops, util
 from horovod.tensorflow.compression import Compression
 from horovod.tensorflow.functions import (
@@ -25,6 +27,8 @@ from horovod.tensorflow.optimizers import (
     PartialDistributedGradientTape,
 )
 from horovod.tensorflow.util import *
+
+keep_xla_off()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,19 +9,23 @@ import tensorflow as tf
 from horovod.common.arrays import Collective
 from horovod.common.constants import ALLREDUCE
 from horovod.common.gradients import Reduction
+from horovod.common.runtime import runtime
+from horovod.tensorflow.kernels import membership
 from horovod.tensorflow.mpi_ops import divide_by_size, reduce_group
 
-# What reduce_gradients() returned, by id, so that a gradient that goes from a distributed tape to
-# a distributed optimizer is reduced once.
-_reduced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# What reduce_gradients() returned, by process set and id, so that a gradient that goes from a
+# distributed tape to a distributed optimizer is reduced once.
+_reduced: weakref.WeakValueDictionary[tuple[Any, int], Any] = weakref.WeakValueDictionary()
 
 
-def are_reduced(gradients: Sequence[Any]) -> bool:
-    return all(x is None or _reduced.get(id(x)) is x for x in gradients)
+def are_reduced(reduction: Reduction, gradients: Sequence[Any]) -> bool:
+    set_id = reduction.process_set.process_set_id
+    return all(x is None or _reduced.get((set_id, id(x))) is x for x in gradients)
 
 
-def mark_reduced(gradients: list[Any]) -> list[Any]:
-    _reduced.update((id(x), x) for x in gradients if x is not None)
+def mark_reduced(reduction: Reduction, gradients: list[Any]) -> list[Any]:
+    set_id = reduction.process_set.process_set_id
+    _reduced.update(((set_id, id(x)), x) for x in gradients if x is not None)
     return gradients
 
 
@@ -39,11 +43,12 @@ def reduce_gradients(
     def divide(gradient: Any) -> Any:
         return divide_by_size(gradient, reduction.process_set)
 
-    if are_reduced(gradients) or not reduction.needed:
+    if are_reduced(reduction, gradients) or not reduction.needed:
         return list(gradients)
     if reduction.sparse_as_dense:
         gradients = densify(gradients)
-    return mark_reduced(reduction.reduce(gradients, variables, allreduce, tf.zeros, divide))
+    reduced = reduction.reduce(gradients, variables, allreduce, tf.zeros, divide)
+    return mark_reduced(reduction, reduced)
 
 
 class LocalGradientAggregationHelper:
@@ -56,14 +61,20 @@ class LocalGradientAggregationHelper:
         self._average = average
         self._sparse_as_dense = sparse_as_dense
         self._counter: Any = None
+        self._generation: Any = None
         self._stores: dict[int, Any] = {}
 
     def count(self) -> tuple[Any, Any]:
         """Counts a pass, and returns whether it is the first of its step, and whether the last."""
         if self._counter is None:
-            self._counter = _hidden_variable((), tf.int64)
-        earlier = _value(self._counter)
-        place = (self._counter.assign(earlier + 1) - 1) % self.passes
+            self._counter, self._generation = (_hidden_variable((), tf.int32) for _ in range(2))
+        # After an elastic reset all ranks start a step afresh, as a newcomer must.
+        generation = membership(lambda: runtime.topology.generation)
+        earlier = tf.where(tf.equal(_value(self._generation), generation), _value(self._counter), 0)
+        with tf.control_dependencies([earlier]):
+            remembered = self._generation.assign(generation)
+        with tf.control_dependencies([remembered]):
+            place = self._counter.assign(earlier % self.passes + 1) - 1
         return tf.equal(place, 0), tf.equal(place, self.passes - 1)
 
     def store_for(self, variable: Any) -> tuple[Any, Any]:
@@ -84,14 +95,14 @@ class LocalGradientAggregationHelper:
             raise ValueError(
                 "IndexedSlices need sparse_as_dense=True when backward_passes_per_step is above 1"
             )
-        _, is_last = self.count()
+        is_first, is_last = self.count()
         totals, writes = [], []
         for gradient, variable in zip(densify(gradients), variables, strict=True):
             if gradient is not None:
                 store, earlier = self.store_for(variable)
-                totals.append(earlier + gradient)
+                totals.append(tf.where(is_first, gradient, earlier + gradient))
                 # Not inside the conditional, whose branches need not wait for the read above.
-                writes.append(store.assign(tf.where(is_last, tf.zeros_like(earlier), totals[-1])))
+                writes.append(store.assign(totals[-1]))
 
         def with_gaps(present: list[Any]) -> list[Any]:
             remaining = iter(present)

@@ -93,7 +93,7 @@ def run(
         raise tf.errors.InvalidArgumentError(None, None, f"{call.process_set} is not registered")
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     eager = tf.executing_eagerly()
-    label = call.name or ""
+    label, traced_parts = call.name or "", 0
     if not eager:
         graph = tf.compat.v1.get_default_graph()
         if control_flow_util.GraphOrParentsInXlaContext(graph):
@@ -107,6 +107,7 @@ def run(
             label = (label or node) + leaf[len(node) :]
         elif label:
             label = scope + slash + label + leaf[len(node) :]
+            traced_parts = (scope + slash).count("/") + 1
     if splits is not None:
         splits = tf.convert_to_tensor(splits, dtype_hint=tf.int64)
         if splits.shape.rank not in (1, None) or not splits.dtype.is_integer:
@@ -123,6 +124,7 @@ def run(
             prescale_bits=_bits(call.prescale),
             postscale_bits=_bits(call.postscale),
             eager=int(eager),
+            traced_parts=traced_parts,
             name=node,
         )
     results = [*results[0], results[1]] if call.kind == ALLTOALL else list(results)
@@ -138,10 +140,21 @@ def _describe_node(kind: int, tensors: list[Any], results: list[Any]) -> None:
                 result.set_shape([None, *tensor.shape[1:]])
     if kind in (ALLTOALL, JOIN):
         results[-1].set_shape([None])
-    # tf.function would run the collectives in program order, each waiting for the one before.
     op = results[0].op
-    if manager := getattr(op.graph, "experimental_acd_manager", None):
+    manager = getattr(op.graph, "experimental_acd_manager", None)
+    if manager and kind == JOIN:
+        _make_fence(op)
+    elif manager:
+        # tf.function would run the collectives in program order, each waiting for the one before.
         manager.run_independently(op)
+
+
+def _make_fence(op: Any) -> None:
+    """Holds the node to its place in a tf.function, as any loop or call may hide a collective."""
+    graph = op.graph
+    op._add_control_inputs([x for x in graph.get_operations() if x._is_stateful and x is not op])
+    # Beneath the blocks that are open, so that it outlasts them.
+    graph._control_dependencies_stack.insert(0, graph.control_dependencies([op]))
 
 
 def read_when_run(read: Any, name: str | None = None) -> Any:

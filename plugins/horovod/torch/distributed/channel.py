@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from horovod.common._native import Op
-from horovod.common.constants import BROADCAST, FIND_PROCESS_SET, GLOBAL_SET_ID, NO_REDUCTION
+from horovod.common.constants import BARRIER, BROADCAST, FIND_PROCESS_SET, GLOBAL_SET_ID, NO_REDUCTION
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.work import Pending
@@ -26,6 +26,11 @@ def _find_set(ranks: Collection[int]) -> int:
     arguments = None, GLOBAL_SET_ID, *NO_REDUCTION, 0, ranks
     with _finding:
         return runtime.session.run(FIND_PROCESS_SET, None, None, *arguments).value()
+
+
+def _settle(pending: Pending) -> None:
+    with contextlib.suppress(HorovodMismatchError):  # That is for its own caller to hear.
+        pending.wait()
 
 
 class Channel:
@@ -61,12 +66,17 @@ class Channel:
             self._recent.append(pending := Pending(op, finish))
         return pending
 
+    def barrier(self) -> Pending:
+        """As with Gloo and NCCL, it also finishes the calls that nobody has waited for."""
+        with self._lock:
+            earlier = list(self._recent)
+            return self.start(BARRIER, None, None, finish=lambda _: [*map(_settle, earlier)])
+
     def _make_room(self) -> None:
         """Waits, if need be, until the next name is free."""
         recent = self._recent
         while recent and (recent[0].done or len(recent) == _NAMES):
-            with contextlib.suppress(HorovodMismatchError):  # That is for its own caller to hear.
-                recent.popleft().wait()
+            _settle(recent.popleft())
 
     def transfer(
         self,

@@ -17,7 +17,6 @@ from horovod.common.constants import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
-    BARRIER,
     BROADCAST,
     NO_REDUCTION,
     REDUCESCATTER,
@@ -105,13 +104,23 @@ class ProcessGroupHvd(dist.ProcessGroup):
 
     supports_coalescing = supports_splitting = False
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Empty while PyTorch sets the group up, or it would attach hooks that need a C++ group."""
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
     def shutdown(self) -> None:
         """One rank's exit ends an hvd job, so it waits for ranks that still talk to each other."""
         if self._is_default and runtime.started and sys.exc_info()[0] is None:
             self.barrier().wait()
 
     def barrier(self, opts: Any = None, **_: Any) -> Work:
-        return Work(self._channel.start(BARRIER, None, None), [])
+        return Work(self._channel.barrier(), [])
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        self.barrier().wait(timeout)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         group, root = _as_list(tensors), self._ranks[getattr(opts, "rootRank", opts)]

@@ -67,6 +67,22 @@ def allreduce(options):
     return targets
 
 
+def growth(options):
+    """Time and memory at ten times the bytes, and at ten times the tensors."""
+    result = under("hvdrun", options.ranks, "growth.py")
+    rows = [[x, duration(it["microseconds"]), f"{it['mib']:.1f}"] for x, it in result.items()]
+    print_table(["allreduce", "time", "MiB that a rank gains"], rows)
+    cases = list(result)
+    return [
+        Target(
+            f"{large}: time for each byte, over that at {small}",
+            result[large]["microseconds"] / result[small]["microseconds"] / 10,
+            at_most=1,
+        )
+        for small, large in (cases[:2], cases[2:])
+    ]
+
+
 def draw_allreduce(axes, times, ranks):
     kib = [int(size.removesuffix("KiB")) for size in SIZES]
     for peer, best in times.items():

@@ -13,6 +13,7 @@ import tuning
 
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
+    "growth": one_host.growth,
     "train": one_host.train,
     "tensorflow": one_host.tensorflow,
     "resources": one_host.resources,

@@ -97,7 +97,7 @@ def main() -> bool:
     for step in steps:
         print(f"{step.name:<20}{step.seconds:6.0f} s   {summary(step.tally)}")
     total = sum((step.tally for step in steps), Tally())
-    print(summary(total))
+    print(f"{total['passed']} passed, {total['failed']} failed")
     return not total["failed"]
 
 

@@ -35,12 +35,15 @@ def bazel(*arguments: str) -> str:
 def compilations() -> dict[str, Flags]:
     """The flags that matter to a parser, by source file."""
     graph = json.loads(bazel("aquery", "--output=jsonproto", 'mnemonic("CppCompile", //...)'))
+    # Bazel's execution root links only what the last build needed, so clang-tidy runs in ROOT.
+    output_base = bazel("info", "output_base").strip()
     found = {}
     for action in graph["actions"]:
         words = action["arguments"]
         source = words[words.index("-c") + 1]
         flags = [word for word in words if re.match(r"-(D(?!__)|I|m|std=|W(?!l,))", word)]
         flags += [a + b for a, b in zip(words, words[1:], strict=False) if a in SEARCH_FLAGS]
+        flags = [re.sub(r"^(-\w+?)(?=external/)", rf"\1{output_base}/", flag) for flag in flags]
         if (ROOT / source).is_file() and not source.startswith(("bazel-out/", "external/")):
             found[source] = tuple(flags)
     return found
@@ -69,7 +72,7 @@ def units(sources: list[str]) -> list[list[str]]:
     return [members for members, _ in groups] + alone
 
 
-def check(sources: list[str], flags: list[str], execution_root: str) -> bool:
+def check(sources: list[str], flags: list[str]) -> bool:
     with tempfile.NamedTemporaryFile("w", suffix=".cc") as unit:
         unit.writelines(f'#include "{source}"\n' for source in sources)
         unit.flush()
@@ -77,7 +80,7 @@ def check(sources: list[str], flags: list[str], execution_root: str) -> bool:
         settings = [f"--config-file={ROOT}/.clang-tidy", rf"--header-filter=^(\./)?({folders})/"]
         result = subprocess.run(
             ["clang-tidy", "--quiet", *settings, unit.name, "--", *flags, *CLANG_FLAGS],
-            cwd=execution_root,
+            cwd=ROOT,
             capture_output=True,
             text=True,
         )
@@ -87,7 +90,7 @@ def check(sources: list[str], flags: list[str], execution_root: str) -> bool:
         if len(apart) in (0, len(sources)):
             apart = sources[::2]
         parts = [apart, [source for source in sources if source not in apart]]
-        return all([check(part, flags, execution_root) for part in parts])  # noqa: C419
+        return all([check(part, flags) for part in parts])  # noqa: C419
     if result.returncode:
         print(result.stdout or result.stderr)
     return result.returncode == 0
@@ -101,11 +104,8 @@ def main(folders: list[str]) -> bool:
     for source in sorted(flags):
         if source.startswith(tuple(folders) or ""):
             families[source.partition("/")[0]].append(source)
-    execution_root = bazel("info", "execution_root").strip()
     results = [
-        check(
-            unit, list(dict.fromkeys(f for source in unit for f in flags[source])), execution_root
-        )
+        check(unit, list(dict.fromkeys(f for source in unit for f in flags[source])))
         for sources in families.values()
         for unit in units(sources)
     ]

@@ -9,7 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from horovod.common._native import Op
-from horovod.common.constants import BARRIER, BROADCAST, FIND_PROCESS_SET, GLOBAL_SET_ID, NO_REDUCTION
+from horovod.common.constants import (
+    BARRIER,
+    BROADCAST,
+    FIND_PROCESS_SET,
+    GLOBAL_SET_ID,
+    NO_REDUCTION,
+)
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.work import Pending

@@ -62,6 +62,28 @@ def test_powersgd_recovers_from(value):
 
 
 @table.case
+def test_powersgd_forgets_a_step_in_which_any_gradient_overflowed():
+    weight, bias = nn.Parameter(torch.zeros(40, 30)), nn.Parameter(torch.zeros(3))
+    powersgd = hvd.PowerSGD([weight, bias], matrix_rank=1, exact_steps=0)
+    bias.grad = torch.full((3,), math.inf if hvd.rank() == 1 else 0.0)
+    averaged(powersgd, weight, randn(40, 30, seed=0) * 1e6)
+    bias.grad = None
+    with torch.autocast("cpu"):
+        result = averaged(powersgd, weight, torch.ones(40, 30))
+    torch.testing.assert_close(result, torch.ones(40, 30))
+
+
+@table.case
+def test_powersgd_takes_no_errors_from_another_rank():
+    weight = nn.Parameter(torch.zeros(40, 30))
+    powersgd = hvd.PowerSGD([weight], matrix_rank=1, exact_steps=0)
+    for _ in range(10):  # The ranks' gradients cancel, and each one's error grows.
+        averaged(powersgd, weight, torch.ones(40, 30) + randn(40, 30, seed=0) * (hvd.rank() - 1))
+    hvd.elastic.TorchState(powersgd=powersgd).sync()
+    torch.testing.assert_close(averaged(powersgd, weight, torch.ones(40, 30)), torch.ones(40, 30))
+
+
+@table.case
 def test_powersgd_averages_small_sparse_and_missing_gradients_exactly():
     bias, rows, frozen = (nn.Parameter(torch.zeros(shape)) for shape in [(3,), (3, 3), (3,)])
     frozen.requires_grad = False
@@ -116,6 +138,7 @@ def test_a_restored_state_repeats_the_run(method):
 
     train(range(13))
     state.save()
+    state.restore()
     expected = train(range(13, 18))
     state.restore()
     assert torch.equal(train(range(13, 18)), expected)

@@ -72,6 +72,11 @@ class PowerSGD(_Averager):
     @torch.no_grad()
     def average_gradients(self) -> None:
         """Replaces each `.grad`, with the same on all ranks. A missing one counts as zeros."""
+        with torch.autocast(self._parameters[0].device.type, enabled=False):
+            self._average_gradients()
+        self.steps += 1
+
+    def _average_gradients(self) -> None:
         gradients = {}
         for index, parameter in self._trained().items():
             if parameter.grad is None:
@@ -89,13 +94,13 @@ class PowerSGD(_Averager):
             matrix.addmm_(lefts[index], rights[index].T, alpha=-1)
         self._average("right", rights)
 
+        # Neither a step that loss scaling skips nor a zero gradient may spoil later steps.
+        finite = all(tensor.isfinite().all() for tensor in (gradients | rights).values())
+        self._errors = self._errors | matrices if finite else {}
         for index, right in rights.items():
             gradients[index].copy_((lefts[index] @ right.T).view(gradients[index].shape))
-            # Neither an overflow under loss scaling nor a zero gradient may spoil later steps.
-            self._errors[index] = matrices[index].where(right.isfinite().all(), 0)
             unit = right / right.abs().amax(dim=0)
             self._rights[index] = unit.where(unit.isfinite().all(dim=0), self._rights[index])
-        self.steps += 1
 
     def _compresses(self, gradient: Tensor) -> bool:
         if self.steps < self._exact_steps or gradient.ndim < 2 or gradient.is_complex():
@@ -113,14 +118,13 @@ class PowerSGD(_Averager):
         return matrix + self._errors.get(index, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "rights": dict(self._rights), "errors": dict(self._errors)}
+        """Without the errors: they largely cancel between ranks, so none holds for another."""
+        return {"steps": self.steps, "rights": dict(self._rights)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
-        self._rights, self._errors = (
-            {index: t.to(self._parameters[index].device) for index, t in state[key].items()}
-            for key in ("rights", "errors")
-        )
+        self._rights = {i: t.to(self._parameters[i].device) for i, t in state["rights"].items()}
+        self._errors = {}
 
 
 def _nesterov(weights: list[Tensor]) -> torch.optim.Optimizer:

@@ -80,10 +80,11 @@ absl::Status LiveGeneration::StartTimeline() {
       context_.loop, *tree_, *segment_, log_, host_,
       settings_.use_oneccl ? Activity::Type::kOneCcl : Activity::Type::kGloo,
       [this](int host, TimelineMessage message) { links_.at(host).Send(std::move(message)); },
-      [this](Collator& collator) { engine_->CollectExchanges(collator); }});
+      [this](Collator& collator) { engine_->CollectExchanges(collator); },
+      [this](const std::string& path) { return OwnPath(path); }});
   if (settings_.has_timeline) segment_->host().timeline = TimelineState::kReady;
   if (settings_.timeline.path.empty()) return absl::OkStatus();
-  return timeline_->Start({OwnPath(settings_.timeline.path), settings_.timeline.mark_cycles});
+  return timeline_->Start(settings_.timeline);
 }
 
 absl::Status LiveGeneration::StartAutotune() {

@@ -34,10 +34,11 @@ absl::Status TimelineRelay::Start(const SetTimeline& request) {
 
 absl::Status TimelineRelay::Open(const SetTimeline& request) {
   Drain();
+  const std::string path = context_.own_path(request.path);
   // The old file's thread must have ended first if the path is the same.
-  if (file_ && file_->path() == request.path) file_.reset();
+  if (file_ && file_->path() == path) file_.reset();
   auto file = TimelineFile::Create(
-      request.path,
+      path,
       {SteadyNanos(), absl::ToUnixMicros(absl::Now()), request.mark_cycles, context_.tree.names()},
       [log = context_.log](const std::string& text) { log.Write(LogLevel::kWarning, text); });
   if (!file.ok()) return absl::InvalidArgumentError(file.status().message());

@@ -33,6 +33,8 @@ class TimelineRelay {
     std::function<void(int host, TimelineMessage)> send;
     // Reports all exchanges that have ended.
     std::function<void(Collator&)> collect_exchanges;
+    // The file that this generation writes, for the one that the user named.
+    std::function<std::string(const std::string&)> own_path;
   };
 
   explicit TimelineRelay(Context context);

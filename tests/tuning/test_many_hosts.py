@@ -72,3 +72,18 @@ def test_an_elastic_job_keeps_the_files_of_earlier_generations(tmp_path):
     assert "allreduce.1" in (tmp_path / "t.json").read_text()
     assert "allreduce.2" in (tmp_path / "t.2.json").read_text()
     assert (tmp_path / "log").exists() and (tmp_path / "log.2").exists()
+
+
+def two_recorded_generations():
+    for count in (1, 2):
+        basics.init()
+        basics.start_timeline("t.json")
+        allreduce(count)
+        basics.shutdown()
+
+
+def test_so_does_one_that_starts_its_timeline_itself(tmp_path):
+    options = {"flags": ["--min-np", 2], "env": {"HOROVOD_TIMELINE": "DYNAMIC"}, "cwd": tmp_path}
+    run(two_recorded_generations, hosts=hosts(2), **options)
+    assert "allreduce.1" in (tmp_path / "t.json").read_text()
+    assert "allreduce.2" in (tmp_path / "t.2.json").read_text()

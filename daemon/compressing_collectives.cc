@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 
 namespace hvd {
@@ -11,11 +12,17 @@ void CompressingCollectives::Expect(const Batch& batch) {
   next_ = 0;
   for (const Item& item : batch.items) {
     const Request& request = *item.request;
+    // Two models may use one name, and differ only in some of their sizes.
+    size_t sizes = 0;
+    for (const TensorSpec& tensor : request.signature.tensors) {
+      sizes = absl::HashOf(sizes, tensor.elements());
+    }
+    const bool named = request.NamesItsTensors();
     for (size_t index = 0; index < request.signature.tensors.size(); ++index) {
       const TensorSpec& tensor = request.signature.tensors[index];
       if (tensor.dtype != DType::kFloat32) continue;
       tensors_.push_back(
-          {request.recurs ? absl::StrCat(index, " ", request.name) : "", tensor.elements()});
+          {named ? absl::StrCat(index, " ", sizes, " ", request.name) : "", tensor.elements()});
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -69,6 +70,11 @@ struct Request {
   bool recurs = false;  // Whether the name may come again, and so is worth remembering.
   Signature signature;
 
+  // Whether the name stands for the same tensors each time. "<name>.~<turn>" only counts calls.
+  bool NamesItsTensors() const {
+    const size_t digits = name.find_last_not_of("0123456789") + 1;
+    return recurs && !std::string_view(name).substr(0, digits).ends_with(".~");
+  }
   bool IsValid() const { return name.size() <= kMaxNameBytes + 64; }
   static void Fields(auto& self, auto& visit) {
     visit(self.set, self.name, self.recurs, self.signature);

@@ -1,5 +1,6 @@
 #include "daemon/autotune/autotune.h"
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "platform/fd.h"
@@ -31,12 +32,15 @@ void Autotune::Apply() {
 void Autotune::Scheduled(const Batch& batch) {
   if (done()) return;
   const int64_t now = SteadyNanos();
+  absl::flat_hash_map<int64_t, int> nameless_by_size;
   for (const Item& item : batch.items) {
     const Request& request = *item.request;
     const int64_t bytes = request.signature.bytes();
-    // One without a name is known by its size.
-    const absl::string_view name = request.recurs ? request.name : absl::string_view();
-    const auto lines = tuner_.Scheduled(absl::HashOf(request.set, name, bytes), bytes, now);
+    // One without a name is known by its size, and by its place among the batch's of that size.
+    const uint64_t key = request.NamesItsTensors()
+                             ? absl::HashOf(request.set, bytes, request.name)
+                             : absl::HashOf(request.set, bytes, nameless_by_size[bytes]++);
+    const auto lines = tuner_.Scheduled(key, bytes, now);
     if (!lines) continue;
     csv_ << *lines << std::flush;
     Apply();

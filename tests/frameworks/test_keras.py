@@ -40,6 +40,10 @@ ON_TENSORFLOW, ON_TORCH, ON_JAX = KERAS_3 = [
     Layout(name, env={"KERAS_BACKEND": name}) for name in ("tensorflow", "torch", "jax")
 ]
 KERAS_2 = Layout("keras2", env={"KERAS_BACKEND": "tensorflow", "KERAS_PACKAGE": "tf_keras"})
+WITH_INT8 = [
+    Layout(f"{x}-int8", "localhost:1,127.0.0.1:1", {"KERAS_BACKEND": x, "HVD_COMPRESSION": "int8"})
+    for x in ("tensorflow", "torch")
+]
 table = CaseTable(*KERAS_3, KERAS_2, setup=setup_for_backend)
 
 
@@ -218,13 +222,23 @@ def test_legacy_optimizers_in_fit_and_in_a_v1_graph():
         assert train() == pytest.approx(0.72)
 
 
+@table.case(layouts=WITH_INT8)
+def test_int8_feeds_its_errors_back():
+    """Beside a 1, int8 rounds each of these gradients to 0."""
+    variable, optimizer = keras.Variable(np.zeros(2048, "float32")), sgd(1.0)
+    gradient = np.where(np.arange(2048) % 256, 1e-3, 1).astype("float32")
+    for _ in range(100):
+        optimizer.apply([keras.ops.convert_to_tensor(gradient)], [variable])
+    np.testing.assert_allclose(variable.numpy(), -100 * gradient, atol=0.02)
+
+
 @table.case(layouts=[ON_TENSORFLOW])
 def test_a_default_fit_works_where_keras_would_choose_xla():
     import tensorflow as tf
 
     gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
     with mock.patch("tensorflow.config.list_physical_devices", return_value=[gpu]):
-        assert keras.src.trainers.trainer.Trainer._resolve_auto_jit_compile(line("sgd"))
+        assert super(keras.Model, line("sgd"))._resolve_auto_jit_compile()  # Keras's own choice.
         models = [line(sgd(0.1)), line("sgd")]
     models[1].optimizer = sgd(0.1)  # Like a GAN's, an optimizer that compile() never saw.
     for model in models:

@@ -60,6 +60,20 @@ def test_rounding_errors_are_fed_back_however_tensors_are_fused():
         assert (totals[name] - each.mean(0)).abs().max() < each.max() * ROUNDING["int8"] / 10
 
 
+@table.case(layouts=[int8])
+def test_no_tensor_gets_the_rounding_errors_of_another():
+    data, zeros = inputs(2048)[hvd.rank()], torch.zeros(2048)
+    for _ in range(3):
+        hvd.grouped_allreduce([data, torch.zeros(5)], name="two models")
+    assert not hvd.grouped_allreduce([zeros, torch.zeros(6)], name="two models")[0].any()
+    torch.distributed.init_process_group("hvd")
+    for _ in range(3 * 64):
+        torch.distributed.all_reduce(data.clone())
+    torch.distributed.all_reduce(zeros)
+    torch.distributed.destroy_process_group()
+    assert not zeros.any()
+
+
 @table.case(layouts=[oneccl])
 def test_oneccl_carries_every_collective():
     data, rank = (inputs(3, 300_000) * 100).round(), hvd.rank()
@@ -139,6 +153,28 @@ def steps_while_tuning():
         ]
         expected = data.sum(0), data.sum(0)[0, :9000], data[:, 0].flatten()
         assert all(map(torch.equal, map(hvd.synchronize, handles), expected))
+
+
+def steps_of_nameless_tensors(through_pytorch):
+    hvd.init()
+    torch.distributed.init_process_group("hvd")
+    for _ in range(30):
+        if through_pytorch:
+            torch.distributed.all_reduce(torch.ones(1024))
+        else:
+            for handle in [hvd.allreduce_async(torch.ones(1024)) for _ in range(100)]:
+                hvd.synchronize(handle)
+
+
+@pytest.mark.parametrize("through_pytorch", [False, True])
+def test_autotuning_finds_steps_without_names(tmp_path, through_pytorch):
+    flags = ["--autotune", "--autotune-log-file", "log.csv", "--autotune-warmup-samples", 0]
+    flags += ["--autotune-steps-per-sample", 2, "--autotune-bayes-opt-max-samples", 4]
+    run(steps_of_nameless_tensors, through_pytorch, hosts=HOSTS, flags=flags, cwd=tmp_path)
+    rows = list(csv.DictReader((tmp_path / "log.csv").read_text().splitlines()))
+    assert rows[-1]["sample"] == "best"
+    one_tensor_a_nanosecond = 4096 * 1000
+    assert all(float(row["score"]) < one_tensor_a_nanosecond for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,9 @@ typedef struct hvd_request {
   int32_t kind; /* An hvd_kind. */
   int32_t process_set;
   /* Collectives of one kind match by name within a process set, in any order. Those without a name
-   * (NULL) match in the order of their submission; a join starts that count afresh. */
+   * (NULL) match in the order of their submission; a join starts that count afresh. A name that
+   * ends in ".~" and a number is one of several that go round, and is not taken to mean one tensor.
+   */
   const char* name;
   /* More than one tensor makes a group, which completes as a unit. Alltoall takes exactly one.
    * The memory must stay valid and untouched until the operation has finished. */

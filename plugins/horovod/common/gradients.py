@@ -64,6 +64,7 @@ class Reduction:
         grouped_allreduce: Callable[..., Sequence[Any]],
         zeros: Callable[[tuple[int, ...]], Any],
         divide_by_size: Callable[[Any], Any] | None = None,
+        name: str = "gradients",
     ) -> list[Any]:
         """Returns the reduced gradients. None stays None. The callables are the framework's."""
         results = list(gradients)
@@ -81,7 +82,8 @@ class Reduction:
                 # If the ranks lack different gradients, make that a mismatch of shapes, rather than
                 # a sum of unrelated tensors.
                 tensors.append(zeros((0, zlib.crc32(repr(shared).encode()) >> 1)))
-            reduced = grouped_allreduce(tensors, **self.arguments)
+            # Standing plans and int8's error feedback both go by the name.
+            reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **self.arguments)
             for index, gradient in zip(group, reduced, strict=False):
                 results[index] = gradient
         return results

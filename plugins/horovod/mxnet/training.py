@@ -14,11 +14,11 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet.mpi_ops import broadcast_, grouped_allreduce_
 
 
-def _reduce_in_place(reduction: Reduction, gradients: Sequence[Any]) -> None:
+def _reduce_in_place(reduction: Reduction, gradients: Sequence[Any], name: str) -> None:
     def allreduce(tensors: list[Any], compression: Any, **settings: Any) -> list[Any]:
         return compressed(compression, tensors, lambda some: grouped_allreduce_(some, **settings))
 
-    results = reduction.reduce(gradients, gradients, allreduce, mx.nd.zeros)
+    results = reduction.reduce(gradients, gradients, allreduce, mx.nd.zeros, name=name)
     for gradient, result in zip(gradients, results, strict=True):
         if result is not gradient:
             result.copyto(gradient)
@@ -58,12 +58,16 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return self._optimizer.create_state_multi_precision(index, weight)
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        _reduce_in_place(self._reduction, grad if isinstance(grad, (list, tuple)) else [grad])
+        self._reduce(index, grad)
         self._optimizer.update(index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        _reduce_in_place(self._reduction, grad if isinstance(grad, (list, tuple)) else [grad])
+        self._reduce(index, grad)
         self._optimizer.update_multi_precision(index, weight, grad, state)
+
+    def _reduce(self, index: Any, grad: Any) -> None:
+        first, gradients = (index[0], grad) if isinstance(grad, (list, tuple)) else (index, [grad])
+        _reduce_in_place(self._reduction, gradients, f"gradients.{first}")
 
 
 class DistributedTrainer(mx.gluon.Trainer):
@@ -95,7 +99,8 @@ class DistributedTrainer(mx.gluon.Trainer):
 
     def _allreduce_grads(self) -> None:
         trained = [parameter for parameter in self._params if parameter.grad_req != "null"]
-        _reduce_in_place(self._reduction, [x for each in trained for x in each.list_grad()])
+        gradients = [x for each in trained for x in each.list_grad()]
+        _reduce_in_place(self._reduction, gradients, "gradients")
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:

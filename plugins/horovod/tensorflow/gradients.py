@@ -36,8 +36,9 @@ def densify(gradients: Sequence[Any]) -> list[Any]:
 def reduce_gradients(
     reduction: Reduction, gradients: Sequence[Any], variables: Sequence[Any]
 ) -> list[Any]:
-    def allreduce(tensors: list[Any], **_: Any) -> list[Any]:
-        call = Collective(ALLREDUCE, None, reduction.process_set, reduction.op, *reduction.factors)
+    def allreduce(tensors: list[Any], name: str, **_: Any) -> list[Any]:
+        label = name if tf.executing_eagerly() else None  # In a graph the node has a name.
+        call = Collective(ALLREDUCE, label, reduction.process_set, reduction.op, *reduction.factors)
         return reduce_group(call, tensors, reduction.compression, node="HorovodGradients")
 
     def divide(gradient: Any) -> Any:

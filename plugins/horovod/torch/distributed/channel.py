@@ -20,7 +20,7 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.work import Pending
 
-# Names go round, because a repeated name takes the faster path.
+# Names go round, because a repeated name takes the faster path. Their ".~" tells the agent so.
 _NAMES = 64
 _finding = threading.Lock()
 
@@ -46,7 +46,7 @@ class Channel:
         self._name = name
         self._session = runtime.session
         self._set_id = _find_set(ranks)
-        self._names = [f"group{name}.{turn}" for turn in range(_NAMES)]
+        self._names = [f"group{name}.~{turn}" for turn in range(_NAMES)]
         # Not yet seen to finish, oldest first.
         self._recent: collections.deque[Pending] = collections.deque()
         self._turn = 0

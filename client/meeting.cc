@@ -109,7 +109,7 @@ absl::StatusOr<std::string> Reach(const std::vector<std::string>& names, int por
     // Many machines resolve their own name to loopback, where their agent would wait for others.
     if (!found.empty() && IsLoopbackName(found[0]) && !IsLoopbackName(name)) {
       for (std::string& address : OutwardAddresses()) found.push_back(std::move(address));
-      std::ranges::stable_partition(found, std::not_fn(IsLoopbackName));
+      std::stable_partition(found.begin(), found.end(), std::not_fn(IsLoopbackName));
       found.resize(1);
     }
     addresses.insert(addresses.end(), found.begin(), found.end());

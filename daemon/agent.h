@@ -25,6 +25,8 @@ class Agent {
 
  private:
   struct Caller {
+    explicit Caller(Applicant applicant = {}) : applicant(std::move(applicant)) {}
+
     Applicant applicant;
     std::optional<EventLoop::Watch> watch;
     bool waiting = false;  // Its hello has been passed on.

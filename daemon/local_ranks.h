@@ -82,6 +82,9 @@ class LocalRanks {
 
  private:
   struct Rank {
+    Rank(Applicant who, int rank, RankPort port)
+        : who(std::move(who)), rank(rank), port(std::move(port)) {}
+
     Applicant who;
     int rank;
     RankPort port;

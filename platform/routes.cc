@@ -81,8 +81,8 @@ std::vector<std::string> AddressesOf(const std::string& host) {
     addresses.emplace_back(text.data());
   }
   freeaddrinfo(found);
-  std::ranges::stable_partition(addresses,
-                                [](const auto& it) { return !absl::StrContains(it, ':'); });
+  std::stable_partition(addresses.begin(), addresses.end(),
+                        [](const auto& it) { return !absl::StrContains(it, ':'); });
   return addresses;
 }
 
@@ -100,8 +100,8 @@ absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int po
   // An address that this machine has too, such as Docker's bridge, is the least likely.
   std::ranges::stable_partition(
       addresses, [](const std::string& address) { return !InterfaceWithAddress(address).ok(); });
-  std::ranges::stable_partition(addresses,
-                                [&](const std::string& address) { return address == likely; });
+  std::stable_partition(addresses.begin(), addresses.end(),
+                        [&](const std::string& address) { return address == likely; });
   std::vector<std::string> failures;
   for (const std::string& address : addresses) {
     const absl::Status status = Probe(address, port);

@@ -22,9 +22,9 @@ using Accumulator = std::conditional_t<kIsHalf<T>, float, T>;
 
 template <typename T>
 __device__ T Combine(Arithmetic arithmetic, T a, T b) {
-  // The comparisons let a NaN win.
-  if (arithmetic == Arithmetic::kMin) return a != a || a < b ? a : b;
-  if (arithmetic == Arithmetic::kMax) return a != a || a > b ? a : b;
+  const bool is_nan = a != a;  // NOLINT(misc-redundant-expression): a NaN wins.
+  if (arithmetic == Arithmetic::kMin) return is_nan || a < b ? a : b;
+  if (arithmetic == Arithmetic::kMax) return is_nan || a > b ? a : b;
   using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   const auto x = static_cast<Wrapping>(a), y = static_cast<Wrapping>(b);
   return static_cast<T>(arithmetic == Arithmetic::kSum ? x + y : x * y);

@@ -277,10 +277,11 @@ template <hvd_kind kKind>
 void Register(const char* name) {
   const Owned<Status> status(api().NewStatus());
   OpBuilder* op = api().NewOpDefinitionBuilder(name);
+  constexpr char kTypes[] =
+      "T: list({uint8, int8, uint16, int16, uint32, int32, uint64, int64, half, bfloat16, float,"
+      " double, bool, complex64, complex128})";
   for (const char* attribute :
-       {"T: list({uint8, int8, uint16, int16, uint32, int32, uint64, int64, half, bfloat16, float,"
-        " double, bool, complex64, complex128})",
-        "process_set: int", "reduce_op: int", "root_rank: int", "prescale_bits: int",
+       {kTypes, "process_set: int", "reduce_op: int", "root_rank: int", "prescale_bits: int",
         "postscale_bits: int", "eager: int", "traced_parts: int",
         "advice: string = 'reduce gradients outside the function with jit_compile'"}) {
     api().OpDefinitionBuilderAddAttr(op, attribute);

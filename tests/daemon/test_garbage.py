@@ -35,7 +35,7 @@ def encode(value):
 
 def hello(protocol=1, **variables):
     settings = [("HOROVOD_LOG_LEVEL", "info"), *variables.items()]
-    return encode((protocol, "job", "", "", "host", "", 0, 0, 1, 0, [0], settings))
+    return encode((protocol, "job", "", "", "host", "", 0, "", 0, 1, 0, [0], settings))
 
 
 def item(name, kind, tensors=(), rows=(), values=(), process_set=0):

@@ -113,7 +113,7 @@ TEST_CASE("members pass through a window without lockstep") {
       auto& tensor = tensors.emplace_back(item.request->signature.tensors[0].elements());
       std::iota(tensor.begin(), tensor.end(), 1000 * seat);
       const TensorView view{reinterpret_cast<std::byte*>(tensor.data())};
-      const Task task{&item, {&operands.emplace_back(view, view), 1}};
+      const Task task{&item, {&operands.emplace_back(Operand{view, view}), 1}};
       lane.Enqueue(MakeTransfers(lane.viewpoint(), {&task, 1}));
       for (int turns = seat; turns > 0; --turns) lane.Advance();
     }

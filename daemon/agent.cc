@@ -61,7 +61,7 @@ Agent::Agent(Fd listener, Fd lifeline)
 Agent::~Agent() {
   // A rank that starts now finds the name free, and starts an agent of its own.
   if (!lifeline_.valid()) shutdown(listener_.get(), SHUT_RDWR);
-  if (generation_) generation_->Fail("the launcher has ended");
+  if (generation_) generation_->Fail("hvdrun has ended on host " + generation_->host_name());
 }
 
 bool Agent::Done() const {

@@ -51,6 +51,7 @@ class LiveGeneration {
   void NoticeHostUpdates(uint32_t updates);
   void Fail(const std::string& cause);
   GenerationSnapshot Snapshot() const;
+  const std::string& host_name() const { return tree_->names()[host_]; }
 
  private:
   LiveGeneration(const Context& context, const Generation& generation, int host, Settings settings);

@@ -67,7 +67,8 @@ if __name__ == "__main__":
     try:
         hvd.init()
         train(elastic.ObjectState(broadcast_object, hvd.rank, step=0, weights=np.zeros(1000)))
-    except hvd.HorovodInternalError as error:
+    # On a host that is being killed, the reader of our output may go first.
+    except (hvd.HorovodInternalError, BrokenPipeError) as error:
         sys.exit(f"dismissed: {error}")
     except Exception:
         log("error", text=traceback.format_exc())

@@ -75,12 +75,12 @@ def finish(job):
     return result
 
 
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 def agent_of(job, rank_pid):
     """It has the same supervisor."""
-
-    def parent(pid):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
-
     return next(pid for pid in job.pids("hvd-agent") if parent(pid) == parent(rank_pid))
 
 
@@ -129,6 +129,14 @@ def test_a_killed_agent_is_named(victim, host, length):
     for message in result.values:
         assert re.findall(r"host (\S+\w)", message)[0] == host and "agent" in message, message
         assert not ranks_in(message)
+
+
+def test_a_killed_supervisor_is_named_by_its_host():
+    with start(train, hosts=THREE_HOSTS) as job:
+        os.kill(parent(wait_for_training(job, 4)[3]), signal.SIGKILL)
+        for message in job.wait_for_output(r"\[[012]\].*HorovodInternalError: (.*)", 3):
+            assert "host 127.0.0.2" in message
+        assert job.wait(check=False).returncode == 1
 
 
 def test_a_frozen_agent_is_a_silent_host():

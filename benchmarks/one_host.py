@@ -1,5 +1,6 @@
 """Benchmarks on one host. Each takes the options of run.py and returns its targets."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -42,6 +43,8 @@ def allreduce(options):
         "mpi": lambda: under("mpirun", ranks, "allreduce.py", "mpi"),
         "limit": lambda: limit(ranks),
     }
+    if ranks > len(os.sched_getaffinity(0)):  # It never sleeps, so each rank needs a core.
+        del measure["limit"]
     times = {peer: {} for peer in measure if peer == "hvd" or peer in options.peers}
     for _ in range(options.runs):  # The peers take turns, so that all see the same machine.
         for peer, best in times.items():

@@ -98,8 +98,10 @@ std::vector<std::string> OutwardAddresses() {
 absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int port,
                                       const std::string& likely) {
   // An address that this machine has too, such as Docker's bridge, is the least likely.
-  std::ranges::stable_partition(
-      addresses, [](const std::string& address) { return !InterfaceWithAddress(address).ok(); });
+  const auto is_foreign = [](const std::string& address) {
+    return !InterfaceWithAddress(address).ok();
+  };
+  std::stable_partition(addresses.begin(), addresses.end(), is_foreign);
   std::stable_partition(addresses.begin(), addresses.end(),
                         [&](const std::string& address) { return address == likely; });
   std::vector<std::string> failures;

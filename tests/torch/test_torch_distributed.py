@@ -174,6 +174,36 @@ def test_a_mismatch_is_an_error():
     dist.barrier()
 
 
+@table.case(layouts=[UNEVEN])
+def test_parts_of_the_wrong_size_are_an_error_even_if_their_total_fits():
+    rank, size = hvd.rank(), hvd.size()
+    sizes = [1, 3] + [2] * (size - 2)
+    mine, whole = tensor([1.0] * sizes[rank]), tensor([0.0] * 2 * size)
+    with pytest.raises(hvd.HorovodInternalError, match=r"(?s), 1\].*, 3\]"):
+        dist.all_gather(list(whole.chunk(size)), mine)
+    with pytest.raises(hvd.HorovodInternalError, match=r"(?s), 1\].*, 3\]"):
+        dist.all_gather_into_tensor(mine.repeat(size), mine)
+    if rank < 2:
+        with pytest.raises(ValueError, match="does not fit"):
+            dist.all_gather_into_tensor(whole, mine)
+    with pytest.raises(hvd.HorovodInternalError, match=r"sent \[1, 3"):
+        dist.all_to_all_single(whole, mine.repeat(size))
+    with pytest.raises(hvd.HorovodInternalError, match=r"sent \[1, 3"):
+        dist.all_to_all(list(whole.chunk(size)), [mine] * size)
+    dist.all_gather(list(whole.zero_().split(sizes)), mine)
+    assert whole.sum() == 2 * size
+    dist.barrier()
+
+
+@table.case(layouts=[PAIR], by_future=[False, True])
+def test_a_call_may_finish_outside_the_inference_mode_that_began_it(by_future):
+    everyone = samples((3,))
+    with torch.inference_mode():
+        work = dist.all_gather(gathered := blanks(everyone), everyone[hvd.rank()], async_op=True)
+    (work.get_future() if by_future else work).wait()
+    assert_equal(gathered, everyone)
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(6))).to(DEVICE)
@@ -212,6 +242,21 @@ def test_ddp_equals_one_process(options):
         nn.init.zeros_(model[0][0].weight)  # DDP must replace it by rank 0's.
     train(DistributedDataParallel(model, **options), own_rows())
     torch.testing.assert_close(model.state_dict(), train(network()).state_dict())
+
+
+@table.case(layouts=[PAIR])
+def test_under_torch_compile():
+    model = network()
+    train(torch.compile(DistributedDataParallel(model), backend="eager"), own_rows())
+    torch.testing.assert_close(model.state_dict(), train(network()).state_dict())
+
+    @torch.compile(backend="aot_eager")
+    def share(x):
+        dist.broadcast(x := 2 * x, 1)
+        dist.barrier()
+        return x + 1
+
+    assert share(tensor([float(hvd.rank())])) == 3
 
 
 @table.case(layouts=[PAIR])

@@ -21,9 +21,10 @@ from horovod.common.constants import (
     NO_REDUCTION,
     REDUCESCATTER,
 )
+from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.channel import Channel
-from horovod.torch.distributed.work import Work
+from horovod.torch.distributed.work import Work, never_compiled
 from horovod.torch.tensors import resolved, result, results
 
 BACKEND = "hvd"
@@ -75,6 +76,12 @@ def _targets(outputs: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[Op], ob
     return flat, copy_back if pairs else None
 
 
+def _check_received(op: Op, expected: list[int]) -> None:
+    if (received := list(op.received_splits())) != expected:
+        raise HorovodMismatchError(f"the ranks sent {received} elements, instead of {expected}")
+
+
+@never_compiled
 class ProcessGroupHvd(dist.ProcessGroup):
     """PyTorch has renamed several of these methods over time, so they have all their names."""
 
@@ -165,9 +172,18 @@ class ProcessGroupHvd(dist.ProcessGroup):
     ) -> Work:
         def spread(op: Op) -> None:
             for index, row in enumerate(outputs):
-                _fill(row, result(op, index))
+                _fill(row, result(op, index).view(-1))
 
-        pending = self._channel.start(ALLGATHER, list(map(_flat, inputs)), None, finish=spread)
+        sources = []
+        for row, source in zip(outputs, map(_flat, inputs), strict=True):
+            sizes = [output.numel() for output in row]
+            if len(set(sizes)) == 1:
+                sources.append(source[None])  # As one row, whose length all ranks must share.
+            elif source.numel() == sizes[self.rank()]:
+                sources.append(source)
+            else:
+                raise ValueError(f"the input has {source.numel()} elements, the outputs {sizes}")
+        pending = self._channel.start(ALLGATHER, sources, None, finish=spread)
         return Work(pending, [tensor for row in outputs for tensor in row])
 
     def allgather_coalesced(
@@ -177,10 +193,10 @@ class ProcessGroupHvd(dist.ProcessGroup):
 
     def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         targets, finish = _targets(_as_list(outputs))
-        sources = list(map(_flat, _as_list(inputs)))
-        return Work(
-            self._channel.start(ALLGATHER, sources, targets, finish=finish), _as_list(outputs)
-        )
+        # As rows, whose length all ranks must share.
+        sources = [_flat(source)[None] for source in _as_list(inputs)]
+        rows = [target.view(self.size(), len(target) // self.size()) for target in targets]
+        return Work(self._channel.start(ALLGATHER, sources, rows, finish=finish), _as_list(outputs))
 
     _allgather_base = all_gather_single_coalesced = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single
@@ -233,9 +249,15 @@ class ProcessGroupHvd(dist.ProcessGroup):
         input_splits: list[int],
         opts: Any = None,
     ) -> Work:
-        row = math.prod(source.shape[1:])
-        splits = [rows * row for rows in input_splits] or None
-        (target,), finish = _targets([output])
+        splits = [rows * math.prod(source.shape[1:]) for rows in input_splits] or None
+        expected = [rows * math.prod(output.shape[1:]) for rows in output_splits]
+        (target,), copy_back = _targets([output])
+
+        def finish(op: Op) -> None:
+            _check_received(op, expected or [len(target) // self.size()] * self.size())
+            if copy_back:
+                copy_back(op)
+
         settings = *NO_REDUCTION, 0, splits
         return Work(
             self._channel.start(ALLTOALL, _flat(source), target, *settings, finish=finish), [output]
@@ -245,6 +267,8 @@ class ProcessGroupHvd(dist.ProcessGroup):
 
     def _exchange(self, outputs: list[Tensor], source: Tensor, splits: list[int]) -> Work:
         def spread(op: Op) -> None:
+            if len(outputs) == self.size():
+                _check_received(op, [output.numel() for output in outputs])
             if outputs:
                 _fill(outputs, result(op))
 

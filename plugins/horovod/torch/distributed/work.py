@@ -1,11 +1,12 @@
 """What torch.distributed's asynchronous calls return."""
 
 import datetime
+import inspect
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,16 @@ from torch import Tensor
 from horovod.common._native import Op
 from horovod.common.runtime import runtime
 
+_Class = TypeVar("_Class", bound=type)
+
+
+def never_compiled(cls: _Class) -> _Class:
+    """Keeps torch.compile out of the methods, as it stays out of a back end written in C++."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if name in vars(cls) and name != "__init__":
+            setattr(cls, name, torch._disable_dynamo(method))
+    return cls
+
 
 class Pending:
     """An operation and what remains to be done after it. Once that is done, it holds no tensor."""
@@ -21,6 +32,7 @@ class Pending:
     def __init__(self, op: Op, finish: Callable[[Op], object] | None) -> None:
         self._op: Op | None = op
         self._finish = finish
+        self._in_inference = torch.is_inference_mode_enabled()  # Another thread may finish it.
         self._lock = threading.Lock()
 
     @property
@@ -37,7 +49,7 @@ class Pending:
         op.wait()
         with self._lock:
             if self._finish is not None:
-                with torch.no_grad():
+                with torch.inference_mode(self._in_inference), torch.no_grad():
                     self._finish(op)
             self._op = self._finish = None
 
@@ -78,6 +90,7 @@ completer = _Completer()
 runtime.after_stop.append(completer.stop)
 
 
+@never_compiled
 class Work(dist.Work):
     def __init__(self, pending: Pending, outputs: list[Tensor], source: int | None = None) -> None:
         super().__init__()

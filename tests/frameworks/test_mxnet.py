@@ -116,3 +116,37 @@ def test_sparse_gradients():
     loss.backward()
     trainer.step(1)
     assert listed(layer.weight.data()) == [[-0.5], [-0.5], [-1]]
+
+
+def deferred_line(start):
+    net = mx.gluon.nn.Dense(1, weight_initializer=mx.init.Constant(start), prefix="line")
+    net.initialize()
+    return net
+
+
+@table.case
+def test_an_optimizer_stays_distributed_after_its_states_are_loaded():
+    net = deferred_line(0)
+    optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1, momentum=0.5))
+    trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
+    for _ in range(2):
+        with mx.autograd.record():
+            loss = net(mx.nd.full((1, 1), 1 + 2 * rank))
+        loss.backward()
+        trainer.step(1)
+        trainer.save_states(f"states{rank}")
+        trainer.load_states(f"states{rank}")
+    assert listed(net.weight.data()) == [[-2 - 3]]
+
+
+@table.case
+def test_only_the_root_needs_to_know_the_shapes():
+    net, ones = deferred_line(5 + rank), mx.nd.ones((1, 2))
+    if rank == 1:
+        net(ones)
+        with pytest.raises(ValueError, match="rank 0 can't send.*lineweight"):
+            hvd.broadcast_parameters({"lineweight": net.weight}, root_rank=0)
+    else:
+        hvd.broadcast_parameters({"lineweight": deferred_line(0).weight}, root_rank=0)
+    hvd.broadcast_parameters(net.collect_params(), root_rank=1)
+    assert listed(net(ones)) == [[12]]

@@ -10,6 +10,7 @@ import mxnet as mx
 from horovod.common.casting import compressed
 from horovod.common.compression import NoneCompressor
 from horovod.common.gradients import Reduction
+from horovod.common.objects import broadcast_object
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet.mpi_ops import broadcast_, grouped_allreduce_
 
@@ -70,6 +71,21 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         _reduce_in_place(self._reduction, gradients, f"gradients.{first}")
 
 
+_set_states = mx.optimizer.Updater.set_states
+
+
+def _set_states_and_stay_distributed(updater: Any, states: bytes) -> None:
+    """Loading states installs the plain optimizer that they hold, which would not reduce."""
+    wrapper = updater.optimizer
+    _set_states(updater, states)
+    if isinstance(wrapper, DistributedOptimizer) and updater.optimizer is not wrapper:
+        object.__setattr__(wrapper, "_optimizer", updater.optimizer)
+        updater.optimizer = wrapper
+
+
+mx.optimizer.Updater.set_states = _set_states_and_stay_distributed
+
+
 class DistributedTrainer(mx.gluon.Trainer):
     """A Gluon trainer that averages the gradients over the ranks, in place of a key-value store."""
 
@@ -107,15 +123,28 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     """Takes a dict of arrays or of Gluon parameters. Deferred ones are sent once initialized."""
     if not hasattr(params, "items"):
         raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")
+    arrays = {key: _array_of(parameter) for key, parameter in params.items()}
+    # The root may have loaded a checkpoint, and so know shapes that the others still defer.
+    own_shapes = {key: array.shape for key, array in arrays.items() if array is not None}
+    root_shapes = broadcast_object(own_shapes, root_rank)
+    if missing := sorted(own_shapes.keys() - root_shapes.keys()):
+        raise ValueError(f"rank {root_rank} can't send {missing}: it has not initialized them")
     for key, parameter in sorted(params.items()):
         name = f"{prefix or ''}{key}"
-        if not isinstance(parameter, mx.gluon.Parameter):
-            broadcast_(parameter, root_rank, name)
-            continue
-        try:
-            broadcast_(parameter.data(), root_rank, name)
-        except mx.gluon.parameter.DeferredInitializationError:
+        if key in own_shapes:
+            broadcast_(arrays[key], root_rank, name)
+        elif key in root_shapes:
+            blank = mx.nd.zeros(root_shapes[key], dtype=parameter.dtype)
+            parameter.set_data(broadcast_(blank, root_rank, name))
+        else:
             _broadcast_when_initialized(parameter, root_rank, name)
+
+
+def _array_of(parameter: Any) -> Any:
+    try:
+        return parameter.data() if isinstance(parameter, mx.gluon.Parameter) else parameter
+    except mx.gluon.parameter.DeferredInitializationError:
+        return None
 
 
 def _broadcast_when_initialized(parameter: Any, root_rank: int, name: str) -> None:

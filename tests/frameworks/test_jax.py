@@ -161,3 +161,14 @@ def test_elastic_state_survives_donation():
     state.step = 9
     state.restore()
     assert (plain(state.params), state.step) == ({"w": [1, 1]}, 5)
+
+
+@table.case
+def test_a_numpy_integer_is_never_cut_short():
+    def state(tokens):
+        return hvd.elastic.JaxState(train=[jnp.zeros(1), tokens])
+
+    for call in (hvd.allreduce, hvd.broadcast_parameters, state):
+        with pytest.raises(OverflowError, match="JAX_ENABLE_X64"):
+            call(np.int64(2**31))
+    assert hvd.broadcast_parameters(np.int64(2**31 - 1 - rank)) == 2**31 - 1

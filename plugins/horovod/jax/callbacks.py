@@ -46,11 +46,20 @@ def _forget_session() -> None:
 runtime.after_stop.append(_forget_session)
 
 
+def as_array(leaf: Any) -> Any:
+    """Like jnp.asarray(), which by default cuts NumPy's integers to 32 bits without a word."""
+    if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if dtype != leaf.dtype and (leaf.astype(dtype) != leaf).any():
+            raise OverflowError(f"an integer does not fit {dtype}: set JAX_ENABLE_X64=1")
+    return jnp.asarray(leaf)
+
+
 def run(call: Collective, leaves: list[Any], splits: Any = None) -> list[Any]:
     """Returns the results. With `splits`, the received splits follow them."""
     if not leaves:
         return []
-    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    leaves = [as_array(leaf) for leaf in leaves]
     # An empty array is a tracer exactly when a function is being compiled, even for constants.
     if not any(isinstance(x, jax.core.Tracer) for x in [*leaves, jnp.zeros(0)]):
         wait_for_callbacks()

@@ -20,7 +20,7 @@ from horovod.common.constants import (
     Average,
 )
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.jax.callbacks import run, wait_for_callbacks
+from horovod.jax.callbacks import as_array, run, wait_for_callbacks
 
 __all__ = [
     *("Compression", "allgather", "allreduce", "alltoall", "barrier", "broadcast"),
@@ -36,7 +36,7 @@ def _on_tree(call: Collective, tree: Any, compression: Any = NoneCompressor) -> 
     leaves, structure = jax.tree.flatten(tree)
     results = []
     for start in range(0, len(leaves), MAX_GROUP_TENSORS):
-        group = map(jnp.asarray, leaves[start : start + MAX_GROUP_TENSORS])
+        group = map(as_array, leaves[start : start + MAX_GROUP_TENSORS])
         results += compressed(compression, group, lambda some: run(call, some))
     return jax.tree.unflatten(structure, results)
 
@@ -127,7 +127,7 @@ def _is_key(leaf: Any) -> bool:
 
 
 def to_arrays(tree: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _is_key(x) else jnp.asarray(x) for x in jax.tree.leaves(tree)]
+    return [jax.random.key_data(x) if _is_key(x) else as_array(x) for x in jax.tree.leaves(tree)]
 
 
 def from_arrays(like: Any, arrays: Any) -> Any:

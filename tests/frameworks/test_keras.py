@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 import warnings
 import zipfile
 from unittest import mock
@@ -204,6 +205,60 @@ def test_gradients_are_reduced_once_however_they_arrive(traced):
             step = tf.function(way, autograph=False) if traced else way
             step(optimizer, w), step(optimizer, w)
             assert w == -6, (cls, ways.index(way))
+        w = tf.Variable(0.0)
+        optimizer = hvd_tf.DistributedOptimizer(cls(1.0), op=hvd.Sum, backward_passes_per_step=2)
+        step = tf.function(ways[1], autograph=False) if traced else ways[1]
+        step(optimizer, w), step(optimizer, w)
+        assert w == -6, cls
+
+
+@table.case(layouts=[KERAS_2])
+def test_gradients_from_the_optimizer_and_from_elsewhere_mix():
+    import tensorflow as tf
+
+    variables, optimizer = [tf.Variable(0.0) for _ in range(3)], sgd(op=hvd.Sum)
+    a, b, c = variables
+    optimizer.build(variables)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = (rank + 1) * (a + b + c)
+    for_a, for_c = (optimizer.compute_gradients(loss, [x], tape) for x in (a, c))
+    optimizer.apply_gradients([*for_a, (tape.gradient(loss, b), b)])
+    optimizer.apply_gradients(for_c)
+    assert [x.numpy() for x in variables] == [-3] * 3
+
+
+@table.case(layouts=[ON_TENSORFLOW, KERAS_2])
+def test_a_tape_finds_local_layers_that_its_forward_pass_builds():
+    import tensorflow as tf
+
+    import horovod.tensorflow as hvd_tf
+
+    layer = keras.layers.Dense(1)
+    with hvd_tf.PartialDistributedGradientTape(tf.GradientTape(True), local_layers=layer) as tape:
+        output = layer(tf.fill([1, 1], rank + 1.0))
+    for source in [layer.kernel] if is_keras_2() else [layer.kernel, layer.kernel.value]:
+        assert tape.gradient(output, source) == (rank + 1) / 2
+
+
+@table.case(layouts=[KERAS_2])
+def test_a_model_with_a_vocabulary():
+    import horovod.tensorflow as hvd_tf
+
+    lookup = keras.layers.IntegerLookup()
+    lookup.adapt([1])
+    table = keras.layers.Embedding(2, 1, keras.initializers.Constant(rank))
+    model = keras.Sequential([keras.Input([1], dtype="int64"), lookup, table])
+    model.compile(sgd(0.0), "mse")
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    for broadcast in (
+        lambda: fit(model, callbacks=[callback]),
+        lambda: hvd_tf.broadcast_variables(model.variables, 0),
+        lambda: hvd.elastic.KerasState(model).sync(),
+        lambda: hvd_tf.elastic.TensorFlowState(model.variables).sync(),
+    ):
+        table.set_weights([np.full((2, 1), rank)])
+        broadcast()
+        assert not table.get_weights()[0].any()
 
 
 @table.case(layouts=[KERAS_2])
@@ -220,6 +275,44 @@ def test_legacy_optimizers_in_fit_and_in_a_v1_graph():
     assert train(backward_passes_per_step=2) == pytest.approx(0.7)
     with tf.Graph().as_default():
         assert train() == pytest.approx(0.72)
+    with tf.Graph().as_default():
+        assert train(backward_passes_per_step=2) == pytest.approx(0.8)
+
+
+@table.case(layouts=[KERAS_2])
+def test_a_legacy_optimizer_sums_passes_under_loss_scaling():
+    inner = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(1.0), backward_passes_per_step=2)
+    model = line(keras.mixed_precision.LossScaleOptimizer(inner), loss=product)
+    fit(model, steps=4)
+    assert weight(model) == -8
+
+
+@table.case(layouts=KERAS_3, scaled=[False, True])
+def test_only_the_root_loads_a_model_that_was_saved_within_a_step(scaled):
+    def build():
+        optimizer = sgd(backward_passes_per_step=2)
+        return line(
+            keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer, 0, "mae"
+        )
+
+    fit(model := build(), [100] * 3)
+    model.save(path := f"within{rank}.keras")
+    resumed = hvd.load_model(path) if rank == 0 else build()
+    fit(resumed, [100] * 3, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    # Without loss scaling each rank keeps its own passes, so rank 1's third is lost.
+    assert weight(resumed) == (6 if scaled else 5.5)
+
+
+@table.case(layouts=KERAS_3)
+def test_a_loaded_optimizer_can_sum_its_passes_again():
+    fit(model := line(sgd(backward_passes_per_step=2), loss="mae"), [100] * 2)
+    loaded = pickle.loads(pickle.dumps(model))
+    with pytest.raises(ValueError, match="must equal"):
+        hvd.DistributedOptimizer(loaded.optimizer, backward_passes_per_step=3)
+    loaded.optimizer = hvd.DistributedOptimizer(loaded.optimizer, backward_passes_per_step=2)
+    fit(loaded, [100] * 2)
+    assert weight(loaded) == 4
+    assert type(pickle.loads(pickle.dumps(loaded.optimizer))) is type(keras.optimizers.SGD())
 
 
 @table.case(layouts=WITH_INT8)
@@ -260,6 +353,10 @@ def test_sync_batch_normalization():
     assert_allclose(layer.moving_mean.numpy(), mean, atol=1e-4)
     with pytest.raises(ValueError, match="fused"):
         hvd_tf.SyncBatchNormalization(fused=True)
+    keras.Sequential([keras.Input([2, 2, 3]), layer]).save(path := f"normalizing{rank}.keras")
+    (loaded,) = hvd.load_model(path).layers
+    assert type(loaded) is type(layer)
+    assert_allclose(loaded.moving_mean.numpy(), mean, atol=1e-4)
 
 
 @table.case(suffix=["keras", "h5"])

@@ -5,7 +5,11 @@ from typing import Any
 import tensorflow as tf
 
 from horovod._keras.optimizers import Distributed
-from horovod.tensorflow.gradients import LocalGradientAggregationHelper, reduce_gradients
+from horovod.tensorflow.gradients import (
+    LocalGradientAggregationHelper,
+    are_reduced,
+    reduce_gradients,
+)
 
 
 def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
@@ -23,7 +27,8 @@ class _Distributed(Distributed):
 
     _hvd_passes: int
     _hvd_average: bool
-    _hvd_computed = False  # The next gradients to be applied were reduced when computed.
+    # The ids of the variables whose next gradients were reduced when computed.
+    _hvd_computed: frozenset[int] = frozenset()
     _hvd_aggregation: LocalGradientAggregationHelper | None = None
 
     def _reduce(self, grads_and_vars: Any) -> list[Any]:
@@ -34,39 +39,54 @@ class _Distributed(Distributed):
     def _computed(self, grads_and_vars: Any) -> Any:
         if self._hvd_passes > 1:
             return grads_and_vars
-        self._hvd_computed = True
-        return self._reduce(grads_and_vars)
+        pairs = self._reduce(grads_and_vars)
+        self._hvd_computed |= {id(variable) for _, variable in pairs}
+        return pairs
 
     def _aggregate(self, grads_and_vars: Any) -> Any:
-        computed, self._hvd_computed = self._hvd_computed, False
-        return grads_and_vars if computed else self._reduce(grads_and_vars)
+        pairs, computed = list(grads_and_vars), self._hvd_computed
+        self._forget_computed(pairs)
+        rest = [pair for pair in pairs if id(pair[1]) not in computed]
+        reduced = iter(self._reduce(rest) if rest else ())
+        return [pair if id(pair[1]) in computed else next(reduced) for pair in pairs]
+
+    def _forget_computed(self, pairs: list[Any]) -> None:
+        self._hvd_computed -= {id(variable) for _, variable in pairs}
 
     def _apply(self: Any, grads_and_vars: Any, name: Any, aggregate: bool) -> Any:
         apply = super().apply_gradients  # type: ignore[misc]
         if self._hvd_passes == 1:
-            result = apply(grads_and_vars, name=name, experimental_aggregate_gradients=aggregate)
-            self._hvd_computed = False
+            pairs = list(grads_and_vars)
+            result = apply(pairs, name=name, experimental_aggregate_gradients=aggregate)
+            self._forget_computed(pairs)
             return result
         if self._hvd_aggregation is None:
             self._hvd_aggregation = LocalGradientAggregationHelper(
                 self._hvd_passes, self._hvd_average, self._hvd_reduction.sparse_as_dense
             )
         gradients, variables = zip(*grads_and_vars, strict=True)
+        aggregate = aggregate and not are_reduced(self._hvd_reduction, gradients)
 
         def reduce(sums: list[Any]) -> list[Any]:
             return reduce_gradients(self._hvd_reduction, sums, variables) if aggregate else sums
 
         is_last, sums = self._hvd_aggregation.add(gradients, variables, reduce)
 
-        def step() -> None:
+        def step() -> Any:
             pairs = list(zip(sums, variables, strict=True))
-            apply(pairs, name=name, experimental_aggregate_gradients=False)
+            return _after(apply(pairs, name=name, experimental_aggregate_gradients=False))
 
-        def count() -> None:
-            self.iterations.assign_add(1)
-
-        tf.cond(is_last, step, count)
+        done = tf.cond(is_last, step, lambda: _after(self.iterations.assign_add(1)))
+        # In a graph a legacy optimizer returns the operation, which its callers run or branch on.
+        if isinstance(self, _Legacy) and not tf.executing_eagerly():
+            return tf.group(done)
         return self.iterations
+
+
+def _after(update: Any) -> Any:
+    """A result of one type for both branches of a conditional."""
+    with tf.control_dependencies([update]):
+        return tf.constant(True)
 
 
 class _Current(_Distributed):

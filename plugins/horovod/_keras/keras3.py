@@ -11,17 +11,18 @@ from keras import ops
 from horovod._keras.optimizers import Distributed, is_distributed
 from horovod._keras.versions import adapter, keep_xla_off
 from horovod.common.gradients import Reduction
+from horovod.common.objects import allgather_object, broadcast_object
 
 _BACKEND = keras.backend.backend()
 keep_xla_off()  # Again, as Keras 3 may have been loaded after horovod.tensorflow.
 
 
 def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
-    if passes > 1:
+    if passes > 1 and optimizer.gradient_accumulation_steps != passes:
         if optimizer.built or optimizer.gradient_accumulation_steps:
             raise ValueError(
-                "backward_passes_per_step needs an optimizer that is not built yet and has no "
-                "gradient_accumulation_steps, which works by itself"
+                "backward_passes_per_step must equal the optimizer's gradient_accumulation_steps, "
+                "unless it has none and is not built yet"
             )
         optimizer.gradient_accumulation_steps = passes
     # Keras averages over the passes, while Horovod by default sums.
@@ -41,15 +42,28 @@ class _Distributed(Distributed):
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or (self._trainable_variables if self.built else None)
         if grads and variables and len(grads) == len(variables):  # Otherwise Keras says why not.
+            reduced = self._hvd_given_reduced or _reduced_by_tape(self._hvd_reduction, grads)
             if self._hvd_factor != 1:
                 grads = [None if x is None else _dense(x) * self._hvd_factor for x in grads]
-            if self._hvd_given_reduced or _reduced_by_tape(self._hvd_reduction, grads):
+            if reduced:
                 pass
             elif self.gradient_accumulation_steps:
                 grads = self._reduce_on_last_pass(grads, variables)
             else:
                 grads = self._reduce(grads, variables)
         return super().apply(grads, trainable_variables)  # type: ignore[misc]
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the plain optimizer, as a saved model does."""
+        base: Any = self._hvd_base
+        return base._unpickle_model, super().__reduce__()[1]
+
+    def _agree_on_passes(self: Any, root_rank: int) -> None:
+        """If only the root has loaded a model, it may be elsewhere in a step than the others."""
+        if self.gradient_accumulation_steps:
+            self._iterations.assign(broadcast_object(self._iterations.numpy(), root_rank))
+            # A saved model does not say that it summed its passes.
+            self._hvd_factor = max(allgather_object(self._hvd_factor))
 
     def _reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         reduction, hvd = self._hvd_reduction, adapter(keras)

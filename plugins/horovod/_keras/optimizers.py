@@ -30,6 +30,9 @@ class Distributed:
         """This variable differs between ranks, so its gradient is not reduced."""
         self._hvd_reduction.add_local(var)
 
+    def _agree_on_passes(self, root_rank: int) -> None:
+        """Makes all ranks reduce in the same pass, for optimizers that save their count."""
+
 
 def distribute(
     optimizer: Any, reduction: Reduction, passes: int = 1, average_passes: bool = False

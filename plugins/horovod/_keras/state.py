@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from horovod._keras.versions import optimizer_variables, read_variables, write_variables
+from horovod._keras.versions import (
+    optimizer_variables,
+    read_variables,
+    without_tables,
+    write_variables,
+)
 from horovod.common.elastic_variables import ArrayState
 
 
@@ -22,7 +27,7 @@ class KerasState(ArrayState):
     def _variables(self) -> list[Any]:
         if hasattr(self.model, "state_sync"):  # On JAX, fit() keeps the values to itself.
             self.model.state_sync()
-        return [*self.model.weights, *optimizer_variables(self.optimizer)]
+        return [*without_tables(self.model.weights), *optimizer_variables(self.optimizer)]
 
     def _read(self) -> Sequence[Any]:
         return read_variables(self._variables())

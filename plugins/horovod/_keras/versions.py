@@ -85,7 +85,11 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return variables if isinstance(variables, list) else variables()
 
 
-def accumulators(optimizer: Any) -> list[Any]:
-    """Those of its variables that hold the gradients of a step's earlier passes."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return list(getattr(inner, "_accumulated_gradients", ()))
+def without_tables(weights: Iterable[Any]) -> list[Any]:
+    """Keras 2 lists a lookup layer's vocabulary among the weights, though it is no variable."""
+    return [weight for weight in weights if not hasattr(weight, "get_tensors")]
+
+
+def local_accumulators(optimizer: Any) -> list[Any]:
+    """Hold this rank's earlier passes of a step. Under loss scaling those are reduced already."""
+    return list(getattr(optimizer, "_accumulated_gradients", ()))

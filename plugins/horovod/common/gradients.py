@@ -13,6 +13,17 @@ from horovod.common.runtime import is_elastic
 from horovod.common.util import predivide_factors, split_list
 
 
+def list_layers(local_layers: Any) -> list[Any]:
+    """The argument may be None, one layer or several."""
+    if local_layers is None:
+        return []
+    layers = list(local_layers) if isinstance(local_layers, (list, tuple)) else [local_layers]
+    for layer in layers:
+        if not hasattr(layer, "trainable_weights"):
+            raise ValueError(f"local_layers must be Keras layers, not {type(layer).__name__}")
+    return layers
+
+
 @dataclasses.dataclass(eq=False)
 class Reduction:
     compression: Any = NoneCompressor
@@ -38,13 +49,6 @@ class Reduction:
     def add_local(self, variable: Any) -> None:
         """This variable differs between ranks, so its gradient is not reduced."""
         self._local[id(variable)] = variable
-
-    def add_local_layers(self, layers: Any) -> None:
-        for layer in layers if isinstance(layers, (list, tuple)) else [layers] if layers else []:
-            if not hasattr(layer, "trainable_weights"):
-                raise ValueError(f"local_layers must be Keras layers, not {type(layer).__name__}")
-            for variable in layer.trainable_weights:
-                self.add_local(variable)
 
     def is_local(self, variable: Any) -> bool:
         return id(variable) in self._local

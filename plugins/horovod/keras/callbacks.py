@@ -6,12 +6,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from horovod._keras.optimizers import is_distributed
 from horovod._keras.versions import (
-    accumulators,
     default_keras,
+    local_accumulators,
     optimizer_variables,
     read_variables,
     scale_variables,
+    without_tables,
     write_variables,
 )
 from horovod.common import basics
@@ -51,11 +53,16 @@ class BroadcastGlobalVariablesCallback(Callback):
     def register_local_var(self, var: Any) -> None:
         self._local.append(var)
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer = self.model.optimizer
+        if not self.broadcast_done and is_distributed(optimizer):
+            getattr(optimizer, "inner_optimizer", optimizer)._agree_on_passes(self.root_rank)
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.broadcast_done:
             return
-        local = set(map(id, [*self._local, *accumulators(self.model.optimizer)]))
-        every = [*self.model.weights, *optimizer_variables(self.model.optimizer)]
+        local = set(map(id, [*self._local, *local_accumulators(self.model.optimizer)]))
+        every = [*without_tables(self.model.weights), *optimizer_variables(self.model.optimizer)]
         variables = [variable for variable in every if id(variable) not in local]
         write_variables(variables, broadcast_arrays(variables, self.root_rank, read=read_variables))
         self.broadcast_done = True

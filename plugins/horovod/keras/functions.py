@@ -7,7 +7,7 @@ from horovod._keras.optimizers import distribute
 from horovod._keras.versions import adapter, default_keras, is_keras_2, keras_for_file
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
-from horovod.common.gradients import Reduction
+from horovod.common.gradients import Reduction, list_layers
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.util import resolve_groups, resolve_op
 
@@ -41,10 +41,11 @@ def PartialDistributedOptimizer(
         compression, op, gradient_predivide_factor, resolve_groups(0, groups), process_set,
         sparse_as_dense, scale_local_gradients,
     )  # fmt: skip
-    reduction.add_local_layers(local_layers)
-    layers = local_layers if isinstance(local_layers, (list, tuple)) else [local_layers]
-    if unbuilt := [x.name for x in layers if x is not None and not x.built]:
-        raise ValueError(f"the local layers {unbuilt} have no weights yet: build the model first")
+    for layer in list_layers(local_layers):
+        if not layer.built:
+            raise ValueError(f"the local layer {layer.name} has no weights: build the model first")
+        for variable in layer.trainable_weights:
+            reduction.add_local(variable)
     return distribute(optimizer, reduction, backward_passes_per_step, average_aggregated_gradients)
 
 
@@ -80,6 +81,8 @@ def load_model(
 ) -> Any:
     """Loads a saved model, and makes its optimizer distributed, with the state that it had."""
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | (custom_objects or {})
+    if _hvd.__name__ == "horovod.tensorflow":
+        objects.setdefault("SyncBatchNormalization", _hvd.SyncBatchNormalization)
     model = keras_for_file(filepath).models.load_model(filepath, custom_objects=objects)
     if getattr(model, "optimizer", None) is not None:
         if getattr(model.optimizer, "_trainable_variables", None) == [] != model.trainable_weights:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from horovod._keras.state import KerasState
+from horovod._keras.versions import without_tables
 from horovod.common.elastic import ObjectState, State
 from horovod.common.elastic_variables import ArrayState, run
 
@@ -23,7 +24,9 @@ class TensorFlowState(ArrayState):
     """Tracks `variables`, by default the v1 graph's global ones, and the keyword arguments."""
 
     def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
-        self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
+        self.variables = without_tables(
+            tf.compat.v1.global_variables() if variables is None else variables
+        )
         self.session = session or tf.compat.v1.get_default_session()
         super().__init__(**kwargs)
 

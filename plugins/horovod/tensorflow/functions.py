@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod._keras.versions import without_tables
 from horovod.common import objects
 from horovod.common.arrays import buckets, byte_size
 from horovod.common.process_sets import ProcessSet, global_process_set
@@ -19,7 +20,7 @@ def broadcast_variables(
     inplace: bool = False,
 ) -> Any:
     """Gives the variables the root's values. In a v1 graph, returns the operation that does so."""
-    listed = list(variables)
+    listed = without_tables(variables)
     values = [
         broadcast_(listed[bucket.start : bucket.stop], root_rank, process_set=process_set)
         for bucket in buckets([byte_size(variable) for variable in listed])

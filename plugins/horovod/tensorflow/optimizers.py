@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from horovod.common.constants import Adasum, Average
-from horovod.common.gradients import Reduction
+from horovod.common.gradients import Reduction, list_layers
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.util import resolve_groups
 from horovod.tensorflow.compression import Compression
@@ -13,8 +13,9 @@ from horovod.tensorflow.gradients import LocalGradientAggregationHelper, reduce_
 
 
 class _DistributedGradientTape:
-    def __init__(self, tape: Any, reduction: Reduction) -> None:
+    def __init__(self, tape: Any, reduction: Reduction, local_layers: list[Any]) -> None:
         self._wrapped = tape
+        self._local_layers = local_layers
         self._reduction = reduction
 
     def __getattr__(self, name: str) -> Any:
@@ -29,6 +30,8 @@ class _DistributedGradientTape:
 
     def register_local_source(self, source: Any) -> None:
         self._reduction.add_local(source)
+        # A Keras 3 variable wraps one of TensorFlow's, and either may be given to gradient().
+        self._reduction.add_local(getattr(source, "_value", source))
 
     def gradient(
         self,
@@ -39,6 +42,9 @@ class _DistributedGradientTape:
         **options: Any,
     ) -> Any:
         """Returns the reduced gradients, in the structure of `sources`."""
+        for layer in self._local_layers:  # Only now, as the forward pass may have built them.
+            for variable in layer.trainable_weights:
+                self.register_local_source(variable)
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
         return tf.nest.pack_sequence_as(sources, reduce_gradients(self._reduction, gradients, flat))
@@ -77,8 +83,7 @@ def PartialDistributedGradientTape(
         compression, op, gradient_predivide_factor, groups, process_set, sparse_as_dense,
         scale_local_gradients,
     )  # fmt: skip
-    reduction.add_local_layers(local_layers)
-    return _DistributedGradientTape(gradtape, reduction)
+    return _DistributedGradientTape(gradtape, reduction, list_layers(local_layers))
 
 
 def DistributedGradientTape(

@@ -25,7 +25,9 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& 
                           .address = options.address,
                           .secret = options.secret,
                           .tree_threshold_bytes = options.settings.tree_threshold_bytes,
-                          .host_names = options.tree->names()},
+                          .host_names = options.tree->names(),
+                          .silence = options.settings.negotiation.silence_ticks * kTick,
+                          .on_cut = options.on_error},
                          store);
 }
 

@@ -2,7 +2,9 @@
 #ifndef HVD_BACKENDS_GLOO_BACKEND_H_
 #define HVD_BACKENDS_GLOO_BACKEND_H_
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,7 +20,10 @@ struct GlooOptions {
   std::string secret;   // Known to this generation's agents alone. Every pair proves it.
   // Allreduces up to this size take the tree, larger ones the ring. The same on all hosts.
   int64_t tree_threshold_bytes = 64 << 10;
-  std::vector<std::string> host_names;  // Optional, for messages.
+  std::vector<std::string> host_names;                          // Optional, for messages.
+  std::chrono::milliseconds silence = std::chrono::seconds(4);  // As for the agents' heartbeats.
+  // Called on any thread when a link is cut, since no collective may be running to return that.
+  std::function<void(absl::Status)> on_cut = [](const absl::Status&) {};
 };
 
 // Connects nothing and so returns at once. `store` must outlive the back end, and a failure or an

@@ -2,6 +2,7 @@
 
 #include <gloo/common/error.h>
 #include <gloo/transport/context.h>
+#include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
 #include <sched.h>
 
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "backends/gloo/link_watch.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
 
@@ -45,10 +47,18 @@ void ForEachAtOnce(Items& items, const Action& action) {
 class GlooTransport final : public Transport {
  public:
   GlooTransport(GlooOptions options, KeyValueStore& store, std::shared_ptr<Device> device)
-      : options_(std::move(options)), store_(store), device_(std::move(device)) {}
+      : options_(std::move(options)), store_(store), device_(std::move(device)) {
+    if (device_ == nullptr) return;
+    watch_ = std::make_unique<LinkWatch>(options_.silence, [this](int site) {
+      // The owner aborts. To close the pairs first would make other hosts report this one.
+      options_.on_cut(absl::DeadlineExceededError(
+          absl::StrCat("The connection to ", NameOf(site), " failed: its packets get no answer")));
+    });
+  }
 
   // Unlike a failure, this lets what was sent reach the peers.
   ~GlooTransport() override {
+    watch_.reset();
     ForEachAtOnce(pairs_, [](auto& pair) { pair.second.reset(); });
   }
 
@@ -155,7 +165,13 @@ class GlooTransport final : public Transport {
 
   absl::Status Dial(int site) {
     HVD_ASSIGN_OR_RETURN(const std::string address, store_.Get(Direction(site, options_.host)));
-    pairs_.at(site)->getPair(kPeer)->connect({address.begin(), address.end()});
+    gloo::transport::Pair& pair = *pairs_.at(site)->getPair(kPeer);
+    const gloo::transport::tcp::Address ours(pair.address().bytes());
+    watch_->Connecting(site);
+    const std::vector<char> theirs(address.begin(), address.end());
+    pair.connect(theirs);
+    watch_->Connected(site, ours.getSockaddr(),
+                      gloo::transport::tcp::Address(theirs).getSockaddr());
     return absl::OkStatus();
   }
 
@@ -212,6 +228,7 @@ class GlooTransport final : public Transport {
 
   std::deque<Message> sends_;
   std::deque<Message> receives_;
+  std::unique_ptr<LinkWatch> watch_;
 };
 
 // Gloo's event loop spins while a caller holds a pair's lock, so it must not preempt that caller.

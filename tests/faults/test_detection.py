@@ -160,6 +160,18 @@ def test_a_host_that_is_cut_off_is_named(victim, only):
     assert all(re.findall(r"node\d", each)[0] == f"node{victim + 1}" for each in messages), messages
 
 
+@pytest.mark.root
+@pytest.mark.parametrize("only", ["in", "out"])
+def test_a_cut_between_two_hosts_that_exchange_no_heartbeats_is_named(only):
+    with Cluster(3) as cluster, cluster.start(train, 100_000, env=IMPATIENT) as job:
+        wait_for_training(job, 3)
+        cluster.hosts[1].partition(cluster.hosts[2], only=only)
+        result = job.wait(check=False)
+    assert len(result.values) == 3 and result.returncode == 1, result.output
+    for message in result.values:
+        assert set(re.findall(r"node\d", message)) == {"node2", "node3"}, message
+
+
 @pytest.mark.parametrize("hosts", [ONE_HOST, TWO_HOSTS])
 def test_a_stopped_rank_is_a_warning(hosts):
     with start(train, hosts=hosts, env=IMPATIENT) as job:

@@ -1,0 +1,92 @@
+#include "backends/gloo/link_watch.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <cstring>
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::milliseconds kPeriod{500};
+// Longer than the heartbeats take, since they can tell which end of a link is at fault.
+constexpr int kSilencesForData = 2;
+// Connecting also waits for the rendezvous.
+constexpr int kSilencesToConnect = 4;
+
+// The larger of the two kinds of address. Both have their port in the same place.
+using SocketAddress = sockaddr_in6;
+
+bool Equal(SocketAddress a, const sockaddr_storage& b, bool any_port = false) {
+  if (any_port) a.sin6_port = reinterpret_cast<const SocketAddress&>(b).sin6_port;
+  return std::memcmp(&a, &b, a.sin6_family == AF_INET ? sizeof(sockaddr_in) : sizeof(a)) == 0;
+}
+
+// Gloo does not show a pair's socket. -1 if it has closed it already.
+int FindSocket(const sockaddr_storage& ours, const sockaddr_storage& theirs) {
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
+    int socket = -1;
+    const auto address = [&](auto get) {
+      SocketAddress result{};
+      socklen_t size = sizeof(result);
+      get(socket, reinterpret_cast<sockaddr*>(&result), &size);
+      return result;
+    };
+    if (!absl::SimpleAtoi(entry.path().filename().string(), &socket)) continue;
+    const SocketAddress peer = address(getpeername);
+    if (Equal(peer, theirs) ||
+        (Equal(peer, theirs, /*any_port=*/true) && Equal(address(getsockname), ours))) {
+      return socket;
+    }
+  }
+  return -1;
+}
+
+// A peer that is merely slow or stopped still has a kernel that answers.
+bool IsUnanswered(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  return getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
+         (info.tcpi_retransmits > 0 || info.tcpi_probes > 0) &&
+         info.tcpi_last_ack_recv >= kPeriod.count();
+}
+
+}  // namespace
+
+LinkWatch::LinkWatch(std::chrono::milliseconds silence, std::function<void(int)> on_cut)
+    : silence_(silence), thread_([this, on_cut = std::move(on_cut)](const std::stop_token& stop) {
+        if (const std::optional<int> site = AwaitCut(stop)) on_cut(*site);
+      }) {}
+
+void LinkWatch::Connecting(int site) {
+  const std::lock_guard lock(mutex_);
+  links_[site] = {};
+}
+
+void LinkWatch::Connected(int site, const sockaddr_storage& ours, const sockaddr_storage& theirs) {
+  const int socket = FindSocket(ours, theirs);
+  const std::lock_guard lock(mutex_);
+  links_[site] = {.socket = socket};
+}
+
+std::optional<int> LinkWatch::AwaitCut(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (!stopped_.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) {
+    for (auto& [site, link] : links_) {
+      const bool answered = link.socket && !IsUnanswered(*link.socket);
+      link.unanswered = answered ? std::chrono::milliseconds(0) : link.unanswered + kPeriod;
+      if (link.unanswered > silence_ * (link.socket ? kSilencesForData : kSilencesToConnect)) {
+        return site;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace hvd

@@ -1,0 +1,48 @@
+// Notices a connection whose packets vanish. Heartbeats follow the agents' tree, so they miss a cut
+// between two other hosts, and TCP itself would try for a quarter of an hour.
+//
+// TCP_USER_TIMEOUT would also end the connections of a job that a scheduler has suspended.
+#ifndef HVD_BACKENDS_GLOO_LINK_WATCH_H_
+#define HVD_BACKENDS_GLOO_LINK_WATCH_H_
+
+#include <sys/socket.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+namespace hvd {
+
+class LinkWatch {
+ public:
+  // `on_cut` is called at most once, on a thread of the watch's.
+  LinkWatch(std::chrono::milliseconds silence, std::function<void(int site)> on_cut);
+
+  // The peer is known to be connecting too.
+  void Connecting(int site);
+  // The addresses are those on which the two ends listened.
+  void Connected(int site, const sockaddr_storage& ours, const sockaddr_storage& theirs);
+
+ private:
+  struct Link {
+    std::optional<int> socket;
+    // Counted in the watch's own turns, so that a pause of this process is nobody's fault.
+    std::chrono::milliseconds unanswered{0};
+  };
+
+  std::optional<int> AwaitCut(const std::stop_token& stop);
+
+  const std::chrono::milliseconds silence_;
+  std::mutex mutex_;
+  std::condition_variable_any stopped_;
+  std::map<int, Link> links_;  // Guarded by mutex_.
+  std::jthread thread_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_BACKENDS_GLOO_LINK_WATCH_H_

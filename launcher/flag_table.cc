@@ -42,7 +42,7 @@ constexpr Flag kFlags[] = {
 
     {"fusion-threshold-mb", kMebibytes, "the most MiB to fuse into one operation", "",
      "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb"},
-    {"compression", kText, "fp16, bf16 or int8: how float32 sums travel between hosts", "",
+    {"compression", kCompression, "fp16, bf16 or int8: how float32 sums travel between hosts", "",
      "HVD_COMPRESSION"},
     {"cache-capacity", kCount, "how many tensors negotiation remembers", "",
      "HOROVOD_CACHE_CAPACITY", "params.cache_capacity"},

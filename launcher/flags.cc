@@ -35,6 +35,26 @@ bool ApplyKey(const std::string& key, const YAML::Node& value, Arguments& config
   return true;
 }
 
+using Entries = std::vector<std::pair<std::string, YAML::Node>>;
+
+// yaml-cpp leaves merge keys to its caller. What they bring comes first, so that a map's own wins.
+Entries EntriesOf(const YAML::Node& map, int depth = 0) {
+  constexpr int kMaxDepth = 4;
+  Entries merged;
+  Entries own;
+  for (const auto& entry : map) {
+    if (auto key = entry.first.as<std::string>(); key != "<<") {
+      own.emplace_back(std::move(key), entry.second);
+    } else if (entry.second.IsMap() && depth < kMaxDepth) {
+      for (const auto& it : EntriesOf(entry.second, depth + 1)) merged.push_back(it);
+    } else {
+      throw YAML::Exception(entry.first.Mark(), "<< takes one map, nested at most 4 deep");
+    }
+  }
+  for (const auto& it : own) merged.push_back(it);
+  return merged;
+}
+
 }  // namespace
 
 // getopt_long_only has argparse's rules: -np, prefixes of names, and `--flag=value`.
@@ -99,14 +119,13 @@ absl::StatusOr<std::vector<std::string>> ApplyConfig(const std::string& yaml,
       key = name;
       if (!value.IsNull() && !ApplyKey(key, value, config)) unknown.push_back(key);
     };
-    for (const auto& section : root) {
-      const auto name = section.first.as<std::string>();
-      if (!section.second.IsMap()) {
-        apply(name, section.second);
+    for (const auto& [name, section] : EntriesOf(root)) {
+      if (!section.IsMap()) {
+        apply(name, section);
         continue;
       }
-      for (const auto& entry : section.second) {
-        apply(name + "." + entry.first.as<std::string>(), entry.second);
+      for (const auto& [inner, value] : EntriesOf(section)) {
+        apply(absl::StrCat(name, ".", inner), value);
       }
     }
   } catch (const YAML::Exception& error) {

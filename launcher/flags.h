@@ -23,6 +23,7 @@ struct Flag {
     kFraction,
     kMebibytes,  // Its variable counts bytes.
     kLogLevel,
+    kCompression,
   };
   // With spaces between. The first is the key in Arguments::values.
   const char* names = "";

@@ -36,6 +36,7 @@ absl::StatusOr<int> ParseCount(absl::string_view text) {
 
 bool IsIpv6(absl::string_view text) {
   in6_addr address{};
+  text.remove_prefix(text.rfind('@') + 1);  // A user's name.
   return inet_pton(AF_INET6, std::string(text.substr(0, text.find('%'))).c_str(), &address) == 1;
 }
 
@@ -112,8 +113,11 @@ absl::Status AddEntry(absl::string_view entry, int default_slots, HostList& host
       return Bad(name, "could be an address with or without slots; write [address]:slots");
     }
   }
-  if (name.size() > 2 && name.front() == '[' && name.back() == ']') {
-    name = name.substr(1, name.size() - 2);
+  const std::string bare = absl::StrReplaceAll(name, {{"[", ""}, {"]", ""}});
+  if (absl::EndsWith(name, "]") && IsIpv6(bare)) {
+    name = bare;
+  } else if (absl::StartsWith(name, "[")) {
+    return Bad(name, "is neither an IPv6 address nor a name with a range, such as n[1-4]");
   }
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string key = absl::StrReplaceAll(absl::AsciiStrToLower(words[i]), {{"-", "_"}});

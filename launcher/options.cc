@@ -62,6 +62,11 @@ absl::StatusOr<std::string> Check(const Flag& flag, const std::string& value) {
         if (absl::EqualsIgnoreCase(value, level)) return level;
       }
       return expect(false, flag.help);
+    case kCompression:
+      for (const char* method : {"none", "fp16", "bf16", "int8"}) {
+        if (absl::EqualsIgnoreCase(value, method)) return method;
+      }
+      return expect(false, "none, fp16, bf16 or int8");
     default:
       return value;
   }

@@ -37,6 +37,7 @@ TEST_CASE("host lists are read as people write them") {
            {"n[08-10,12]:2, 10.0.0.[1-2]", "n08*2 n09*2 n10*2 n12*2 10.0.0.1*1 10.0.0.2*1 "},
            {"a 4 all.q@a UNDEFINED\nb 2 all.q@b 0,0:0,1\nc cpu=3", "a*4 b*2 c*3 "},
            {"me@gpu-1.example_x:2,101:3", "me@gpu-1.example_x*2 101*3 "},
+           {"me@[fd00::1]:4", "me@fd00::1*4 "},
            {"[::1]:2\nfd00::1:2 slots=3\nfd00::a\n[fd00::5]",
             "::1*2 fd00::1:2*3 fd00::a*1 fd00::5*1 "},
        }) {
@@ -63,6 +64,7 @@ TEST_CASE("a bad host is named with its line") {
            {"a slots=4,max_slots=8", "'max_slots=8' names no host"},
            {"n[3-1]", "'3-1' is not a range"},
            {"n[1-2,b", "lacks a ']'"},
+           {"[workers]\na", "is neither an IPv6 address nor"},
        }) {
     CHECK_THAT(Show(ParseHosts(text)), Contains(error));
   }
@@ -127,6 +129,14 @@ TEST_CASE("a flag wins over the config file, and that over the environment") {
   CHECK(options.start_timeout.count() == 7);
 }
 
+TEST_CASE("a map's own keys win over those that it merges") {
+  const auto options = Parse("-np 1 x", {},
+                             "base: &b {cache_capacity: 1, cycle_time_ms: 2}\n"
+                             "params: {cache_capacity: 3, <<: *b}");
+  CHECK(options.value().environment ==
+        Variables{{"HOROVOD_CACHE_CAPACITY", "3"}, {"HOROVOD_CYCLE_TIME", "2"}});
+}
+
 TEST_CASE("misuse is named") {
   for (const auto& [line, error] : Cases{
            {"x", "with -np"},
@@ -140,6 +150,7 @@ TEST_CASE("misuse is named") {
            {"-np 1 --fusion-threshold-mb nan x", "a number from 0"},
            {"-np 1 --autotune-gaussian-process-noise 2 x", "from 0 to 1"},
            {"-np 1 --log-level loud x", "TRACE"},
+           {"-np 1 --compression zip x", "fp16, bf16 or int8"},
            {"-np 1 -H a:1 --hostfile f x", "only one of"},
            {"-np 1 --gloo --mpi x", "only one of"},
            {"-np 1 --hostfile /nosuch x", "can't read /nosuch"},
@@ -153,6 +164,7 @@ TEST_CASE("misuse is named") {
   for (const auto& [yaml, error] : Cases{
            {"a: 1\nb: [", "line "},
            {"- a", "not a YAML map"},
+           {"params: &p {<<: *p}", "<< takes one map"},
            {"autotune:\n  enabled: maybe", "line 2: autotune.enabled"},
            {"params: {cache_capacity: -1}", "a whole number"},
        }) {

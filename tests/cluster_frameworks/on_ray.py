@@ -1,6 +1,7 @@
 """A Ray program on a cluster of two nodes. Prints the name of each check that has passed."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -67,14 +68,14 @@ def coordinator():
     assert results == [[0, 1]] * 2
 
 
-def survive():
+def survive(leave):
     @elastic.run
     def train(state):
         while state.step < 5 or hvd.size() < 2:
             state.step += 1
             state.commit()
             if state.step == 3 and os.environ["HVD_WORKER_ID"] == "0":
-                os.kill(os.getpid(), 9)
+                leave()
             time.sleep(0.05)
         return os.environ["HVD_WORKER_ID"], state.step
 
@@ -83,11 +84,12 @@ def survive():
 
 
 def replaced():
-    executor = RayExecutor(SETTINGS, min_workers=1, max_workers=2)
-    executor.start()
-    (first, steps), (second, same_steps) = executor.run(survive)
-    assert (first, second, steps) == ("1", "2", same_steps)
-    executor.shutdown()
+    for leave in (lambda: os.kill(os.getpid(), 9), sys.exit):
+        executor = RayExecutor(SETTINGS, min_workers=1, max_workers=2)
+        executor.start()
+        (first, steps), (second, same_steps) = executor.run(survive, [leave])
+        assert (first < second, steps) == (True, same_steps) and "0" not in (first, second)
+        executor.shutdown()
 
 
 def older_elastic():

@@ -32,6 +32,7 @@ def test_closures_go_out_and_results_come_back_by_rank():
         results = horovod.run(work, ["x"], {"b": "y"}, np=3, hosts="localhost:2,127.0.0.1:1")
         assert results == [(0, 2, "xy", weights), (1, 2, "xy", weights), (2, 1, "xy", weights)]
         assert horovod.run(lambda: None) == [None]
+        assert horovod.run(lambda: 7, num_proc=None, hosts="localhost:2") == [7, 7]
         odd = lambda: int(os.environ["HOROVOD_RANK"]) % 2 or sys.exit()
         assert horovod.run(odd, np=3) == [None, 1, None]
     """

@@ -149,6 +149,8 @@ class ElasticPool:
             if result := ray.get(call):
                 results.append(result)
                 job.finish()
+            else:
+                job.fail(number, f"a worker on host {seat.host} has exited")
         except ray.exceptions.RayActorError:
             job.fail(number, f"a worker on host {seat.host} has died")
             self._barred_until = time.monotonic() + self._settings.cooldown

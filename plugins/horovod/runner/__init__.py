@@ -83,5 +83,5 @@ def run(
         opening = "Horovod detected that one or more processes exited with an error"
         opening += " (hvdrun in the place of mpirun failed)" if use_mpi else ""
         raise RuntimeError(f"{opening}: {failure}") from None
-    count = min_num_proc or num_proc
+    count = min_num_proc or num_proc or len(results)
     return (results + [None] * count)[:count]

@@ -128,7 +128,8 @@ void Agent::OnProcessEnd(pid_t pid) {
                              return caller.applicant.process == process.watched;
                            }) > 0;
   if (generation_) generation_->NoticeEnd(*process.watched);
-  if (!process.worker) return;
+  // A script may run one program after another as the same worker.
+  if (!process.worker || FindWaiting(*process.worker) != callers_.end()) return;
   // An elastic job's workers end one by one when it is done, which is no loss.
   const std::string end = DescribeLoss(*process.watched);
   if (first_hello_->elastic && !was_waiting && end == "exited with code 0") return;
@@ -279,7 +280,7 @@ void Agent::StartGeneration(const Generation& generation) {
     return;
   }
   const std::string cause = absl::StrCat("on host ", own->name, ": ", started.status().message());
-  rendezvous_->ReportFailure(generation.number, cause, "");
+  rendezvous_->ReportEnd(generation.number, cause, "", "");
   for (Applicant& applicant : applicants) {
     Refuse(callers_.emplace(callers_.end(), std::move(applicant)),
            {started.status().code(), cause});

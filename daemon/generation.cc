@@ -282,7 +282,7 @@ void LiveGeneration::End(Ending ending, const std::string& cause) {
     absl::StrAppend(&details, "rank ", rank.rank, " ", rank.recent, "\n");
   }
   // A rank that dies of an exception shuts down in good order, and only its exit code tells.
-  context_.rendezvous->ReportFailure(number_, failed ? cause : "", details);
+  context_.rendezvous->ReportEnd(number_, failed ? cause : "", details, shutdown_message_);
   *running_ = false;
   ranks_.reset();
   signal_watch_.reset();

@@ -18,28 +18,46 @@ void Incident::AddCause(const std::string& cause) {
   if (std::ranges::find(causes_, cause) == causes_.end()) causes_.push_back(cause);
 }
 
+void Incident::AddTelling(const std::string& message) {
+  if (telling_.empty()) telling_ = message;
+}
+
 void Incident::AddExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
   exits_.push_back({rank, how, std::move(last_lines)});
   AddCause(how);
 }
 
 void Incident::AddCleanExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
-  if (!clean_exit_)
-    clean_exit_ = {rank, how + " before the others were done", std::move(last_lines)};
+  if (!leavers_.empty() && !WentFirst(rank)) return;
+  leavers_.push_back({rank, how + " before the others were done", std::move(last_lines)});
+}
+
+void Incident::AddStopped(int rank, std::vector<std::string> last_lines) {
+  if (WentFirst(rank)) leavers_.push_back({rank, telling_, std::move(last_lines)});
 }
 
 void Incident::AddDetails(const std::string& host, const std::string& details) {
   if (!details.empty()) details_[host] = details;
 }
 
+bool Incident::WentFirst(int rank) const {
+  const std::string name = absl::StrCat("rank ", rank, " on host ");
+  return absl::StartsWith(telling_, name) || absl::StrContains(telling_, ", because " + name);
+}
+
+bool Incident::WasTold(const Exit& exit) const {
+  return std::ranges::any_of(exit.last_lines, [&](const std::string& line) {
+    return absl::StrContains(line, "HorovodInternalError") ||
+           (!telling_.empty() && absl::StrContains(line, telling_));
+  });
+}
+
 std::string Incident::Report() const {
   // A rank that was told of another's failure may well be the first to exit.
-  const auto was_told = [](const Exit& exit) {
-    return std::ranges::any_of(exit.last_lines, [](const std::string& line) {
-      return absl::StrContains(line, "HorovodInternalError");
-    });
-  };
-  auto culprit = std::ranges::find_if_not(exits_, was_told);
+  auto culprit = std::ranges::find_if(exits_, [&](const Exit& it) { return WentFirst(it.rank); });
+  if (culprit == exits_.end()) {
+    culprit = std::ranges::find_if(exits_, [&](const Exit& it) { return !WasTold(it); });
+  }
   // An agent's word on an exit is the start of the supervisor's. Only the culprit's is kept.
   const auto exit_in = [&](const std::string& cause) {
     return std::ranges::find_if(exits_,
@@ -47,9 +65,9 @@ std::string Incident::Report() const {
   };
   const auto is_no_exit = [&](const std::string& cause) { return exit_in(cause) == exits_.end(); };
   if (culprit == exits_.end() && std::ranges::none_of(causes_, is_no_exit)) {
-    if (clean_exit_) {
+    if (!leavers_.empty()) {
       Incident early;
-      early.AddExit(clean_exit_->rank, clean_exit_->how, clean_exit_->last_lines);
+      early.AddExit(leavers_.back().rank, leavers_.back().how, leavers_.back().last_lines);
       early.details_ = details_;
       return early.Report();
     }

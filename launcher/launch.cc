@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "launcher/console.h"
 #include "launcher/discovery.h"
@@ -62,14 +63,7 @@ class Launcher {
     if (phase_ <= Phase::kRunning && !options_.discovery_script.empty()) Discover(now);
     if (phase_ == Phase::kGathering) Gather(now);
     if (phase_ == Phase::kRunning && options_.elastic) Refit(now);
-    for (const auto& [id, loss] : losses_) {
-      if (!roster_.workers().contains(id)) continue;
-      const Worker& worker = roster_.workers().at(id);
-      if (now < loss.due || worker.exited || worker.role == Worker::Role::kDismissed) continue;
-      incident_.AddCause(loss.cause);
-      LoseHost(worker.host, loss.cause);
-    }
-    std::erase_if(losses_, [&](const auto& entry) { return now >= entry.second.due; });
+    SettleLosses(now);
     if (console_.abandoned()) Stop(128 + SIGPIPE);
     fleet_.Update(now);
     if (phase_ == Phase::kRunning && options_.elastic) CheckViable();
@@ -78,8 +72,23 @@ class Launcher {
       return it.started && !it.exited && it.role != Worker::Role::kDismissed &&
              (it.member || it.active());
     });
-    if (phase_ == Phase::kFinishing && !awaited) Stop(0);
+    if (phase_ == Phase::kFinishing && !awaited) Stop(unrecovered_ ? kFailed : 0);
     if (phase_ == Phase::kFailing && (!awaited || now >= deadline_)) Stop(kFailed);
+  }
+
+  void SettleLosses(Clock::time_point due_by) {
+    for (const auto& [id, loss] : losses_) {
+      if (!roster_.workers().contains(id)) continue;
+      const Worker& worker = roster_.workers().at(id);
+      if (due_by < loss.due || worker.exited || worker.role == Worker::Role::kDismissed) continue;
+      // The rendezvous does not know the ranks' names.
+      const std::string cause = absl::StartsWith(loss.cause, "a worker ")
+                                    ? Name(id) + loss.cause.substr(std::strlen("a worker"))
+                                    : loss.cause;
+      incident_.AddCause(cause);
+      LoseHost(worker.host, cause);
+    }
+    std::erase_if(losses_, [&](const auto& entry) { return due_by >= entry.second.due; });
   }
 
   void Discover(Clock::time_point now) {
@@ -138,9 +147,15 @@ class Launcher {
     const bool all_failed = std::ranges::all_of(roster_.workers(), [](const auto& entry) {
       return entry.second.role == Worker::Role::kDismissed;
     });
-    if (!all_failed && (active >= options_.min_size || more_may_come)) return;
-    Fail(absl::AbortedError(absl::StrCat(active, " workers are left, of the ", options_.min_size,
-                                         " that the job needs")));
+    const bool was_short = std::exchange(short_of_workers_, active < options_.min_size);
+    if (!short_of_workers_) return;
+    const std::string shortage =
+        absl::StrCat(active, active == 1 ? " worker is" : " workers are", " left, of the ",
+                     options_.min_size, " that the job needs");
+    if (all_failed || !more_may_come) return Fail(absl::AbortedError(shortage));
+    if (was_short) return;
+    console_.Say(absl::StrCat(shortage, "; waiting up to ", options_.elastic_timeout.count(),
+                              " s for more"));
   }
 
   void OnSignal(int number) {
@@ -166,6 +181,7 @@ class Launcher {
       console_.Trace("host " + host + " is ready");
     } else if (event.has_leaving() && options_.elastic) {
       console_.Say("host " + host + " got SIGTERM, and leaves at the next commit");
+      incident_.AddCause("host " + host + " got SIGTERM");
       roster_.Leave(host);
     } else if (phase_ != Phase::kStopping) {
       const std::string cause =
@@ -195,6 +211,7 @@ class Launcher {
     if (matters && wait_status != 0 && worker.active()) {
       incident_.AddExit(worker.rank, how, console_.LastLines(id));
       if (options_.elastic && phase_ == Phase::kRunning) {
+        unrecovered_ |= worker.member;
         LoseHost(worker.host, how);
       } else {
         End({id}, how, /*failed=*/true);
@@ -204,6 +221,8 @@ class Launcher {
       if (worker.active()) incident_.AddCleanExit(worker.rank, how, console_.LastLines(id));
       if (worker.active() && phase_ == Phase::kRunning) Finish(how);
       End({id}, how, /*failed=*/wait_status != 0);
+    } else if (worker.active()) {
+      incident_.AddStopped(worker.rank, console_.LastLines(id));
     }
     worker.exited = true;
   }
@@ -212,11 +231,16 @@ class Launcher {
     std::visit(rendezvous::Cases{
                    [&](const rendezvous::Formed& formed) { OnGeneration(*formed.generation); },
                    [&](const rendezvous::Failed& failed) {
-                     if (phase_ != Phase::kStopping) incident_.AddCause(failed.cause);
+                     if (phase_ == Phase::kStopping) return;
+                     incident_.AddCause(failed.cause);
+                     incident_.AddTelling(failed.cause);
                    },
                    [&](const rendezvous::HostDetails& it) {
-                     if (it.generation >= generation_) incident_.AddDetails(it.host, it.details);
+                     if (it.generation < generation_) return;
+                     incident_.AddDetails(it.host, it.details);
+                     incident_.AddTelling(it.shutdown);
                    },
+                   [&](const rendezvous::Overdue& overdue) { Remind(overdue); },
                    [&](const rendezvous::WorkerLost& lost) {
                      losses_.try_emplace(lost.worker, Loss{Clock::now() + kExitGrace, lost.cause});
                    },
@@ -226,12 +250,25 @@ class Launcher {
                news);
   }
 
+  void Remind(const rendezvous::Overdue& overdue) {
+    if (phase_ > Phase::kFinishing) return;
+    const size_t more = overdue.workers.size() - 1;
+    console_.Say(absl::StrCat("warning: the others have waited ",
+                              overdue.waited / std::chrono::seconds(1), " s in init() for ",
+                              Name(overdue.workers[0]),
+                              more > 0 ? absl::StrCat(" and ", more, " more") : ""));
+  }
+
   void OnGeneration(const Generation& generation) {
+    // The job goes on without them, and may be done before their exits are due.
+    if (options_.elastic) SettleLosses(Clock::time_point::max());
     roster_.Assign(generation);
     generation_ = generation.number;
     description_ = fleet_.Describe(generation);
-    if (!options_.elastic || generation_ == 1 || phase_ != Phase::kRunning) return;
+    if (generation_ == 1 || phase_ != Phase::kRunning) return;
     incident_ = {};
+    unrecovered_ = false;
+    if (!options_.elastic) return;
     size_t size = 0;
     for (const Host& host : generation.hosts) size += host.ranks.size();
     console_.Say(absl::StrCat("the job goes on with ", size, size == 1 ? " rank" : " ranks"));
@@ -301,6 +338,8 @@ class Launcher {
   int64_t generation_ = 0;
   bool interrupted_ = false;
   bool forced_ = false;
+  bool unrecovered_ = false;  // A rank has failed since the last generation formed.
+  bool short_of_workers_ = false;
   std::map<int64_t, Loss> losses_;
   std::optional<absl::Status> discovery_status_;
   Incident incident_;

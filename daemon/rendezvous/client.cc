@@ -133,9 +133,9 @@ class Client final : public RendezvousClient {
   void Depart(int64_t worker, const std::string& cause) override {
     shared_->Send(rendezvous::Depart{worker, cause});
   }
-  void ReportFailure(int64_t generation, const std::string& cause,
-                     const std::string& details) override {
-    shared_->Send(Report{generation, cause, details});
+  void ReportEnd(int64_t generation, const std::string& cause, const std::string& details,
+                 const std::string& shutdown) override {
+    shared_->Send(Report{generation, cause, details, shutdown});
   }
   std::unique_ptr<KeyValueStore> OpenStore(int64_t generation) override {
     return std::make_unique<Store>(shared_, generation);

@@ -57,8 +57,9 @@ class RendezvousClient {
   // The worker waits no more. If its process has ended, `cause` says how, and is otherwise empty.
   virtual void Depart(int64_t worker, const std::string& cause) = 0;
   // `details` is text for the launcher's report, such as the last collectives of this host's ranks.
-  virtual void ReportFailure(int64_t generation, const std::string& cause,
-                             const std::string& details) = 0;
+  // `cause` is empty if the generation has not failed, and `shutdown` then says who has ended it.
+  virtual void ReportEnd(int64_t generation, const std::string& cause, const std::string& details,
+                         const std::string& shutdown) = 0;
   // May outlive the client.
   virtual std::unique_ptr<KeyValueStore> OpenStore(int64_t generation) = 0;
 };

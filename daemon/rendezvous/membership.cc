@@ -12,6 +12,17 @@ namespace {
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
+std::optional<Clock::duration> StallLimit(Variables settings) {
+  double seconds = 0;
+  const std::string& disabled = settings["HOROVOD_STALL_CHECK_DISABLE"];
+  if (!(disabled.empty() || disabled == "0") ||
+      !absl::SimpleAtod(settings["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"], &seconds) ||
+      !(seconds > 0)) {
+    return std::nullopt;
+  }
+  return std::chrono::milliseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1000));
+}
+
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
 
 }  // namespace
@@ -30,21 +41,16 @@ void Membership::Handle(AgentId agent, const Request& request, Clock::time_point
                         Actions& out) {
   Agent& sender = agents_.at(agent);
   sender.heard = now;
-  std::visit(
-      Cases{
-          [&](const Heartbeat& beat) {
-            out.letters.push_back({agent, beat});
-          },
-          [&](const Arrive& arrive) { OnArrive(agent, arrive, out); },
-          [&](const Depart& depart) { OnDepart(agent, depart, out); },
-          [&](const Report& report) {
-            if (report.generation == generation_ && !report.cause.empty()) Fail(report.cause, out);
-            out.news.emplace_back(HostDetails{report.generation, sender.host.name, report.details});
-          },
-          [&](const SetKey& set) { keys_.Set(set, out); },
-          [&](const GetKey& get) { keys_.Get(agent, get, out); },
-          [&](const Goodbye&) { sender.said_goodbye = true; }},
-      request);
+  std::visit(Cases{[&](const Heartbeat& beat) {
+                     out.letters.push_back({agent, beat});
+                   },
+                   [&](const Arrive& arrive) { OnArrive(agent, arrive, out); },
+                   [&](const Depart& depart) { OnDepart(agent, depart, out); },
+                   [&](const Report& report) { OnReport(agent, report, now, out); },
+                   [&](const SetKey& set) { keys_.Set(set, out); },
+                   [&](const GetKey& get) { keys_.Get(agent, get, out); },
+                   [&](const Goodbye&) { sender.said_goodbye = true; }},
+             request);
 }
 
 void Membership::Disconnect(AgentId agent, Actions& out) {
@@ -55,6 +61,7 @@ void Membership::Disconnect(AgentId agent, Actions& out) {
     workers_[id].agent.reset();
   }
   if (orphans.empty()) return;
+  suspicions_ = {};
   const std::string cause = absl::StrCat("the agent on host ", gone.host.name,
                                          gone.said_goodbye ? " has left the job" : " has died");
   if (gone.member && !gone.said_goodbye) Fail(cause, out);
@@ -112,6 +119,7 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
     return entry.second.waiting && (entry.second.veteran || generation_ == 0);
   });
   waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
+  if (!held_up) reminded_ = {};
   // A healthy generation does not need the rendezvous, and so is not judged by it.
   if (!held_up && !failed_) return;
 
@@ -122,21 +130,45 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
                         " s"),
            out);
   }
-  if (!policy_.elastic || now - waiting_since_.value_or(now) <= policy_.patience) return;
-  const std::string late =
-      absl::StrCat(" within the elastic timeout of ", Seconds(policy_.patience), " s");
-  if (waiting_ < policy_.min_size) {
-    Abandon(
-        absl::DeadlineExceededError(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
-                                                 " workers needed were ready", late)),
-        out);
-    return;
-  }
+  if (waiting_since_) JudgeAbsent(now - *waiting_since_, out);
+}
+
+void Membership::JudgeAbsent(Clock::duration waited, Actions& out) {
   std::vector<int64_t> absent;
+  std::vector<int64_t> stuck;  // They were training, so this is a stall like any other.
   for (const auto& [id, worker] : workers_) {
     if (!worker.waiting) absent.push_back(id);
+    if (!worker.waiting && worker.veteran) stuck.push_back(id);
   }
-  GiveUp(absent, "a worker did not call init()" + late, out);
+  if (policy_.reminder && waited - reminded_ >= *policy_.reminder && !absent.empty()) {
+    reminded_ = waited;
+    out.news.emplace_back(Overdue{absent, waited});
+  }
+  if (!policy_.elastic) return;
+  if (stall_limit_ && waited > *stall_limit_ && !stuck.empty()) {
+    return GiveUp(stuck,
+                  absl::StrCat("a worker did not rejoin within the stall shutdown time of ",
+                               Seconds(*stall_limit_), " s"),
+                  out);
+  }
+  if (waited <= policy_.patience) return;
+  const std::string late =
+      absl::StrCat(" within the elastic timeout of ", Seconds(policy_.patience), " s");
+  if (waiting_ >= policy_.min_size)
+    return GiveUp(absent, "a worker did not call init()" + late, out);
+  Abandon(absl::DeadlineExceededError(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
+                                                   " workers needed were ready", late)),
+          out);
+}
+
+void Membership::OnReport(AgentId agent, const Report& report, Clock::time_point now,
+                          Actions& out) {
+  if (report.generation == generation_ && !report.cause.empty()) {
+    Fail(report.cause, out);
+    suspicions_.Hear(generation_, report.cause, now - formed_);
+  }
+  out.news.emplace_back(
+      HostDetails{report.generation, agents_.at(agent).host.name, report.details, report.shutdown});
 }
 
 void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
@@ -187,7 +219,8 @@ void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
   if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
   if (depart.cause.empty()) return;
   if (!policy_.elastic) {
-    Abandon(absl::AbortedError(depart.cause), out);
+    // A launcher reports the end of the whole worker, which may be a script with more to run.
+    if (batches_ == 0) Abandon(absl::AbortedError(depart.cause), out);
   } else if (found != workers_.end()) {
     // It stays expected until the launcher has decided who else goes with it.
     out.news.emplace_back(WorkerLost{depart.worker, depart.cause});
@@ -203,6 +236,7 @@ void Membership::Remove(int64_t id, const absl::Status& reason, Actions& out) {
   if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
   SetWaiting(worker, false);
   removed_[id] = reason;
+  suspicions_ = {};
 }
 
 void Membership::GiveUp(const std::vector<int64_t>& workers, const std::string& cause,
@@ -259,7 +293,7 @@ void Membership::Advance(Actions& out) {
   if (any([](const Worker& worker) { return worker.expected && !worker.waiting; })) return;
   const auto ready =
       std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
-  if (ready < policy_.min_size) return;
+  if (ready < policy_.min_size || DropSuspect(out)) return;
   if (policy_.reset_limit && generation_ > *policy_.reset_limit) {
     Abandon(absl::AbortedError(
                 absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),
@@ -267,6 +301,20 @@ void Membership::Advance(Actions& out) {
     return;
   }
   Form(out);
+}
+
+bool Membership::DropSuspect(Actions& out) {
+  const std::optional<std::string> host = suspicions_.Culprit();
+  if (!host) return false;
+  std::vector<int64_t> ids;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.agent && agents_.at(*worker.agent).host.name == *host) ids.push_back(id);
+  }
+  GiveUp(ids,
+         absl::StrCat("the job has failed ", Suspicions::kFailuresInARow,
+                      " times in a row, and most errors name host ", *host),
+         out);
+  return !ids.empty();
 }
 
 void Membership::AdmitCompleteBatches(Actions& out) {
@@ -310,6 +358,8 @@ void Membership::Form(Actions& out) {
   for (auto& [id, agent] : agents_) agent.member = places.contains(id);
   failed_ = false;
   waiting_since_.reset();
+  formed_ = last_tick_.value_or(Clock::time_point());
+  stall_limit_ = StallLimit(next->settings);
   keys_.Open(generation_, out);
   Broadcast(Formed{next}, out);
   out.news.emplace_back(Formed{next});

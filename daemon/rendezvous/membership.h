@@ -15,6 +15,7 @@
 #include "daemon/rendezvous/generation.h"
 #include "daemon/rendezvous/key_table.h"
 #include "daemon/rendezvous/messages.h"
+#include "daemon/rendezvous/suspicions.h"
 
 namespace hvd::rendezvous {
 
@@ -26,6 +27,8 @@ struct Policy {
   bool elastic = false;
   // An agent that others wait for is given up after this long without a word.
   Clock::duration silence = std::chrono::seconds(5);
+  // How often the launcher hears whom the others wait for, if ever.
+  std::optional<Clock::duration> reminder;
   // The rest is for elastic jobs.
   int min_size = 1;
   std::optional<int> reset_limit;
@@ -74,12 +77,15 @@ class Membership {
     Variables settings;
   };
 
+  void OnReport(AgentId agent, const Report& report, Clock::time_point now, Actions& out);
   void OnArrive(AgentId agent, const Arrive& arrive, Actions& out);
   void OnDepart(AgentId agent, const Depart& depart, Actions& out);
   absl::Status Check(AgentId agent, const Arrive& arrive) const;
   void SetWaiting(Worker& worker, bool waiting);
   void Remove(int64_t id, const absl::Status& reason, Actions& out);
   void GiveUp(const std::vector<int64_t>& workers, const std::string& cause, Actions& out);
+  void JudgeAbsent(Clock::duration waited, Actions& out);
+  bool DropSuspect(Actions& out);
   void Fail(const std::string& cause, Actions& out);
   void Broadcast(const Notice& notice, Actions& out) const;
   void Advance(Actions& out);
@@ -102,6 +108,10 @@ class Membership {
   KeyTable keys_;
   std::optional<Clock::time_point> last_tick_;
   std::optional<Clock::time_point> waiting_since_;
+  Clock::duration reminded_{};  // How long the wait was at the last reminder.
+  Clock::time_point formed_;
+  std::optional<Clock::duration> stall_limit_;  // The latest generation's.
+  Suspicions suspicions_;
 };
 
 }  // namespace hvd::rendezvous

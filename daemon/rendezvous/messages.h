@@ -38,6 +38,7 @@ struct Report {
   int64_t generation = 0;
   std::string cause;
   std::string details;
+  std::string shutdown;
 };
 struct SetKey {
   int64_t generation = 0;
@@ -79,6 +80,7 @@ struct HostDetails {
   int64_t generation = 0;
   std::string host;
   std::string details;
+  std::string shutdown;  // What its ranks were told, if the generation ended in good order.
 };
 struct WorkerLost {
   int64_t worker = 0;
@@ -87,7 +89,11 @@ struct WorkerLost {
 struct Abandoned {  // An elastic job will have no further generation.
   std::string cause;
 };
-using News = std::variant<Formed, Failed, HostDetails, WorkerLost, Abandoned>;
+struct Overdue {  // Others wait in init() for these workers.
+  std::vector<int64_t> workers;
+  Clock::duration waited;
+};
+using News = std::variant<Formed, Failed, HostDetails, WorkerLost, Abandoned, Overdue>;
 
 // What a state machine wants sent, in order.
 struct Actions {

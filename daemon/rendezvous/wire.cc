@@ -75,6 +75,7 @@ void Encode(const Request& request, wire::Request& out) {
                      out.mutable_report()->set_generation(report.generation);
                      out.mutable_report()->set_cause(report.cause);
                      out.mutable_report()->set_details(report.details);
+                     out.mutable_report()->set_shutdown(report.shutdown);
                    },
                    [&](const SetKey& set) {
                      out.mutable_set()->set_generation(set.generation);
@@ -129,7 +130,8 @@ std::optional<Request> Decode(const wire::Request& in) {
     case wire::Request::kDepart:
       return Depart{in.depart().worker(), in.depart().cause()};
     case wire::Request::kReport:
-      return Report{in.report().generation(), in.report().cause(), in.report().details()};
+      return Report{in.report().generation(), in.report().cause(), in.report().details(),
+                    in.report().shutdown()};
     case wire::Request::kSet:
       return SetKey{in.set().generation(), in.set().key(), in.set().value()};
     case wire::Request::kGet:

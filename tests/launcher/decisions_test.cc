@@ -73,6 +73,26 @@ TEST_CASE("the report blames the rank that failed, though others exit sooner") {
         "    step 7");
 }
 
+TEST_CASE("the report blames the rank that the others were told of, whatever they print") {
+  Incident incident;
+  incident.AddExit(1, "rank 1 on host a exited with code 1", {"saving a checkpoint"});
+  incident.AddExit(12, "rank 12 on host b exited with code 3", {});
+  SECTION("after a shutdown") { incident.AddTelling("shut down, because rank 12 on host b left"); }
+  SECTION("after a failure") { incident.AddTelling("rank 12 on host b exited"); }
+  CHECK(incident.Report() == "the job failed: rank 12 on host b exited with code 3");
+}
+
+TEST_CASE("the report blames a rank that was too slow to exit") {
+  const std::string told = "shut down, because rank 1 on host a left";
+  Incident incident;
+  incident.AddTelling(told);
+  incident.AddExit(0, "rank 0 on host a exited with code 1", {"stopping: " + told});
+  incident.AddStopped(1, {"ValueError"});
+  incident.AddStopped(2, {"step 7"});
+  CHECK(incident.Report() ==
+        "the job failed: " + told + "\n  Last output of rank 1:\n    ValueError");
+}
+
 TEST_CASE("the report blames no rank for a lost host") {
   Incident incident;
   incident.AddCause("host b is silent");

@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from harness import run_command, start
+from harness import Cluster, run_command, start
 
+TWO_HOSTS = "localhost:1,127.0.0.1:1"
 # Counts steps until the file `stop` exists, and says so whenever it starts or resumes.
 COUNTER = """
     import os, time
@@ -103,6 +104,63 @@ def test_a_host_leaves_at_a_commit_on_sigterm():
         os.kill(int(supervisor), signal.SIGTERM)
         job.wait_for_output("127.0.0.1 is 0 of 1")
         assert "last commit" not in finish(job).stderr
+
+
+def test_a_job_says_that_it_waits_for_more_workers(discover):
+    with start(COUNTER, np=2, flags=discover("localhost:2")) as job:
+        job.wait_for_output("is 1 of 2")
+        discover("localhost:1")
+        job.wait_for_output("1 worker is left, of the 2 that the job needs; waiting up to 600 s")
+        discover("localhost:2")
+        job.wait_for_output("is 1 of 2", 2)
+        finish(job)
+
+
+def test_the_report_names_a_preemption_that_leaves_too_few():
+    with start(COUNTER, hosts=TWO_HOSTS, flags=["--min-np", 2]) as job:
+        [supervisor] = job.wait_for_output(r"localhost is 0 of 2 pid \d+ up (\d+)")
+        os.kill(int(supervisor), signal.SIGTERM)
+        assert "the job failed: host localhost got SIGTERM" in job.wait(check=False).stderr
+
+
+def test_a_stuck_rank_is_dropped_and_the_job_may_end_at_once():
+    flags = ["--min-np", 1, "--stall-check-shutdown-time-seconds", 2]
+    with start(COUNTER, hosts=TWO_HOSTS, flags=flags) as job:
+        stuck = pid_of(job, "127.0.0.1 is 1 of 2")
+        job.wait_for_output("localhost is 0 of 2")
+        os.kill(stuck, signal.SIGSTOP)
+        job.wait_for_output("localhost is 0 of 1")
+        assert "rank 1 on host 127.0.0.1 did not rejoin" in finish(job).stderr
+
+
+@pytest.mark.parametrize("slower", [0, 1])
+def test_a_rank_that_fails_after_training_fails_the_job(slower):
+    ending = f"""
+    rank = hvd.rank()
+    hvd.shutdown()
+    time.sleep(0.5 * (rank == {slower}))
+    assert rank != 0, "the disk is full"
+    """
+    with start(COUNTER + ending, hosts=TWO_HOSTS, flags=["--min-np", 1]) as job:
+        (job.folder / "stop").touch()
+        result = job.wait(check=False)
+    assert result.returncode == 1
+    assert "the disk is full" in result.stderr.partition("the job failed: rank 0")[2]
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("ends", [(0, 1), (1, 2)])
+def test_one_of_two_hosts_that_can_not_reach_each_other_is_dropped(ends):
+    options = {"flags": ["--min-np", 1], "env": {"HVD_SILENCE_TIMEOUT_SECONDS": 1.5}}
+    # Only large tensors use every link.
+    program = COUNTER.replace("time.sleep(0.02)", "allgather_object(bytes(1 << 20))")
+    with Cluster(3) as cluster, cluster.start(program, **options) as job:
+        job.wait_for_output("of 3 pid", 3)
+        first, second = (cluster.hosts[index] for index in ends)
+        second.partition(first)
+        job.wait_for_output("of 2 pid", 2)
+        blamed = re.findall(r"most errors name host (\w+)", finish(job).stderr)
+        assert blamed and set(blamed) <= {first.name, second.name}
 
 
 def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():

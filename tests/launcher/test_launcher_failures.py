@@ -1,8 +1,10 @@
 """What hvdrun makes of ranks that have met. They use the runtime, but no framework."""
 
+import sys
+
 import pytest
 
-from harness import run
+from harness import run, run_command, start
 
 HOSTS = "localhost:1,127.0.0.1:1"
 PRELUDE = """
@@ -54,3 +56,39 @@ allgather_object(0, "never")
     assert "rank 0 on host localhost exited" not in report
     if "kill" in fault:
         assert "warm_up" in report
+
+
+def test_survivors_that_handle_the_error_and_exit_first_are_not_blamed():
+    script = f"""
+import atexit, time
+atexit.register(lambda: time.sleep(0.5 * (os.environ["HOROVOD_RANK"] == "1")))
+{PRELUDE}
+hvd.init()
+1 / (1 - hvd.rank())
+try:
+    allgather_object(0)
+except Exception:
+    sys.exit(3)
+"""
+    report = run(script, hosts=HOSTS, check=False).stderr.partition("the job failed: ")[2]
+    assert report.startswith("rank 1 on host 127.0.0.1 exited with code 1")
+    assert "ZeroDivisionError" in report
+
+
+def test_a_rank_that_is_late_for_init_is_named():
+    script = f"""{PRELUDE}
+import time
+while os.environ["HOROVOD_RANK"] == "1" and not os.path.exists("go"):
+    time.sleep(0.02)
+hvd.init()
+"""
+    with start(script, hosts=HOSTS, flags=["--stall-check-warning-time-seconds", 1]) as job:
+        job.wait_for_output(r"waited \d+ s in init\(\) for rank 1 on host 127.0.0.1")
+        (job.folder / "go").touch()
+        job.wait()
+
+
+def test_a_script_runs_one_program_after_another():
+    program = PRELUDE + "hvd.init(); print(allgather_object(hvd.rank()))"
+    twice = ["sh", "-c", '"$0" -c "$1" && "$0" -c "$1"', sys.executable, program]
+    assert run_command(["hvdrun", "-H", HOSTS, *twice]).stdout.count("[0, 1]") == 4

@@ -200,6 +200,34 @@ TEST_CASE("an elastic job goes on without a host") {
   CHECK_THAT(rig.Heard(0), Contains("ABORTED"));
 }
 
+TEST_CASE("the stall shutdown time also bounds the wait for a worker that is stuck") {
+  Rig rig({.elastic = true});
+  rig.membership.Add({0, 1});
+  rig.Send(0, Arrive{0, 2, {{"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "10"}}});
+  rig.Wait(20s, {0, 1});  // A slow start is no stall.
+  rig.Send(1, Arrive{1, 2});
+  REQUIRE(rig.Heard(0) == "generation 1 a0 b1");
+  rig.Send(0, Arrive{0});
+  rig.Wait(9s, {0, 1});
+  CHECK(rig.Heard(0).empty());
+  rig.Wait(3s, {0, 1});
+  CHECK_THAT(rig.Heard(0), Contains("did not rejoin") && Contains("generation 2 a0"));
+}
+
+TEST_CASE("a host is dropped when generations keep failing because of it") {
+  const auto lifetime = GENERATE(5s, 200s);
+  Rig rig = Running();
+  for (int failures = 0; failures < 3; ++failures) {
+    rig.out = {};
+    rig.Wait(lifetime, {0, 1});
+    rig.Send(0, Report{1 + failures, "host b has been silent for 4 s"});
+    rig.Send(1, Report{1 + failures, failures == 0 ? "on host b: no route" : "host a is silent"});
+    rig.Send(0, Arrive{0});
+    rig.Send(1, Arrive{1});
+  }
+  CHECK_THAT(rig.Heard(0), Catch::EndsWith(lifetime == 5s ? "generation 4 a0" : "4 a0 b1"));
+}
+
 TEST_CASE("elastic workers outlive their agent") {
   Rig rig = Running();
   rig.membership.Disconnect(1, rig.out);

@@ -81,7 +81,7 @@ TEST_CASE("two agents meet, swap keys and hear of a failure") {
 
   value = std::async([&] { return store->Get("never"); });
   SECTION("from an agent") {
-    b->ReportFailure(20, "rank 0 died", "");
+    b->ReportEnd(20, "rank 0 died", "", "");
     CHECK(a.Next() == "failure: rank 0 died");
     CHECK(value.get().status().message() == "rank 0 died");
   }

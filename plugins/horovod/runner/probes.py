@@ -156,8 +156,12 @@ def try_links() -> Links:
     ones = array("i", [1]) * (1 << 16)
     runtime.session.run(ALLREDUCE, ones, ones, "doctor", GLOBAL_SET_ID, Sum)
     following = (rank + 1) % size
-    bits = _measure(peers[following]) if size > 1 and following not in unreached else None
-    allgather_object(None)  # Nobody stops listening before all have measured.
+    # In turns, or a slow host's own sending would delay its acknowledgements to a healthy one.
+    bits, own_turn = None, rank % 2 if following else 2
+    for turn in range(3):
+        if turn == own_turn and size > 1 and following not in unreached:
+            bits = _measure(peers[following])
+        allgather_object(None)  # Nobody stops listening before all have measured.
     megabits = _property(interface, "speed")
     rated = megabits and megabits * 10**6
     mtu = _property(interface, "mtu")

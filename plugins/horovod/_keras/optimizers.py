@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from horovod._keras.versions import is_keras_2, keras_of
+from horovod._keras.versions import inner_of, is_keras_2, keras_of
 from horovod.common.constants import Average, Sum
 from horovod.common.gradients import Reduction
 
@@ -50,7 +50,7 @@ def distribute(
     if not _has_state(optimizer):
         optimizer = _copy(optimizer)
     # Under loss scaling, the wrapper stays and asks the inner optimizer to reduce.
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     flavour = importlib.import_module(f"horovod._keras.keras{2 if is_keras_2(keras) else 3}")
     base: Any = type(inner)
     members = {"__module__": "horovod._keras", "_hvd_base": base, "_hvd_reduction": reduction}
@@ -61,17 +61,17 @@ def distribute(
 
 
 def is_distributed(optimizer: Any) -> bool:
-    return isinstance(getattr(optimizer, "inner_optimizer", optimizer), Distributed)
+    return isinstance(inner_of(optimizer), Distributed)
 
 
 def _has_state(optimizer: Any) -> bool:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     return any(vars(inner).get(name) for name in ("built", "_built", "_weights"))
 
 
 def _copy(optimizer: Any) -> Any:
     copy = type(optimizer).from_config(optimizer.get_config())
-    source, target = (getattr(x, "inner_optimizer", x) for x in (optimizer, copy))
+    source, target = inner_of(optimizer), inner_of(copy)
     for name, value in vars(source).items():
         if name.startswith("_exclude_from_weight_decay"):  # Not part of the config.
             object.__setattr__(target, name, value)

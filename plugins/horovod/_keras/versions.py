@@ -78,6 +78,11 @@ def scale_variables(variables: Sequence[Any], factor: float) -> None:
     write_variables(variables, (value * factor for value in values))
 
 
+def inner_of(optimizer: Any) -> Any:
+    """The optimizer within a LossScaleOptimizer, or else itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def optimizer_variables(optimizer: Any) -> list[Any]:
     if optimizer is None:
         return []

@@ -9,6 +9,7 @@ import numpy as np
 from horovod._keras.optimizers import is_distributed
 from horovod._keras.versions import (
     default_keras,
+    inner_of,
     local_accumulators,
     optimizer_variables,
     read_variables,
@@ -56,7 +57,7 @@ class BroadcastGlobalVariablesCallback(Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer = self.model.optimizer
         if not self.broadcast_done and is_distributed(optimizer):
-            getattr(optimizer, "inner_optimizer", optimizer)._agree_on_passes(self.root_rank)
+            inner_of(optimizer)._agree_on_passes(self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.broadcast_done:
@@ -115,7 +116,7 @@ class LearningRateScheduleCallback(Callback):
 
     @property
     def _optimizer(self) -> Any:
-        return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        return inner_of(self.model.optimizer)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._steps = self.steps_per_epoch or self.params.get("steps")

@@ -6,7 +6,6 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "launcher/environment.h"
 #include "platform/crypto.h"
@@ -25,17 +24,6 @@ bool StaysHere(const std::string& name) {
   return absl::StartsWith(name, "BASH_FUNC_") || absl::EndsWith(name, "CUDA_VISIBLE_DEVICES") ||
          name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" || name == "SLURMD_NODENAME" ||
          name == "SLURM_NODEID";
-}
-
-std::optional<Clock::duration> StallWarningPeriod(const Variables& environment) {
-  const std::string disabled = Lookup(environment, "HOROVOD_STALL_CHECK_DISABLE");
-  if (!disabled.empty() && disabled != "0") return std::nullopt;
-  double seconds = 0;
-  if (!absl::SimpleAtod(Lookup(environment, "HOROVOD_STALL_CHECK_TIME_SECONDS"), &seconds) ||
-      !(seconds > 0)) {
-    seconds = 60;
-  }
-  return std::chrono::seconds(static_cast<int64_t>(std::clamp(seconds, 1.0, 1e9)));
 }
 
 }  // namespace
@@ -74,10 +62,10 @@ absl::Status Fleet::Serve() {
     if (addresses_.empty()) addresses_ = {kLoopback};
   }
   rendezvous::Policy policy{.elastic = options_.elastic,
-                            .reminder = StallWarningPeriod(options_.environment),
                             .min_size = options_.min_size,
                             .reset_limit = options_.reset_limit,
                             .patience = options_.elastic_timeout};
+  policy.RemindLikeStallWarnings(options_.environment);
   policy.AllowSilence(Lookup(options_.environment, "HVD_SILENCE_TIMEOUT_SECONDS"));
   const auto on_news = [this](rendezvous::News news) {
     loop_.Post([this, news = std::move(news)] { events_.on_news(news); });

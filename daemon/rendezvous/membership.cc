@@ -12,15 +12,23 @@ namespace {
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
-std::optional<Clock::duration> StallLimit(Variables settings) {
+// Nothing unless the text is a number above 0.
+std::optional<Clock::duration> ParseSeconds(const std::string& text) {
   double seconds = 0;
-  const std::string& disabled = settings["HOROVOD_STALL_CHECK_DISABLE"];
-  if (!(disabled.empty() || disabled == "0") ||
-      !absl::SimpleAtod(settings["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"], &seconds) ||
-      !(seconds > 0)) {
+  if (!absl::SimpleAtod(text, &seconds) || !(seconds > 0)) return std::nullopt;
+  return std::chrono::milliseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1000));
+}
+
+std::optional<Clock::duration> StallTime(Variables settings, const char* name,
+                                         std::optional<Clock::duration> fallback = std::nullopt) {
+  const std::string& text = settings["HOROVOD_STALL_CHECK_DISABLE"];
+  int64_t number = 0;
+  bool word = false;
+  if (absl::SimpleAtoi(text, &number) ? number > 0 : absl::SimpleAtob(text, &word) && word) {
     return std::nullopt;
   }
-  return std::chrono::milliseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1000));
+  const std::optional<Clock::duration> time = ParseSeconds(settings[name]);
+  return time ? time : fallback;
 }
 
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
@@ -28,9 +36,13 @@ absl::Status Retired() { return absl::NotFoundError("this worker has been retire
 }  // namespace
 
 void Policy::AllowSilence(const std::string& seconds) {
-  if (double value = 0; absl::SimpleAtod(seconds, &value) && value > Seconds(silence)) {
-    silence = std::chrono::milliseconds(static_cast<int64_t>(std::min(value, 1e9) * 1000));
-  }
+  silence = std::max(silence, ParseSeconds(seconds).value_or(silence));
+}
+
+void Policy::RemindLikeStallWarnings(const Variables& environment) {
+  using std::chrono::seconds;
+  reminder = StallTime(environment, "HOROVOD_STALL_CHECK_TIME_SECONDS", seconds(60));
+  if (reminder) reminder = std::max(std::chrono::floor<seconds>(*reminder), seconds(1));
 }
 
 void Membership::Connect(AgentId agent, Host host, Clock::time_point now) {
@@ -359,7 +371,7 @@ void Membership::Form(Actions& out) {
   failed_ = false;
   waiting_since_.reset();
   formed_ = last_tick_.value_or(Clock::time_point());
-  stall_limit_ = StallLimit(next->settings);
+  stall_limit_ = StallTime(next->settings, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS");
   keys_.Open(generation_, out);
   Broadcast(Formed{next}, out);
   out.news.emplace_back(Formed{next});

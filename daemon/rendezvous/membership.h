@@ -22,6 +22,8 @@ namespace hvd::rendezvous {
 struct Policy {
   // Takes `silence` from the value of HVD_SILENCE_TIMEOUT_SECONDS, if that is a longer time.
   void AllowSilence(const std::string& seconds);
+  // Takes `reminder` from the settings of the stall warning.
+  void RemindLikeStallWarnings(const Variables& environment);
 
   // Otherwise the end of any worker is the end of the membership.
   bool elastic = false;

@@ -214,6 +214,14 @@ TEST_CASE("the stall shutdown time also bounds the wait for a worker that is stu
   CHECK_THAT(rig.Heard(0), Contains("did not rejoin") && Contains("generation 2 a0"));
 }
 
+TEST_CASE("the switch for stall checks means to the rendezvous what it means to an agent") {
+  for (const std::string text : {"", "0", "false", "1", "2", "true"}) {
+    Policy policy;
+    policy.RemindLikeStallWarnings({{"HOROVOD_STALL_CHECK_DISABLE", text}});
+    CHECK((policy.reminder == 60s) == (text.empty() || text == "0" || text == "false"));
+  }
+}
+
 TEST_CASE("a host is dropped when generations keep failing because of it") {
   const auto lifetime = GENERATE(5s, 200s);
   Rig rig = Running();

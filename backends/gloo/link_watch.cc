@@ -4,11 +4,7 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
-#include <cstring>
-#include <filesystem>
 #include <utility>
-
-#include "absl/strings/numbers.h"
 
 namespace hvd {
 namespace {
@@ -18,35 +14,6 @@ constexpr std::chrono::milliseconds kPeriod{500};
 constexpr int kSilencesForData = 2;
 // Connecting also waits for the rendezvous.
 constexpr int kSilencesToConnect = 4;
-
-// The larger of the two kinds of address. Both have their port in the same place.
-using SocketAddress = sockaddr_in6;
-
-bool Equal(SocketAddress a, const sockaddr_storage& b, bool any_port = false) {
-  if (any_port) a.sin6_port = reinterpret_cast<const SocketAddress&>(b).sin6_port;
-  return std::memcmp(&a, &b, a.sin6_family == AF_INET ? sizeof(sockaddr_in) : sizeof(a)) == 0;
-}
-
-// Gloo does not show a pair's socket. -1 if it has closed it already.
-int FindSocket(const sockaddr_storage& ours, const sockaddr_storage& theirs) {
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
-    int socket = -1;
-    const auto address = [&](auto get) {
-      SocketAddress result{};
-      socklen_t size = sizeof(result);
-      get(socket, reinterpret_cast<sockaddr*>(&result), &size);
-      return result;
-    };
-    if (!absl::SimpleAtoi(entry.path().filename().string(), &socket)) continue;
-    const SocketAddress peer = address(getpeername);
-    if (Equal(peer, theirs) ||
-        (Equal(peer, theirs, /*any_port=*/true) && Equal(address(getsockname), ours))) {
-      return socket;
-    }
-  }
-  return -1;
-}
 
 // A peer that is merely slow or stopped still has a kernel that answers.
 bool IsUnanswered(int socket) {
@@ -69,8 +36,7 @@ void LinkWatch::Connecting(int site) {
   links_[site] = {};
 }
 
-void LinkWatch::Connected(int site, const sockaddr_storage& ours, const sockaddr_storage& theirs) {
-  const int socket = FindSocket(ours, theirs);
+void LinkWatch::Connected(int site, int socket) {
   const std::lock_guard lock(mutex_);
   links_[site] = {.socket = socket};
 }

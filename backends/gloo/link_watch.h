@@ -5,8 +5,6 @@
 #ifndef HVD_BACKENDS_GLOO_LINK_WATCH_H_
 #define HVD_BACKENDS_GLOO_LINK_WATCH_H_
 
-#include <sys/socket.h>
-
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -24,8 +22,7 @@ class LinkWatch {
 
   // The peer is known to be connecting too.
   void Connecting(int site);
-  // The addresses are those on which the two ends listened.
-  void Connected(int site, const sockaddr_storage& ours, const sockaddr_storage& theirs);
+  void Connected(int site, int socket);
 
  private:
   struct Link {

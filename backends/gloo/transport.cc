@@ -1,8 +1,6 @@
 #include "backends/gloo/transport.h"
 
-#include <gloo/common/error.h>
 #include <gloo/transport/context.h>
-#include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
 #include <sched.h>
 
@@ -18,6 +16,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "backends/gloo/link_watch.h"
+#include "backends/gloo/pair.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
 
@@ -28,9 +27,6 @@ using gloo::transport::Context;
 using gloo::transport::Device;
 using gloo::transport::UnboundBuffer;
 
-// Each pair has a Gloo context to itself, in which the peer is rank 1. So no memory grows with the
-// job, and no pair waits for a lock that another holds while it closes.
-constexpr int kPeer = 1;
 constexpr uint64_t kSlot = 0;
 // Gloo's waits have no way to say "no limit".
 constexpr std::chrono::milliseconds kForever = std::chrono::years(100);
@@ -152,9 +148,8 @@ class GlooTransport final : public Transport {
   }
 
   absl::Status Listen(int site) {
-    std::shared_ptr<Context> context = device_->createContext(0, 2);
-    context->setTimeout(gloo::kNoTimeout);
-    const std::vector<char> address = context->createPair(kPeer)->address().bytes();
+    std::shared_ptr<Context> context = MakeContextWithPair(device_);
+    const std::vector<char> address = context->getPair(kPeer)->address().bytes();
     {
       const std::lock_guard lock(mutex_);
       HVD_RETURN_IF_ERROR(failure_);
@@ -165,13 +160,10 @@ class GlooTransport final : public Transport {
 
   absl::Status Dial(int site) {
     HVD_ASSIGN_OR_RETURN(const std::string address, store_.Get(Direction(site, options_.host)));
-    gloo::transport::Pair& pair = *pairs_.at(site)->getPair(kPeer);
-    const gloo::transport::tcp::Address ours(pair.address().bytes());
+    Context& context = *pairs_.at(site);
     watch_->Connecting(site);
-    const std::vector<char> theirs(address.begin(), address.end());
-    pair.connect(theirs);
-    watch_->Connected(site, ours.getSockaddr(),
-                      gloo::transport::tcp::Address(theirs).getSockaddr());
+    context.getPair(kPeer)->connect({address.begin(), address.end()});
+    watch_->Connected(site, SocketOf(context));
     return absl::OkStatus();
   }
 

@@ -1,3 +1,7 @@
+#include <gloo/transport/tcp/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <gloo/transport/tcp/pair.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <catch2/catch.hpp>
@@ -23,6 +27,17 @@ std::unique_ptr<Backend> Make(const Site& site) {
 absl::Status Sum(Collectives& collectives, int64_t count) {
   std::vector<float> data(count);
   return collectives.Allreduce(data.data(), count, DType::kFloat32, ReduceOp::kSum);
+}
+
+TEST_CASE("the classes from which hvd derives are as large as the library makes them") {
+  namespace tcp = gloo::transport::tcp;
+  const auto context = tcp::CreateDevice("127.0.0.1")->createContext(0, 2);
+  const auto fits = [](void* object, size_t size) {
+    // The allocator rounds up, and does not split off a remainder of under 32 bytes.
+    return size <= malloc_usable_size(object) && malloc_usable_size(object) < size + 32;
+  };
+  CHECK(fits(context.get(), sizeof(tcp::Context)));
+  CHECK(fits(context->createPair(1).get(), sizeof(tcp::Pair)));
 }
 
 TEST_CASE("Gloo conforms") { CheckConformance({.make = Make, .large_bytes = 1'200'007}); }
@@ -65,17 +80,18 @@ TEST_CASE("a small job needs the store only for its first group") {
         }));
 }
 
-TEST_CASE("an abort ends a connect to a host that has published its address and hangs") {
+TEST_CASE("an abort ends a connect to a stopped host, which gets an error when it goes on") {
   // Which end of a pair dials depends on their addresses.
   const bool ascending = GENERATE(false, true);
-  CHECK(1 == RunSites(2, Isolation::kProcesses, [&](const Site& site) {
+  CHECK(2 == RunSites(2, Isolation::kProcesses, [&](const Site& site) {
           GlooOptions options = OptionsOf(site);
           options.address = (site.index == 0) == ascending ? "127.0.0.1" : "127.0.0.2";
           const auto backend = Must(MakeGlooBackend(options, site.store));
           if (site.index == 1) {
-            const std::jthread opener([&] { backend->Open(site.MakeGroup("all")).IgnoreError(); });
             Must(site.store.Set("pid", std::to_string(getpid())));
-            pause();
+            // If it listens, it finds a connection that was reset before it could be accepted.
+            Expect(absl::IsUnavailable(backend->Open(site.MakeGroup("all")).status()), "an error");
+            return;
           }
           const pid_t peer = std::stoi(Must(site.store.Get("pid")));
           Must(site.store.Get("gloo/1/0"));
@@ -85,7 +101,7 @@ TEST_CASE("an abort ends a connect to a host that has published its address and 
             backend->Abort();
           });
           Expect(absl::IsAborted(backend->Open(site.MakeGroup("all")).status()), "an abort");
-          kill(peer, SIGKILL);
+          kill(peer, SIGCONT);
         }));
 }
 

@@ -18,8 +18,13 @@ void Incident::AddCause(const std::string& cause) {
   if (std::ranges::find(causes_, cause) == causes_.end()) causes_.push_back(cause);
 }
 
-void Incident::AddTelling(const std::string& message) {
-  if (telling_.empty()) telling_ = message;
+void Incident::AddFailure(const std::string& cause) {
+  AddCause(cause);
+  if (failure_.empty()) failure_ = cause;
+}
+
+void Incident::AddShutdown(const std::string& message) {
+  if (shutdown_.empty()) shutdown_ = message;
 }
 
 void Incident::AddExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
@@ -28,12 +33,11 @@ void Incident::AddExit(int rank, const std::string& how, std::vector<std::string
 }
 
 void Incident::AddCleanExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
-  if (!leavers_.empty() && !WentFirst(rank)) return;
-  leavers_.push_back({rank, how + " before the others were done", std::move(last_lines)});
+  clean_exits_.push_back({rank, how + " before the others were done", std::move(last_lines)});
 }
 
 void Incident::AddStopped(int rank, std::vector<std::string> last_lines) {
-  if (WentFirst(rank)) leavers_.push_back({rank, telling_, std::move(last_lines)});
+  stopped_.push_back({rank, "", std::move(last_lines)});
 }
 
 void Incident::AddDetails(const std::string& host, const std::string& details) {
@@ -42,14 +46,24 @@ void Incident::AddDetails(const std::string& host, const std::string& details) {
 
 bool Incident::WentFirst(int rank) const {
   const std::string name = absl::StrCat("rank ", rank, " on host ");
-  return absl::StartsWith(telling_, name) || absl::StrContains(telling_, ", because " + name);
+  return absl::StartsWith(telling(), name) || absl::StrContains(telling(), ", because " + name);
 }
 
 bool Incident::WasTold(const Exit& exit) const {
   return std::ranges::any_of(exit.last_lines, [&](const std::string& line) {
     return absl::StrContains(line, "HorovodInternalError") ||
-           (!telling_.empty() && absl::StrContains(line, telling_));
+           (!telling().empty() && absl::StrContains(line, telling()));
   });
+}
+
+std::optional<Incident::Exit> Incident::FindLeaver() const {
+  for (const Exit& exit : stopped_) {
+    if (WentFirst(exit.rank)) return Exit{exit.rank, telling(), exit.last_lines};
+  }
+  for (const Exit& exit : clean_exits_) {
+    if (WentFirst(exit.rank)) return exit;
+  }
+  return clean_exits_.empty() ? std::nullopt : std::optional(clean_exits_.front());
 }
 
 std::string Incident::Report() const {
@@ -65,9 +79,9 @@ std::string Incident::Report() const {
   };
   const auto is_no_exit = [&](const std::string& cause) { return exit_in(cause) == exits_.end(); };
   if (culprit == exits_.end() && std::ranges::none_of(causes_, is_no_exit)) {
-    if (!leavers_.empty()) {
+    if (const std::optional<Exit> leaver = FindLeaver()) {
       Incident early;
-      early.AddExit(leavers_.back().rank, leavers_.back().how, leavers_.back().last_lines);
+      early.AddExit(leaver->rank, leaver->how, leaver->last_lines);
       early.details_ = details_;
       return early.Report();
     }
@@ -78,7 +92,8 @@ std::string Incident::Report() const {
     if (is_no_exit(cause)) {
       causes.push_back(cause);
     } else if (exit_in(cause) == culprit && std::ranges::count(causes, culprit->how) == 0) {
-      causes.push_back(culprit->how);
+      const bool came_first = !shutdown_.empty() && WentFirst(culprit->rank);
+      causes.insert(came_first ? causes.begin() : causes.end(), culprit->how);
     }
   }
 

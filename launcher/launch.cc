@@ -231,14 +231,12 @@ class Launcher {
     std::visit(rendezvous::Cases{
                    [&](const rendezvous::Formed& formed) { OnGeneration(*formed.generation); },
                    [&](const rendezvous::Failed& failed) {
-                     if (phase_ == Phase::kStopping) return;
-                     incident_.AddCause(failed.cause);
-                     incident_.AddTelling(failed.cause);
+                     if (phase_ != Phase::kStopping) incident_.AddFailure(failed.cause);
                    },
                    [&](const rendezvous::HostDetails& it) {
                      if (it.generation < generation_) return;
                      incident_.AddDetails(it.host, it.details);
-                     incident_.AddTelling(it.shutdown);
+                     incident_.AddShutdown(it.shutdown);
                    },
                    [&](const rendezvous::Overdue& overdue) { Remind(overdue); },
                    [&](const rendezvous::WorkerLost& lost) {

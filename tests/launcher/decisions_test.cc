@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <array>
 #include <catch2/catch.hpp>
+#include <functional>
 
 #include "launcher/incident.h"
 #include "launcher/roster.h"
@@ -77,20 +80,52 @@ TEST_CASE("the report blames the rank that the others were told of, whatever the
   Incident incident;
   incident.AddExit(1, "rank 1 on host a exited with code 1", {"saving a checkpoint"});
   incident.AddExit(12, "rank 12 on host b exited with code 3", {});
-  SECTION("after a shutdown") { incident.AddTelling("shut down, because rank 12 on host b left"); }
-  SECTION("after a failure") { incident.AddTelling("rank 12 on host b exited"); }
+  SECTION("after a shutdown") { incident.AddShutdown("shut down, because rank 12 on host b left"); }
+  SECTION("after a failure") { incident.AddFailure("rank 12 on host b exited"); }
   CHECK(incident.Report() == "the job failed: rank 12 on host b exited with code 3");
 }
 
-TEST_CASE("the report blames a rank that was too slow to exit") {
+TEST_CASE("the report blames the rank that left first, in whatever order the news comes") {
   const std::string told = "shut down, because rank 1 on host a left";
+  const std::string victim = "rank 0 on host a exited with code 1";
+  std::vector<std::function<void(Incident&)>> news = {
+      [&](Incident& it) { it.AddShutdown(told); },
+      [&](Incident& it) { it.AddExit(0, victim, {"stopping: " + told}); },
+      [&](Incident& it) { it.AddFailure(victim); },
+      [](Incident& it) { it.AddCleanExit(2, "rank 2 on host b exited with code 0", {}); },
+      [](Incident& it) { it.AddStopped(3, {"step 7"}); }};
+  std::string cause;
+  SECTION("and failed") {
+    cause = "rank 1 on host a exited with code 1";
+    news.emplace_back([&](Incident& it) { it.AddExit(1, cause, {"last words"}); });
+  }
+  SECTION("without failing") {
+    cause = "rank 1 on host a exited before the others were done";
+    news.emplace_back(
+        [](Incident& it) { it.AddCleanExit(1, "rank 1 on host a exited", {"last words"}); });
+  }
+  SECTION("and was too slow to exit") {
+    cause = told;
+    news.emplace_back([](Incident& it) { it.AddStopped(1, {"last words"}); });
+  }
+  std::array order = {0, 1, 2, 3, 4, 5};
+  do {
+    Incident incident;
+    for (const int index : order) news[index](incident);
+    CAPTURE(order);
+    REQUIRE(incident.Report() ==
+            "the job failed: " + cause + "\n  Last output of rank 1:\n    last words");
+  } while (std::ranges::next_permutation(order).found);
+}
+
+TEST_CASE("the report puts a rank that left before a failure that was heard of sooner") {
   Incident incident;
-  incident.AddTelling(told);
-  incident.AddExit(0, "rank 0 on host a exited with code 1", {"stopping: " + told});
-  incident.AddStopped(1, {"ValueError"});
-  incident.AddStopped(2, {"step 7"});
+  incident.AddFailure("the agent on host b has died");
+  incident.AddExit(1, "rank 1 on host a exited with code 1", {});
+  incident.AddShutdown("shut down, because rank 1 on host a left");
   CHECK(incident.Report() ==
-        "the job failed: " + told + "\n  Last output of rank 1:\n    ValueError");
+        "the job failed: rank 1 on host a exited with code 1\n"
+        "  Then: the agent on host b has died");
 }
 
 TEST_CASE("the report blames no rank for a lost host") {

@@ -26,8 +26,9 @@ class DirectoryStore final : public KeyValueStore {
 
   absl::Status Set(const std::string& key, const std::string& value) override {
     if (cancelled_) return absl::CancelledError("The store was cancelled");
-    std::ofstream(PathOf(key) + ".part") << value;
-    std::filesystem::rename(PathOf(key) + ".part", PathOf(key));
+    const std::string draft = absl::StrCat(PathOf(key), ".", gettid());
+    std::ofstream(draft) << value;
+    std::filesystem::rename(draft, PathOf(key));
     return absl::OkStatus();
   }
 

@@ -21,6 +21,16 @@ TEST_CASE("oneCCL conforms") {
   CheckConformance({.make = Make, .site_counts = {1, 2, 3, 4, 7}, .large_bytes = 1'200'007});
 }
 
+TEST_CASE("sites may set one key at once, as oneCCL does when it closes a group") {
+  CHECK(4 == RunSites(4, Isolation::kThreads, [](const Site& site) {
+          site.Meet("started");
+          for (int round = 0; round < 500; ++round) {
+            Must(site.store.Set("key", "value"));
+            Expect(Must(site.store.Get("key")) == "value", "the whole value");
+          }
+        }));
+}
+
 TEST_CASE("what oneCCL lacks is named") {
   CHECK(1 == RunSites(1, Isolation::kThreads, [](const Site& site) {
           const auto expect = [&](std::string OneCclOptions::*field, const char* value,

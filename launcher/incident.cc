@@ -12,6 +12,11 @@ namespace {
 constexpr size_t kMaxCauses = 3;
 constexpr size_t kMaxDetailLines = 40;
 
+bool Blames(const std::string& message, int rank) {
+  const std::string name = absl::StrCat("rank ", rank, " on host ");
+  return absl::StartsWith(message, name) || absl::StrContains(message, ", because " + name);
+}
+
 }  // namespace
 
 void Incident::AddCause(const std::string& cause) {
@@ -44,10 +49,12 @@ void Incident::AddDetails(const std::string& host, const std::string& details) {
   if (!details.empty()) details_[host] = details;
 }
 
-bool Incident::WentFirst(int rank) const {
-  const std::string name = absl::StrCat("rank ", rank, " on host ");
-  return absl::StartsWith(telling(), name) || absl::StrContains(telling(), ", because " + name);
+bool Incident::RankLeft() const {
+  return !shutdown_.empty() &&
+         std::ranges::none_of(returned_, [&](int rank) { return Blames(shutdown_, rank); });
 }
+
+bool Incident::WentFirst(int rank) const { return Blames(telling(), rank); }
 
 bool Incident::WasTold(const Exit& exit) const {
   return std::ranges::any_of(exit.last_lines, [&](const std::string& line) {
@@ -92,7 +99,7 @@ std::string Incident::Report() const {
     if (is_no_exit(cause)) {
       causes.push_back(cause);
     } else if (exit_in(cause) == culprit && std::ranges::count(causes, culprit->how) == 0) {
-      const bool came_first = !shutdown_.empty() && WentFirst(culprit->rank);
+      const bool came_first = RankLeft() && WentFirst(culprit->rank);
       causes.insert(came_first ? causes.begin() : causes.end(), culprit->how);
     }
   }

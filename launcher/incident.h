@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,8 @@ class Incident {
   // What they were told when one of them left. That came before any failure, such as the exit of a
   // rank that had been told, though word of the failure may arrive sooner.
   void AddShutdown(const std::string& message);
+  // A rank that has called init() again. Its shutdown was a reset, and no reason to blame it.
+  void AddReturn(int rank) { returned_.insert(rank); }
   // `how` is like "rank 2 on host b exited with code 7".
   void AddExit(int rank, const std::string& how, std::vector<std::string> last_lines);
   // An exit with code 0, which is the cause if all failures only follow from it.
@@ -36,7 +39,9 @@ class Incident {
     std::vector<std::string> last_lines;
   };
 
-  const std::string& telling() const { return shutdown_.empty() ? failure_ : shutdown_; }
+  // Whether the generation ended because a rank left for good.
+  bool RankLeft() const;
+  const std::string& telling() const { return RankLeft() ? shutdown_ : failure_; }
   bool WentFirst(int rank) const;
   bool WasTold(const Exit& exit) const;
   // The likeliest cause among the ranks that did not fail.
@@ -44,6 +49,7 @@ class Incident {
 
   std::string failure_;
   std::string shutdown_;
+  std::set<int> returned_;
   std::vector<std::string> causes_;
   std::vector<Exit> exits_;
   std::vector<Exit> clean_exits_;

@@ -238,6 +238,9 @@ class Launcher {
                      incident_.AddDetails(it.host, it.details);
                      incident_.AddShutdown(it.shutdown);
                    },
+                   [&](const rendezvous::Returned& it) {
+                     incident_.AddReturn(roster_.workers().at(it.worker).rank);
+                   },
                    [&](const rendezvous::Overdue& overdue) { Remind(overdue); },
                    [&](const rendezvous::WorkerLost& lost) {
                      losses_.try_emplace(lost.worker, Loss{Clock::now() + kExitGrace, lost.cause});

@@ -184,6 +184,9 @@ void Membership::OnReport(AgentId agent, const Report& report, Clock::time_point
 }
 
 void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
+  if (workers_.contains(arrive.worker) && workers_[arrive.worker].veteran) {
+    out.news.emplace_back(Returned{arrive.worker});
+  }
   absl::Status refusal = verdict_;
   if (const auto found = removed_.find(arrive.worker); found != removed_.end()) {
     refusal = found->second;

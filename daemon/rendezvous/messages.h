@@ -93,7 +93,10 @@ struct Overdue {  // Others wait in init() for these workers.
   std::vector<int64_t> workers;
   Clock::duration waited;
 };
-using News = std::variant<Formed, Failed, HostDetails, WorkerLost, Abandoned, Overdue>;
+struct Returned {  // A worker that was in a generation has called init() again.
+  int64_t worker = 0;
+};
+using News = std::variant<Formed, Failed, HostDetails, WorkerLost, Abandoned, Overdue, Returned>;
 
 // What a state machine wants sent, in order.
 struct Actions {

@@ -233,8 +233,9 @@ class Server final : public RendezvousServer {
       call.membership->Handle(call.id, *request, heard_, actions);
       if (call.membership != &call.job->state.Find("")) {
         // The launcher's ranks are those of the whole job.
-        std::erase_if(actions.news,
-                      [](const News& news) { return std::holds_alternative<Formed>(news); });
+        std::erase_if(actions.news, [](const News& news) {
+          return std::holds_alternative<Formed>(news) || std::holds_alternative<Returned>(news);
+        });
       }
       Perform(*call.job, actions);
     } else {

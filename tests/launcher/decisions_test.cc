@@ -128,6 +128,24 @@ TEST_CASE("the report puts a rank that left before a failure that was heard of s
         "  Then: the agent on host b has died");
 }
 
+TEST_CASE("the report does not blame a rank that shut down for a reset") {
+  const std::string victim = "rank 0 on host a exited with code 1";
+  const std::string culprit = "rank 1 on host b exited with code 3";
+  const std::vector<std::function<void(Incident&)>> news = {
+      [](Incident& it) { it.AddShutdown("shut down, because rank 0 on host a left"); },
+      [](Incident& it) { it.AddReturn(0); },
+      [&](Incident& it) { it.AddExit(0, victim, {"stopping: " + culprit}); },
+      [&](Incident& it) { it.AddExit(1, culprit, {}); },
+      [&](Incident& it) { it.AddFailure(culprit); }};
+  std::array order = {0, 1, 2, 3, 4};
+  do {
+    Incident incident;
+    for (const int index : order) news[index](incident);
+    CAPTURE(order);
+    REQUIRE(incident.Report() == "the job failed: " + culprit);
+  } while (std::ranges::next_permutation(order).found);
+}
+
 TEST_CASE("the report blames no rank for a lost host") {
   Incident incident;
   incident.AddCause("host b is silent");

@@ -116,8 +116,16 @@ def test_a_job_says_that_it_waits_for_more_workers(discover):
         finish(job)
 
 
-def test_the_report_names_a_preemption_that_leaves_too_few():
-    with start(COUNTER, hosts=TWO_HOSTS, flags=["--min-np", 2]) as job:
+@pytest.mark.parametrize("slower", ["localhost", "127.0.0.1"])
+def test_the_report_names_a_preemption_that_leaves_too_few(slower):
+    # Both ranks call shutdown() for the reset, and neither is to blame for being the first.
+    delay = f"""
+    import os, time
+    from horovod.common import basics
+    if os.environ["HOROVOD_HOSTNAME"] == {slower!r}:
+        basics.shutdown = lambda real=basics.shutdown: (time.sleep(0.3), real())
+    """
+    with start(delay + COUNTER, hosts=TWO_HOSTS, flags=["--min-np", 2]) as job:
         [supervisor] = job.wait_for_output(r"localhost is 0 of 2 pid \d+ up (\d+)")
         os.kill(int(supervisor), signal.SIGTERM)
         assert "the job failed: host localhost got SIGTERM" in job.wait(check=False).stderr

@@ -75,6 +75,23 @@ except Exception:
     assert "ZeroDivisionError" in report
 
 
+def test_a_rank_that_shuts_down_to_start_again_is_not_blamed():
+    script = f"""{PRELUDE}
+hvd.init()
+if hvd.rank() == 1:
+    try:
+        allgather_object(0)
+    except Exception:
+        pass
+    1 / 0
+hvd.shutdown()
+hvd.init()
+"""
+    report = run(script, hosts=HOSTS, check=False).stderr.partition("the job failed: ")[2]
+    assert report.startswith("rank 1 on host 127.0.0.1 exited with code 1")
+    assert "ZeroDivisionError" in report
+
+
 def test_a_rank_that_is_late_for_init_is_named():
     script = f"""{PRELUDE}
 import time

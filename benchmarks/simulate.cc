@@ -19,10 +19,10 @@
 #include "backends/algorithms/backend.h"
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
-#include "daemon/rendezvous/membership.h"
-#include "daemon/rendezvous/wire.h"
 #include "platform/timer.h"
 #include "proto/rendezvous.pb.h"
+#include "rendezvous/membership.h"
+#include "rendezvous/wire.h"
 
 namespace hvd {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "daemon/environment.h"
+#include "daemon/exchange/library_environment.h"
 #include "platform/local_socket.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"

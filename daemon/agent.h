@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
-#include "daemon/doorway.h"
 #include "daemon/generation.h"
-#include "daemon/job_monitor.h"
+#include "daemon/node/job_monitor.h"
+#include "daemon/tree/doorway.h"
 
 namespace hvd {
 

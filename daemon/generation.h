@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "daemon/autotune/autotune.h"
-#include "daemon/engine.h"
-#include "daemon/local_ranks.h"
-#include "daemon/rendezvous/client.h"
-#include "daemon/tree_link.h"
+#include "daemon/exchange/engine.h"
+#include "daemon/ranks/local_ranks.h"
+#include "daemon/tree/tree_link.h"
+#include "rendezvous/client.h"
 
 namespace hvd {
 

@@ -9,9 +9,9 @@
 #include <cstdio>
 
 #include "absl/strings/numbers.h"
-#include "backends/gpu/loader.h"
 #include "daemon/agent.h"
-#include "daemon/service/services.h"
+#include "daemon/node/services.h"
+#include "window/device/loader.h"
 
 namespace hvd {
 namespace {

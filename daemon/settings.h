@@ -9,7 +9,7 @@
 #include "daemon/autotune/tuner.h"
 #include "daemon/log.h"
 #include "daemon/negotiation/negotiator.h"
-#include "daemon/rendezvous/generation.h"
+#include "rendezvous/generation.h"
 
 namespace hvd {
 

@@ -8,15 +8,15 @@
 #include <csignal>
 #include <cstdio>
 
-#include "launcher/child.h"
-#include "launcher/discovery.h"
-#include "launcher/environment.h"
-#include "launcher/flags.h"
-#include "launcher/frames.h"
-#include "launcher/launch.h"
-#include "launcher/options.h"
-#include "launcher/python.h"
+#include "launcher/job/discovery.h"
+#include "launcher/job/launch.h"
+#include "launcher/options/flags.h"
+#include "launcher/options/options.h"
 #include "launcher/supervisor/keeper.h"
+#include "launcher/system/child.h"
+#include "launcher/system/environment.h"
+#include "launcher/system/frames.h"
+#include "launcher/system/python.h"
 #include "proto/types.h"
 
 namespace hvd::launcher {

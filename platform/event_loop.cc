@@ -18,17 +18,20 @@ void ClearSignal(int fd) {
 
 EventLoop::Watch::Watch(EventLoop& loop, int fd, std::function<void()> on_ready)
     : loop_(loop), fd_(fd), id_(loop.next_id_++) {
+  loop_.owner_.Check();
   loop_.callbacks_[id_] = std::make_shared<std::function<void()>>(std::move(on_ready));
   epoll_event event{.events = EPOLLIN, .data = {.u64 = id_}};
   epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_ADD, fd_, &event);
 }
 
 EventLoop::Watch::~Watch() {
+  loop_.owner_.Check();
   epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
   loop_.callbacks_.erase(id_);
 }
 
 void EventLoop::Watch::WantWritable(bool wanted) {
+  loop_.owner_.Check();
   if (std::exchange(writable_, wanted) == wanted) return;
   epoll_event event{.events = wanted ? EPOLLIN | EPOLLOUT : EPOLLIN, .data = {.u64 = id_}};
   epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_MOD, fd_, &event);
@@ -48,12 +51,13 @@ void EventLoop::Post(std::function<void()> task) {
 }
 
 void EventLoop::RunOnce(int timeout_ms) {
+  owner_.Check();
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
   for (int i = 0; i < count; ++i) {
     const auto found = callbacks_.find(uint64_t{events[i].data.u64});
     if (found == callbacks_.end()) continue;
-    const auto callback = found->second;  // It may end its own watch.
+    const auto callback = found->second;  // A copy, since it may destroy its own Watch.
     (*callback)();
   }
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "platform/fd.h"
+#include "platform/thread_owner.h"
 
 namespace hvd {
 
@@ -17,10 +18,10 @@ Fd MakeSignal();
 void RaiseSignal(int fd);
 void ClearSignal(int fd);
 
-// Runs callbacks on one thread as descriptors become ready.
+// Runs callbacks as descriptors become ready, on the thread that constructed it.
 class EventLoop {
  public:
-  // Watches a descriptor while it lives. Declare it after the descriptor, so that it ends first.
+  // Watches a descriptor. Declare the Watch after the descriptor, so that it is destroyed first.
   class Watch {
    public:
     Watch(EventLoop& loop, int fd, std::function<void()> on_ready);
@@ -41,12 +42,15 @@ class EventLoop {
 
   // From any thread.
   void Post(std::function<void()> task);
-  // Sleeps until there is something to do or the time is up, and does it.
+  // Sleeps until a descriptor is ready, a task is posted or the time is up, and runs the callbacks.
   void RunOnce(int timeout_ms);
+  // State that belongs to the loop's thread checks its callers with this.
+  const ThreadOwner& owner() const { return owner_; }
 
  private:
   void RunPosted();
 
+  ThreadOwner owner_;
   Fd epoll_;
   uint64_t next_id_ = 0;
   std::map<uint64_t, std::shared_ptr<std::function<void()>>> callbacks_;

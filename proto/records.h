@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// An absl::Status. Its codes map to the C ABI's in client/c_api.cc.
+// An absl::Status. Its codes map to the C ABI's in client/api/c_api.cc.
 struct Outcome {
   int code = 0;
   std::string message;

@@ -86,7 +86,7 @@ bool Signature::IsValid() const {
     if (Reduces() && !CanReduce(tensor.dtype)) return false;
   }
   if (kind == Kind::kAlltoall) return tensors.size() == 1;
-  if (kind < Kind::kBarrier) return !tensors.empty() && tensors.size() <= kMaxGroupTensors;
+  if (TraitsOf(kind).has_tensors) return !tensors.empty() && tensors.size() <= kMaxGroupTensors;
   return tensors.empty() && !on_device && (kind != Kind::kRemoveProcessSet || values.size() == 1);
 }
 

@@ -49,7 +49,7 @@ struct Signature {
   std::vector<int> values;  // The ranks of a set to add, or the id of one to remove.
 
   int64_t bytes() const;
-  bool Reduces() const { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
+  bool Reduces() const { return TraitsOf(kind).reduces; }
   bool CanReduce(DType dtype) const;
   // How many row counts each member gives: its first dimensions, or its splits.
   size_t RowsPerMember(size_t members) const;

@@ -9,8 +9,11 @@
 namespace hvd {
 
 inline constexpr char kVersion[] = "1.0.0";
-// Raised whenever a record, a shared layout or a message between agents changes.
-inline constexpr uint32_t kProtocolVersion = 1;
+// Raised whenever a record, a shared layout or a message between agents changes. The libraries,
+// agents and supervisors of one job must all have the same.
+inline constexpr uint32_t kProtocolVersion = 2;
+// The version of the gRPC services. Their messages only gain fields, so older callers keep working.
+inline constexpr uint32_t kRpcVersion = 1;
 
 enum class DType : uint8_t {
   kUint8,
@@ -48,14 +51,43 @@ enum class Kind : uint8_t {
 };
 inline constexpr int kKindCount = 10;
 
+// What distinguishes the kinds. Code asks this table, and never relies on the order of `Kind`.
+struct KindTraits {
+  const char* name;
+  bool has_tensors = false;
+  bool reduces = false;        // It takes a ReduceOp and scale factors.
+  bool fuses = false;          // Several collectives of this kind may share one batch.
+  bool batched = false;        // The schedule carries it in a Batch, not in a record of its own.
+  bool concerns_sets = false;  // It adds, removes or looks up a process set.
+};
+
+inline constexpr std::array<KindTraits, kKindCount> kKindTraits = {{
+    {.name = "allreduce", .has_tensors = true, .reduces = true, .fuses = true, .batched = true},
+    {.name = "allgather", .has_tensors = true, .batched = true},
+    {.name = "broadcast", .has_tensors = true, .fuses = true, .batched = true},
+    {.name = "alltoall", .has_tensors = true, .batched = true},
+    {.name = "reducescatter", .has_tensors = true, .reduces = true, .fuses = true, .batched = true},
+    {.name = "barrier", .batched = true},
+    {.name = "join"},
+    {.name = "add_process_set", .concerns_sets = true},
+    {.name = "remove_process_set", .concerns_sets = true},
+    {.name = "find_process_set", .concerns_sets = true},
+}};
+
+constexpr const KindTraits& TraitsOf(Kind kind) { return kKindTraits[static_cast<size_t>(kind)]; }
+
 constexpr int64_t SizeOf(DType dtype) {
   constexpr std::array<int8_t, kDTypeCount> kSizes = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 8, 16};
   return kSizes[static_cast<size_t>(dtype)];
 }
 
 constexpr bool IsHalf(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBfloat16; }
-constexpr bool IsFloat(DType dtype) { return dtype >= DType::kFloat16 && dtype <= DType::kFloat64; }
-constexpr bool IsComplex(DType dtype) { return dtype >= DType::kComplex64; }
+constexpr bool IsFloat(DType dtype) {
+  return IsHalf(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+constexpr bool IsComplex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
 
 constexpr const char* NameOf(DType dtype) {
   constexpr std::array<const char*, kDTypeCount> kNames = {
@@ -70,12 +102,7 @@ constexpr const char* NameOf(ReduceOp op) {
   return kNames[static_cast<size_t>(op)];
 }
 
-constexpr const char* NameOf(Kind kind) {
-  constexpr std::array<const char*, kKindCount> kNames = {
-      "allreduce", "allgather", "broadcast",       "alltoall",           "reducescatter",
-      "barrier",   "join",      "add_process_set", "remove_process_set", "find_process_set"};
-  return kNames[static_cast<size_t>(kind)];
-}
+constexpr const char* NameOf(Kind kind) { return TraitsOf(kind).name; }
 
 }  // namespace hvd
 

@@ -20,13 +20,21 @@ NEEDS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run what is too slow for CI")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "extended: too slow for CI, so it needs --extended")
     for mark, (what, _) in NEEDS.items():
         config.addinivalue_line("markers", f"{mark}: needs {what}")
     config.addinivalue_line("markers", "gpu: uses CUDA tensors if HVD_TEST_DEVICE=cuda")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--extended"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
     for item in items:
         for mark, (what, present) in NEEDS.items():
             if not present and item.get_closest_marker(mark):

@@ -16,7 +16,7 @@ from stage import ROOT
 Flags = tuple[str, ...]
 
 SEARCH_FLAGS = ("-iquote", "-isystem")
-CLANG_FLAGS = ["-Wno-unknown-warning-option", "-ferror-limit=0", "-DHWY_COMPILE_ONLY_STATIC"]
+CLANG_FLAGS = ["-Wno-unknown-warning-option", "-ferror-limit=0"]
 # The name in a definition that starts in the first column.
 DEFINITION = re.compile(
     r"^(?:(?:class|struct|enum class|enum) (\w+)"
@@ -57,19 +57,14 @@ def local_names(source: str) -> set[str]:
 def units(sources: list[str]) -> list[list[str]]:
     """Packs files into few groups within which no name is defined twice."""
     groups: list[tuple[list[str], set[str]]] = []
-    alone = []
     for source in sources:
-        # Highway includes such a file once per instruction set.
-        if "foreach_target.h" in (ROOT / source).read_text():
-            alone.append([source])
-            continue
         names = local_names(source)
         group = next((group for group in groups if not group[1] & names), None)
         if group is None:
             groups.append(group := ([], set()))
         group[0].append(source)
         group[1].update(names)
-    return [members for members, _ in groups] + alone
+    return [members for members, _ in groups]
 
 
 def check(sources: list[str], flags: list[str]) -> bool:

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "backends/algorithms/ring.h"
 #include "backends/algorithms/tree.h"
-#include "backends/reduce/element_payload.h"
+#include "backends/element_payload.h"
 #include "platform/status_macros.h"
 
 namespace hvd {

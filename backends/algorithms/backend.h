@@ -6,7 +6,7 @@
 
 #include "backends/algorithms/context.h"
 #include "backends/algorithms/transport.h"
-#include "backends/collectives.h"
+#include "backends/backend.h"
 
 namespace hvd {
 

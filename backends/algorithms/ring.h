@@ -14,8 +14,8 @@
 #include <vector>
 
 #include "backends/algorithms/context.h"
-#include "backends/collectives.h"
 #include "backends/payload.h"
+#include "window/collectives.h"
 
 namespace hvd {
 

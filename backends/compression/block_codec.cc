@@ -6,7 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "backends/reduce/kernels.h"
+#include "window/reduce/kernels.h"
 
 namespace hvd {
 namespace {

@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "backends/collectives.h"
+#include "backends/backend.h"
 #include "backends/compression/block_codec.h"
 
 namespace hvd {

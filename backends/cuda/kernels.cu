@@ -1,5 +1,5 @@
 // One kernel for each element type packs, scales, reduces and unpacks, with the arithmetic of
-// backends/reduce/kernels.h.
+// window/reduce/kernels.h.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 

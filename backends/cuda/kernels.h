@@ -6,7 +6,7 @@
 #include <span>
 
 #include "backends/cuda/context.h"
-#include "backends/shm/mover.h"
+#include "window/mover.h"
 
 namespace hvd::cuda {
 

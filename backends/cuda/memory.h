@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "backends/cuda/context.h"
-#include "backends/gpu/gpu.h"
+#include "window/device/gpu.h"
 
 namespace hvd::cuda {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/collectives.h"
+#include "backends/backend.h"
 
 namespace hvd {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "backends/element_payload.h"
 #include "backends/oneccl/worker_process.h"
-#include "backends/reduce/element_payload.h"
 #include "platform/status_macros.h"
 
 namespace hvd::oneccl {

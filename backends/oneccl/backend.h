@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "backends/collectives.h"
+#include "backends/backend.h"
 
 namespace hvd {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "daemon/negotiation/rank_set.h"
-#include "daemon/rendezvous/generation.h"
+#include "rendezvous/generation.h"
 
 namespace hvd {
 

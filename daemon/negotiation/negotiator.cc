@@ -144,7 +144,7 @@ absl::Status Negotiator::Merge(int source, Ready ready) {
     const auto clash = clashed_.find({request.set, request.name});
     if (clash != clashed_.end() && ready.clashes_seen < clash->second) return absl::OkStatus();
   }
-  const bool changes_sets = request.signature.kind > Kind::kJoin;
+  const bool changes_sets = TraitsOf(request.signature.kind).concerns_sets;
   if (request.signature.kind == Kind::kJoin || request.signature.kind == Kind::kFindProcessSet ||
       (changes_sets && (request.set != kGlobalSet || request.name != kSetChangeName))) {
     return absl::InternalError(absl::StrCat("a malformed request for ", request.name));

@@ -35,7 +35,8 @@ absl::Status CheckItem(const Request& request, const std::vector<int64_t>& rows,
     return Impossible(request, absl::StrCat(NameOf(signature.kind),
                                             " needs tensors with at least one dimension"));
   }
-  if (signature.kind == Kind::kReducescatter && signature.op > ReduceOp::kSum) {
+  if (signature.kind == Kind::kReducescatter && signature.op != ReduceOp::kSum &&
+      signature.op != ReduceOp::kAverage) {
     return Impossible(request, absl::StrCat("reducescatter supports Sum and Average, not ",
                                             NameOf(signature.op)));
   }
@@ -78,7 +79,7 @@ absl::Status CheckBatch(const Batch& batch, const RankSet& members) {
   for (const Item& item : batch.items) {
     const Request& request = *item.request;
     tensors += request.signature.tensors.size();
-    if (request.signature.kind > Kind::kBarrier || tensors > kMaxGroupTensors ||
+    if (!TraitsOf(request.signature.kind).batched || tensors > kMaxGroupTensors ||
         (&item != batch.items.data() && !CanFuse(batch.first(), request))) {
       return Impossible(request, "it does not belong in its batch");
     }
@@ -94,9 +95,9 @@ bool IsRankList(std::span<const int> ranks, int job_size) {
 
 bool CanFuse(const Request& a, const Request& b) {
   const Signature &x = a.signature, &y = b.signature;
-  return (x.Reduces() || x.kind == Kind::kBroadcast) && a.set == b.set && x.kind == y.kind &&
-         x.op == y.op && x.on_device == y.on_device && x.prescale == y.prescale &&
-         x.postscale == y.postscale && x.root == y.root;
+  return TraitsOf(x.kind).fuses && a.set == b.set && x.kind == y.kind && x.op == y.op &&
+         x.on_device == y.on_device && x.prescale == y.prescale && x.postscale == y.postscale &&
+         x.root == y.root;
 }
 
 }  // namespace hvd

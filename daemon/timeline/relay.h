@@ -11,13 +11,13 @@
 #include <string>
 #include <vector>
 
-#include "backends/shm/host_segment.h"
 #include "daemon/log.h"
 #include "daemon/negotiation/host_tree.h"
 #include "daemon/timeline/clock_offset.h"
 #include "daemon/timeline/collator.h"
 #include "daemon/timeline/file.h"
 #include "platform/event_loop.h"
+#include "window/host_segment.h"
 
 namespace hvd {
 

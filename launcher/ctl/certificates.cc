@@ -10,10 +10,10 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/rendezvous/credentials.h"
-#include "launcher/child.h"
+#include "launcher/system/child.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
+#include "rendezvous/credentials.h"
 
 namespace hvd::ctl {
 namespace {

@@ -4,7 +4,7 @@
 #include <future>
 #include <map>
 
-#include "daemon/status/sockets.h"
+#include "rendezvous/status/sockets.h"
 
 namespace hvd::ctl {
 namespace {

@@ -6,15 +6,15 @@
 #include <array>
 #include <cstdio>
 
-#include "daemon/rendezvous/cluster_client.h"
-#include "daemon/rendezvous/credentials.h"
 #include "launcher/ctl/certificates.h"
 #include "launcher/ctl/jobs.h"
 #include "launcher/ctl/table.h"
-#include "launcher/python.h"
+#include "launcher/system/python.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "proto/types.h"
+#include "rendezvous/cluster_client.h"
+#include "rendezvous/credentials.h"
 
 namespace hvd::ctl {
 namespace {

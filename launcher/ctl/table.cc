@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "daemon/status/sockets.h"
+#include "rendezvous/status/sockets.h"
 
 namespace hvd::ctl {
 namespace {

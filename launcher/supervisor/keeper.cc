@@ -5,11 +5,11 @@
 #include <sys/wait.h>
 
 #include "absl/strings/str_split.h"
-#include "launcher/child.h"
-#include "launcher/environment.h"
-#include "launcher/frames.h"
 #include "launcher/supervisor/mps.h"
 #include "launcher/supervisor/supervisor.h"
+#include "launcher/system/child.h"
+#include "launcher/system/environment.h"
+#include "launcher/system/frames.h"
 #include "platform/routes.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"

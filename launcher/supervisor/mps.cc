@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "launcher/child.h"
-#include "launcher/environment.h"
+#include "launcher/system/child.h"
+#include "launcher/system/environment.h"
 
 namespace hvd::launcher {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "daemon/rendezvous/generation.h"
+#include "rendezvous/generation.h"
 
 namespace hvd::launcher {
 

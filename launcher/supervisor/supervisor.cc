@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <list>
 
-#include "launcher/child.h"
-#include "launcher/environment.h"
-#include "launcher/frames.h"
 #include "launcher/supervisor/cores.h"
+#include "launcher/system/child.h"
+#include "launcher/system/environment.h"
+#include "launcher/system/frames.h"
 #include "platform/event_loop.h"
 #include "platform/local_socket.h"
 #include "platform/process.h"

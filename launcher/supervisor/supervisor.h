@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "daemon/rendezvous/generation.h"
 #include "proto/supervisor.pb.h"
+#include "rendezvous/generation.h"
 
 namespace hvd::launcher {
 

@@ -33,7 +33,7 @@ def encode(value):
     return data + bytes([rest])
 
 
-def hello(protocol=1, **variables):
+def hello(protocol=2, **variables):
     settings = [("HOROVOD_LOG_LEVEL", "info"), *variables.items()]
     return encode((protocol, "job", "", "", "host", "", 0, "", 0, 1, 0, [0], settings))
 

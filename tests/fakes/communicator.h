@@ -1,8 +1,8 @@
 #ifndef HVD_TESTS_FAKES_COMMUNICATOR_H_
 #define HVD_TESTS_FAKES_COMMUNICATOR_H_
 
-#include "backends/gpu/gpu.h"
 #include "tests/fakes/stream.h"
+#include "window/device/gpu.h"
 
 namespace hvd::fake {
 

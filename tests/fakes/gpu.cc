@@ -1,6 +1,6 @@
 // Stands in for libhvd_cuda.so, through HVD_CUDA_LIBRARY. Its GPUs' memory is the host's.
 // HVD_FAKE_GPU lists what is special about them: mps, no-nccl, no-window, nccl-error, kernel-error.
-#include "backends/gpu/gpu.h"
+#include "window/device/gpu.h"
 
 #include <atomic>
 #include <cstdlib>
@@ -8,10 +8,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "backends/shm/host_mover.h"
 #include "platform/shared_memory.h"
 #include "platform/status_macros.h"
 #include "tests/fakes/communicator.h"
+#include "window/host_mover.h"
 
 namespace hvd::fake {
 namespace {

@@ -3,8 +3,8 @@
 #include <catch2/catch.hpp>
 #include <functional>
 
-#include "launcher/incident.h"
-#include "launcher/roster.h"
+#include "launcher/job/incident.h"
+#include "launcher/job/roster.h"
 
 namespace hvd::launcher {
 namespace {

@@ -1,10 +1,10 @@
-#include "launcher/options.h"
+#include "launcher/options/options.h"
 
 #include <catch2/catch.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "launcher/environment.h"
+#include "launcher/system/environment.h"
 
 namespace hvd::launcher {
 namespace {

@@ -5,9 +5,9 @@
 #include <deque>
 #include <random>
 
-#include "backends/shm/host_mover.h"
 #include "tests/backends/numbers.h"
 #include "tests/fakes/nvidia/kernels.h"
+#include "window/host_mover.h"
 
 namespace hvd::cuda {
 namespace {

@@ -19,7 +19,7 @@ constexpr int kSeeds = 10'000, kFuzzRounds = 20'000;
 
 Item Make(const std::string& name, Kind kind = Kind::kAllreduce, int64_t length = 4) {
   Signature signature{.kind = kind};
-  if (kind < Kind::kBarrier) signature.tensors = {{DType::kFloat32, {length}}};
+  if (TraitsOf(kind).has_tensors) signature.tensors = {{DType::kFloat32, {length}}};
   return {std::make_shared<Request>(Request{kGlobalSet, name, true, signature}), {}};
 }
 

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
-#include "daemon/rendezvous/membership.h"
+#include "rendezvous/membership.h"
 
 namespace hvd {
 namespace {

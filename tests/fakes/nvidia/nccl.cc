@@ -10,8 +10,8 @@
 #include <map>
 #include <vector>
 
-#include "backends/reduce/kernels.h"
 #include "tests/fakes/stream.h"
+#include "window/reduce/kernels.h"
 
 using hvd::DType;
 using hvd::cuda::Nccl;

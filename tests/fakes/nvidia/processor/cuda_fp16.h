@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/reduce/kernels.h"
+#include "window/reduce/kernels.h"
 
 #pragma GCC diagnostic ignored "-Wunknown-pragmas"
 #define __device__

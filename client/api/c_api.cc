@@ -1,0 +1,217 @@
+// The C ABI, over Session.
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/bootstrap/agent_program.h"
+#include "client/bootstrap/launch_info.h"
+#include "client/runtime/prepare.h"
+#include "client/runtime/session.h"
+#include "hvd/hvd.h"
+#include "platform/status_macros.h"
+#include "window/device/loader.h"
+
+struct hvd_session {
+  std::shared_ptr<hvd::Session> session;
+};
+
+namespace hvd {
+namespace {
+
+static_assert(HVD_COMPLEX128 + 1 == kDTypeCount && HVD_BOOL == static_cast<int>(DType::kBool) &&
+              HVD_PRODUCT + 1 == kReduceOpCount && HVD_FIND_PROCESS_SET + 1 == kKindCount);
+
+std::string& LastError() {
+  thread_local std::string message;
+  return message;
+}
+
+hvd_status Report(const absl::Status& status) {
+  if (status.ok()) return HVD_OK;
+  LastError() = std::string(status.message());
+  switch (status.code()) {
+    case absl::StatusCode::kInvalidArgument:
+      return HVD_INVALID_ARGUMENT;
+    case absl::StatusCode::kFailedPrecondition:
+      return HVD_MISMATCH;
+    case absl::StatusCode::kUnimplemented:
+      return HVD_UNSUPPORTED;
+    case absl::StatusCode::kResourceExhausted:
+      return HVD_OUT_OF_MEMORY;
+    case absl::StatusCode::kCancelled:
+      return HVD_SHUT_DOWN;
+    case absl::StatusCode::kNotFound:
+      return HVD_REMOVED;
+    case absl::StatusCode::kAborted:
+      return HVD_INTERRUPTED;
+    default:
+      return HVD_FAILED;
+  }
+}
+
+// Fields that the caller's version of a structure lacks are zero.
+template <typename T>
+absl::StatusOr<T> Widen(const T* given) {
+  if (!given || given->struct_size == 0) {
+    return absl::InvalidArgumentError("a structure is missing, or its struct_size is not set");
+  }
+  T whole{};
+  std::memcpy(&whole, given, std::min(given->struct_size, sizeof(T)));
+  return whole;
+}
+
+absl::Status Init(const hvd_init_options* given, hvd_session** session) {
+  hvd_init_options options{};
+  if (given) {
+    HVD_ASSIGN_OR_RETURN(options, Widen(given));
+  }
+  std::optional<std::span<const int32_t>> subset;
+  if (options.ranks) subset.emplace(options.ranks, std::max(options.rank_count, 0));
+  const auto interrupted = [&] {
+    return options.interrupted && options.interrupted(options.context) != 0;
+  };
+  HVD_ASSIGN_OR_RETURN(const Hello hello, HelloFromEnvironment(subset, interrupted));
+  HVD_ASSIGN_OR_RETURN(auto opened, Session::Open(hello, interrupted));
+  *session = new hvd_session{std::move(opened)};
+  return absl::OkStatus();
+}
+
+absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* given,
+                    hvd_op** handle) {
+  HVD_ASSIGN_OR_RETURN(const hvd_request request, Widen(given));
+  const auto op = std::make_shared<Op>();
+  HVD_RETURN_IF_ERROR(Describe(request, session->link().topology().size, *op));
+  if (request.on_done) {
+    op->on_done = [call = request.on_done, context = request.context](Op& done) {
+      call(&done, context);
+    };
+  }
+  op->session = session;
+  op->callers_reference = op;
+  *handle = op.get();
+  absl::Status status = session->Submit(op, request.flags & HVD_WILL_WAIT, request.stream);
+  if (!status.ok()) {
+    op->callers_reference = nullptr;
+    *handle = nullptr;
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace hvd
+
+using hvd::Report;
+
+const char* hvd_version() { return hvd::kVersion; }
+
+const char* hvd_last_error() { return hvd::LastError().c_str(); }
+
+int hvd_cuda_built() { return access(hvd::GpuLibraryPath().c_str(), R_OK) == 0; }
+
+int hvd_nccl_version() {
+  // Another process asks, so that this one never loads NCCL.
+  int version = 0;
+  const bool known =
+      hvd_cuda_built() &&
+      absl::SimpleAtoi(hvd::AskAgentProgram("--nccl-version").value_or(""), &version);
+  return known ? version : 0;
+}
+
+hvd_status hvd_init(const hvd_init_options* options, hvd_session** session) {
+  return Report(hvd::Init(options, session));
+}
+
+void hvd_shutdown(hvd_session* session) { session->session->Shutdown(); }
+
+void hvd_session_free(hvd_session* session) {
+  // A forked child must not touch the locks, the thread or the addresses of its parent.
+  if (!session || session->session->inherited()) return;
+  session->session->Shutdown();
+  delete session;
+}
+
+const hvd_topology* hvd_session_topology(const hvd_session* session) {
+  return &session->session->link().topology();
+}
+
+hvd_status hvd_session_check(hvd_session* session) { return Report(session->session->Check()); }
+
+uint32_t hvd_host_updates(const hvd_session* session) {
+  if (session->session->inherited()) return 0;
+  return session->session->link().segment().host().host_updates.load();
+}
+
+hvd_status hvd_start_timeline(hvd_session* session, const char* path, int mark_cycles) {
+  if (!path || !*path) return Report(absl::InvalidArgumentError("the timeline needs a path"));
+  std::error_code ignored;
+  return Report(session->session->ChangeTimeline(
+      {std::filesystem::absolute(path, ignored), mark_cycles != 0}));
+}
+
+hvd_status hvd_stop_timeline(hvd_session* session) {
+  return Report(session->session->ChangeTimeline({}));
+}
+
+hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {
+  return Report(hvd::Submit(session->session, request, op));
+}
+
+hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms) {
+  if (!op->done()) {
+    hvd::Session::Timeout timeout;
+    if (timeout_ms >= 0) timeout.emplace(timeout_ms);
+    // A session is freed only once all its operations are done.
+    const std::shared_ptr<hvd::Session> session = op->session.lock();
+    if (session && !session->Wait(*op, timeout)) return HVD_PENDING;
+  }
+  return Report(op->status);
+}
+
+void hvd_op_note_location(hvd_op* op, const char* location) {
+  if (const auto session = op->session.lock()) session->NoteBlocked(*op, location);
+}
+
+hvd_status hvd_op_order_stream(hvd_op* op, void* stream) {
+  hvd::DevicePart* device = op->device.get();
+  if (!device) return HVD_OK;
+  if (!op->done()) return HVD_PENDING;
+  if (!device->results_ready) return HVD_OK;
+  device->gpu->Await(stream, device->results_ready);
+  // The framework may reuse the inputs' memory on their own stream as soon as they are freed.
+  if (device->submit_stream != stream) {
+    device->gpu->Await(device->submit_stream, device->results_ready);
+  }
+  device->result_stream = stream;
+  return HVD_OK;
+}
+
+hvd_status hvd_op_output(const hvd_op* op, int32_t index, hvd_tensor* output) {
+  if (!op->done()) return HVD_PENDING;
+  if (!op->status.ok()) return Report(op->status);
+  if (index < 0 || index >= op->outputs.size()) {
+    return Report(hvd::Refuse(*op, absl::StrCat("the library has allocated no output ", index)));
+  }
+  const hvd::OwnedTensor& tensor = op->outputs[index];
+  *output = {.data = tensor.data.get(),
+             .shape = tensor.shape.data(),
+             .strides = nullptr,
+             .ndim = static_cast<int32_t>(tensor.shape.size()),
+             .dtype = static_cast<int32_t>(op->signature().tensors[index].dtype),
+             .device = op->device_ordinal};
+  return HVD_OK;
+}
+
+const int64_t* hvd_op_received_splits(const hvd_op* op, int32_t* count) {
+  *count = op->done() ? static_cast<int32_t>(op->received_splits.size()) : 0;
+  return *count > 0 ? op->received_splits.data() : nullptr;
+}
+
+int64_t hvd_op_value(const hvd_op* op) { return op->done() ? op->value : -1; }
+
+void hvd_op_free(hvd_op* op) {
+  if (op) const hvd::OpPtr last = std::move(op->callers_reference);
+}

@@ -1,0 +1,173 @@
+#include "client/bootstrap/launchers.h"
+
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "client/bootstrap/hydra.h"
+#include "platform/routes.h"
+#include "platform/settings.h"
+#include "platform/status_macros.h"
+
+namespace hvd {
+namespace {
+
+bool IsSet(const char* name) { return !Setting(name).empty(); }
+
+std::string Before(absl::string_view text, const char* letters) {
+  return std::string(text.substr(0, text.find_first_of(letters)));
+}
+
+absl::StatusOr<Launch> Place(const char* rank, const char* size, const char* local_size) {
+  Launch launch;
+  HVD_ASSIGN_OR_RETURN(launch.size, NumberSetting(size, 1, INT_MAX));
+  HVD_ASSIGN_OR_RETURN(launch.rank, NumberSetting(rank, 0, launch.size - 1));
+  launch.one_machine = NumberSetting(local_size, 1, INT_MAX).value_or(1) == launch.size;
+  return launch;
+}
+
+absl::StatusOr<Launch> FromTorchrun() {
+  HVD_ASSIGN_OR_RETURN(Launch launch, Place("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"));
+  launch.meeting_places = {Setting("MASTER_ADDR")};
+  launch.job = absl::StrCat("torchrun.", Setting("MASTER_ADDR"), ":", Setting("MASTER_PORT"));
+  return launch;
+}
+
+// Of "head,gpu[2:7-9,12].lan@0(5)", where 2 is the width, it is "gpu07.lan". The first is mpirun's.
+std::string SecondOpenMpiNode(absl::string_view list) {
+  const auto take = [&](const char* ends) {
+    std::string text = Before(list, ends);
+    list.remove_prefix(text.size());
+    return text;
+  };
+  std::vector<std::string> names;
+  do {
+    const std::string prefix = take("[,@");
+    if (!absl::ConsumePrefix(&list, "[")) {
+      names.push_back(prefix);
+      continue;
+    }
+    const std::vector<std::string> numbers = absl::StrSplit(take("]"), absl::ByAnyChar(":,"));
+    absl::ConsumePrefix(&list, "]");
+    const std::string suffix = take(",@");
+    for (size_t i = 1; i < numbers.size(); ++i) {
+      int width = 0;
+      int64_t first = 0;
+      if (!absl::SimpleAtoi(numbers[0], &width) ||
+          !absl::SimpleAtoi(Before(numbers[i], "-"), &first)) {
+        return "";
+      }
+      for (int next = 0; next <= int{absl::StrContains(numbers[i], '-')}; ++next) {
+        names.push_back(absl::StrFormat("%s%0*d%s", prefix, width, first + next, suffix));
+      }
+    }
+  } while (names.size() < 2 && absl::ConsumePrefix(&list, ","));
+  return names.size() < 2 ? "" : names[1];
+}
+
+absl::StatusOr<Launch> FromOpenMpi() {
+  HVD_ASSIGN_OR_RETURN(Launch launch, Place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                            "OMPI_COMM_WORLD_LOCAL_SIZE"));
+  launch.token = Setting("OMPI_MCA_orte_precondition_transports");  // Random, for each job.
+  const std::string name = Setting("PMIX_NAMESPACE", Setting("OMPI_MCA_ess_base_jobid"));
+  launch.job = name.empty() ? "" : "mpirun." + name;
+  // Up to version 4, mpirun is at "123.0;tcp://10.0.0.1,10.1.0.1:4567".
+  const std::pair<std::string, std::string> uri =
+      absl::StrSplit(Setting("OMPI_MCA_orte_hnp_uri"), absl::MaxSplits("tcp://", 1));
+  if (!uri.second.empty()) {
+    launch.meeting_places = absl::StrSplit(Before(uri.second, ":"), ',');
+    absl::StrAppend(&launch.job, ".", launch.meeting_places[0]);
+  } else if (const size_t start = name.find('-') + 1, end = name.rfind('-');
+             start > 0 && end > start) {
+    launch.meeting_places = {name.substr(start, end - start)};  // "prterun-HOST-PID@1"
+  }
+  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the next. Only the other
+  // machines are given the list; an address that they have too, such as Docker's bridge, leads
+  // nowhere.
+  if (const std::string next = SecondOpenMpiNode(Setting("OMPI_MCA_orte_node_regex"));
+      !next.empty()) {
+    std::erase_if(launch.meeting_places, IsThisMachine);
+    launch.meeting_places.push_back(next);
+  }
+  launch.rank_zero_serves = true;
+  return launch;
+}
+
+absl::StatusOr<Launch> FromHydra() {
+  HVD_ASSIGN_OR_RETURN(Launch launch, Place("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"));
+  if (launch.one_machine) {
+    if (const auto proxy = HydraProxy()) launch.job = NameAfterProcess("mpirun", *proxy);
+    return launch;
+  }
+  const std::string own_name = Setting("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", MachineName());
+  const std::vector<std::string> agreed = absl::StrSplit(
+      AgreeThroughHydra(absl::StrCat(own_name, ",", DrawSecret().substr(0, 16), ",", DrawSecret()))
+          .value_or(""),
+      ',');
+  if (agreed.size() != 3) return launch;
+  launch.meeting_places = {agreed[0]};
+  launch.job = "mpirun." + agreed[1];
+  launch.token = agreed[2];
+  return launch;
+}
+
+// Of "rack[1-2]n[08,15],gpu3", it is "rack1n08".
+std::string FirstSlurmNode(absl::string_view list) {
+  std::string name = Before(list, "[,");
+  while (list.remove_prefix(Before(list, "[,").size()), absl::ConsumePrefix(&list, "[")) {
+    name += Before(list, "-,]");
+    list.remove_prefix(std::min(Before(list, "]").size() + 1, list.size()));
+    name += Before(list, "[,");
+  }
+  return name;
+}
+
+absl::StatusOr<Launch> FromSrun() {
+  HVD_ASSIGN_OR_RETURN(Launch launch, Place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""));
+  launch.one_machine = Setting("SLURM_STEP_NUM_NODES") == "1";
+  launch.job = absl::StrCat("slurm.", Setting("SLURM_JOB_ID"), ".", Setting("SLURM_STEP_ID"));
+  launch.host = Setting("SLURMD_NODENAME");
+  launch.meeting_places = {FirstSlurmNode(Setting("SLURM_STEP_NODELIST"))};
+  return launch;
+}
+
+}  // namespace
+
+// Containers may share a network namespace, and so socket names, while their pids repeat.
+std::string NameAfterProcess(const char* kind, pid_t pid) {
+  struct stat pid_namespace {};
+  stat("/proc/self/ns/pid", &pid_namespace);
+  return absl::StrCat(kind, ".", pid_namespace.st_ino, ".", pid);
+}
+
+std::string DrawSecret() {
+  std::string bytes(32, '\0');
+  if (TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0)) != bytes.size()) std::abort();
+  return absl::BytesToHexString(bytes);
+}
+
+// The innermost first, since launchers are started by each other.
+absl::StatusOr<Launch> DetectLaunch() {
+  if (IsSet("HOROVOD_RANK") || IsSet("HOROVOD_SIZE")) {
+    return Place("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE");
+  }
+  if (IsSet("RANK") && IsSet("WORLD_SIZE") && IsSet("MASTER_ADDR")) return FromTorchrun();
+  if (IsSet("OMPI_COMM_WORLD_RANK")) return FromOpenMpi();
+  // A batch script has SLURM_PROCID too, but is no step. `srun --mpi=pmi2` also sets PMI_RANK.
+  const bool in_step = IsSet("SLURM_STEP_NUM_TASKS");
+  if (IsSet("PMI_RANK") && (IsSet("MPI_LOCALNRANKS") || !in_step)) return FromHydra();
+  if (in_step) return FromSrun();
+  return Launch{};
+}
+
+}  // namespace hvd

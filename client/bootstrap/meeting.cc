@@ -1,0 +1,175 @@
+#include "client/bootstrap/meeting.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/bootstrap/agent_program.h"
+#include "client/bootstrap/node_link.h"
+#include "client/bootstrap/patience.h"
+#include "platform/local_socket.h"
+#include "platform/routes.h"
+#include "platform/settings.h"
+#include "platform/status_macros.h"
+#include "platform/tcp.h"
+
+namespace hvd {
+namespace {
+
+constexpr char kAddress[] = "HOROVOD_GLOO_RENDEZVOUS_ADDR";
+constexpr char kPort[] = "HOROVOD_GLOO_RENDEZVOUS_PORT";
+// Below Kubernetes's node ports and the kernel's own choices.
+constexpr int kFirstPort = 20000;
+constexpr int kPortCount = 9000;
+constexpr auto kRetryPeriod = std::chrono::milliseconds(100);
+
+absl::StatusOr<std::string> NameJob(const Launch& launch) {
+  if (launch.size == 1) return NameAfterProcess("lone", getpid());
+  if (std::string job = Setting("HVD_JOB_ID", launch.job); !job.empty()) return job;
+  if (!Setting(kAddress).empty() && !Setting(kPort).empty()) {
+    return absl::StrCat("at.", Setting(kAddress), ":", Setting(kPort));
+  }
+  if (launch.one_machine) return NameAfterProcess("siblings", getppid());
+  return absl::InvalidArgumentError(absl::StrCat("the launcher does not say where ranks meet: set ",
+                                                 kAddress, " to the host of rank 0 and ", kPort,
+                                                 " to a free port there, for all ranks"));
+}
+
+int PortOf(const std::string& job) {
+  uint32_t hash = 0;
+  for (const char letter : job) hash = hash * 131 + static_cast<uint8_t>(letter);
+  return kFirstPort + static_cast<int>(hash % kPortCount);
+}
+
+// Hosts that share the home folder agree on it, even if they all come to make it at once.
+absl::StatusOr<std::string> ReadUserKey() {
+  if (Setting("HOME").empty()) return absl::NotFoundError("HOME is not set");
+  const std::string folder = Setting("HOME") + "/.hvd";
+  const std::string path = folder + "/key";
+  if (access(path.c_str(), F_OK) != 0) {
+    mkdir(folder.c_str(), 0700);
+    std::string draft = path + ".XXXXXX";
+    Fd file(mkostemp(draft.data(), O_CLOEXEC));
+    const std::string key = DrawSecret();
+    const bool made = file.valid() && write(file.get(), key.data(), key.size()) == key.size() &&
+                      fsync(file.get()) == 0 &&
+                      (link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+    const absl::Status failure = SystemError("can't make " + path);
+    unlink(draft.c_str());
+    if (!made) return failure;
+  }
+  HVD_ASSIGN_OR_RETURN(std::string key, ReadFile(path));
+  absl::StripAsciiWhitespace(&key);
+  struct stat info {};
+  if (key.empty() || stat(path.c_str(), &info) != 0 || (info.st_mode & 077) != 0) {
+    return absl::PermissionDeniedError(path + " is empty, or open to other users (chmod 600)");
+  }
+  return key;
+}
+
+absl::Status ChooseToken(Hello& hello) {
+  if (!hello.token.empty()) return absl::OkStatus();
+  const absl::StatusOr<std::string> key = ReadUserKey();
+  if (!key.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        key.status().message(), "; mend that, or set HVD_JOB_TOKEN to one secret for all ranks"));
+  }
+  hello.token = absl::StrCat(*key, " ", hello.job);
+  return absl::OkStatus();
+}
+
+// Taking a socket's name for good elects one of the machine's ranks.
+absl::Status ServeOnce(const Hello& hello, const std::string& address) {
+  const absl::StatusOr<Fd> office = ListenLocal(AgentSocketName(hello.job, "/rendezvous"));
+  if (!office.ok())
+    return absl::IsAlreadyExists(office.status()) ? absl::OkStatus() : office.status();
+  const absl::Status started = StartRendezvous(
+      {"HVD_JOB_ID=" + hello.job, "HVD_JOB_TOKEN=" + hello.token,
+       absl::StrCat(kAddress, "=", address), absl::StrCat(kPort, "=", hello.rendezvous_port),
+       "HVD_SILENCE_TIMEOUT_SECONDS=" + Setting("HVD_SILENCE_TIMEOUT_SECONDS")});
+  if (!started.ok()) {
+    return absl::UnavailableError(absl::StrCat(started.message(), "; if port ",
+                                               hello.rendezvous_port, " is taken, set ", kPort,
+                                               " for all ranks"));
+  }
+  fcntl(office->get(), F_DUPFD_CLOEXEC, 0);
+  return absl::OkStatus();
+}
+
+// The address at which the rendezvous answers.
+absl::StatusOr<std::string> Reach(const std::vector<std::string>& names, int port) {
+  std::vector<std::string> addresses;
+  for (const std::string& name : names) {
+    std::vector<std::string> found = AddressesOf(name);
+    // Many machines resolve their own name to loopback, where their agent would wait for others.
+    if (!found.empty() && IsLoopbackName(found[0]) && !IsLoopbackName(name)) {
+      for (std::string& address : OutwardAddresses()) found.push_back(std::move(address));
+      std::stable_partition(found.begin(), found.end(), std::not_fn(IsLoopbackName));
+      found.resize(1);
+    }
+    addresses.insert(addresses.end(), found.begin(), found.end());
+  }
+  if (addresses.empty()) return absl::NotFoundError("the name does not resolve");
+  return FindRoute(addresses, port, "");
+}
+
+}  // namespace
+
+absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& interrupted,
+                            Hello& hello) {
+  HVD_ASSIGN_OR_RETURN(hello.job, NameJob(launch));
+  hello.token = Setting("HVD_JOB_TOKEN", launch.token);
+  const bool directed = !Setting(kAddress).empty();
+  const bool one_agent = launch.size == 1 || (launch.one_machine && !directed);
+  std::vector<std::string> names =
+      directed ? std::vector{Setting(kAddress)} : launch.meeting_places;
+  hello.rendezvous_port = PortOf(hello.job);
+  if (!one_agent && !Setting(kPort).empty()) {
+    HVD_ASSIGN_OR_RETURN(hello.rendezvous_port, NumberSetting(kPort, 1, UINT16_MAX));
+  }
+  if (!directed && launch.size > 1) {
+    const absl::StatusOr<Ticket> ticket = AskNodeForTicket({hello.job, hello.token, !one_agent});
+    if (!ticket.ok() && !absl::IsNotFound(ticket.status())) return ticket.status();
+    if (ticket.ok()) {
+      hello.job = ticket->job;
+      hello.token = ticket->token;
+      hello.credentials = ticket->credentials;
+    }
+    if (!hello.credentials.empty()) {
+      names = {ticket->rendezvous_host};
+      hello.rendezvous_port = ticket->rendezvous_port;
+    }
+  }
+  if (one_agent) {
+    hello.rendezvous_port = 0;
+    return absl::OkStatus();
+  }
+  const std::string advice = absl::StrCat(
+      "Set ", kAddress, " for all ranks to a host that has a rank, and that all hosts can reach.");
+  if (names.empty()) return absl::InvalidArgumentError("the launcher names no host. " + advice);
+  HVD_RETURN_IF_ERROR(ChooseToken(hello));
+  Patience patience(interrupted);
+  for (;; std::this_thread::sleep_for(kRetryPeriod)) {
+    // Asked each time, because a new pod's name takes a moment to resolve.
+    const bool serves = launch.rank_zero_serves && !directed
+                            ? launch.rank == 0
+                            : std::ranges::all_of(names, IsThisMachine);
+    if (serves && hello.credentials.empty()) {
+      HVD_RETURN_IF_ERROR(ServeOnce(hello, IsLoopbackName(names[0]) ? names[0] : "::"));
+    }
+    const absl::StatusOr<std::string> route = Reach(names, hello.rendezvous_port);
+    hello.rendezvous_host = route.value_or("");
+    if (route.ok()) return absl::OkStatus();
+    HVD_RETURN_IF_ERROR(
+        patience.Check(absl::StrCat("the rendezvous on ", absl::StrJoin(names, " or "), ", port ",
+                                    hello.rendezvous_port, " (", route.status().message(), ")"),
+                       advice));
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,29 @@
+#ifndef HVD_CLIENT_RUNTIME_ADASUM_H_
+#define HVD_CLIENT_RUNTIME_ADASUM_H_
+
+#include <functional>
+#include <vector>
+
+#include "client/runtime/op.h"
+
+namespace hvd {
+
+struct AdasumJob {
+  RequestPtr request;
+  OpPtr op;  // Null for a joined rank, which contributes zeros.
+  int rank = 0;
+  // The leaves of the tree, a power of two of them. Each is the mean of the listed ranks' tensors.
+  std::vector<std::vector<int>> leaves;
+  // Must call the operation's on_done exactly once, even if it refuses it.
+  std::function<void(const OpPtr&)> submit;
+  std::function<void(const absl::Status&)> on_done;
+};
+
+// Builds Adasum from other collectives, since its dot products span whole tensors and so can't
+// stream through a window. An alltoall gives each rank one slice of all the ranks' tensors; each
+// level of the tree then needs only an allreduce of dot products; an allgather ends it.
+void StartAdasum(AdasumJob job);
+
+}  // namespace hvd
+
+#endif  // HVD_CLIENT_RUNTIME_ADASUM_H_

@@ -1,0 +1,86 @@
+#ifndef HVD_CLIENT_RUNTIME_LEDGER_H_
+#define HVD_CLIENT_RUNTIME_LEDGER_H_
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/runtime/agent_link.h"
+#include "client/runtime/process_set.h"
+
+namespace hvd {
+
+// The collectives that this rank has in flight, by name, and all that it tells its agent.
+// Thread-safe. Its lock is never held while bytes move, so submitting stays quick.
+class Ledger {
+ public:
+  explicit Ledger(const AgentLink& link) : link_(link) {}
+
+  struct Manner {
+    bool will_wait = false;
+    // For tensors on a GPU: keep the request back until this many bytes are, or until Release().
+    int64_t hold_bytes = 0;
+  };
+  // Meets the other members at a standing plan if there is one, and otherwise tells the agent.
+  absl::Status Submit(const OpPtr& op, Manner manner);
+  // Sends the requests that are held back, if the first of them is at least that old.
+  void Release(std::chrono::milliseconds age = {});
+  void Send(const RankRecord& record);
+  // Goes on writing what did not fit into the ring.
+  void Flush();
+
+  // The operation in flight that has the same name, or null.
+  OpPtr Namesake(const Op& op) const;
+  // These hand over an operation that is now scheduled, or null if there is none.
+  OpPtr Claim(int set, const std::string& name);
+  OpPtr ClaimAtPlan(ProcessSet& set, uint32_t plan);
+  // Frees the operation's name.
+  void Retire(Op& op);
+
+  void Grant(const PlanGranted& grant);
+  void Recall(const PlanRecalled& recall);
+  void AddSet(int id, std::shared_ptr<ProcessSet> set);  // Null if this rank is not a member.
+  // These return the operations that will now never be scheduled.
+  std::vector<OpPtr> RemoveSet(int id);
+  std::vector<OpPtr> Close(const absl::Status& reason);
+  // After Close(): all that are still in flight.
+  std::vector<OpPtr> Abandon();
+
+  void EndJoin();
+  bool joined() const;
+  // Why submissions are refused, if they are.
+  absl::Status closed() const;
+  int in_flight() const { return in_flight_.load(); }
+
+ private:
+  absl::StatusOr<NameEntry*> Enter(const OpPtr& op);
+  bool TryPlan(const OpPtr& op, NameEntry& entry, bool will_wait);
+  void ReleaseLocked();
+  void FlushLocked();
+  void NoteRecent(const Op& op);
+  TimelineState timeline() const {
+    return link_.segment().host().timeline.load(std::memory_order_relaxed);
+  }
+  static void Collect(ProcessSet& set, Op::Stage up_to, std::vector<OpPtr>& ops);
+
+  const AgentLink& link_;
+  mutable std::mutex mutex_;
+  absl::flat_hash_map<int, std::shared_ptr<ProcessSet>> sets_;
+  std::vector<std::shared_ptr<ProcessSet>> removed_sets_;  // While they have work in flight.
+  FrameQueue unsent_;
+  std::vector<OpPtr> held_;
+  int64_t held_bytes_ = 0;
+  std::chrono::steady_clock::time_point held_since_;
+  bool joined_ = false;
+  absl::Status closed_;
+  // Written under the lock, and read without it.
+  std::atomic<int> in_flight_{0};
+  std::atomic<bool> has_unsent_{false}, has_held_{false};
+};
+
+}  // namespace hvd
+
+#endif  // HVD_CLIENT_RUNTIME_LEDGER_H_

@@ -1,0 +1,80 @@
+#ifndef HVD_CLIENT_RUNTIME_PROCESS_SET_H_
+#define HVD_CLIENT_RUNTIME_PROCESS_SET_H_
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "client/runtime/op.h"
+#include "window/host_lane.h"
+#include "window/plans.h"
+#include "window/set_segment.h"
+
+namespace hvd {
+
+// Kept while a collective of that name is in flight, or has a plan.
+struct NameEntry {
+  OpPtr in_flight;
+  std::shared_ptr<const Item> plan_item;
+  PlanId plan;
+};
+
+// Scheduled collectives that finish together.
+struct Work {
+  std::vector<Item> items;            // Empty for a plan, whose item the operation holds.
+  absl::InlinedVector<OpPtr, 1> ops;  // By item. Null where this rank has joined.
+  Pace pace;
+  uint64_t done_at = 0;
+
+  const Item& item(size_t index) const {
+    return items.empty() ? *ops[index]->plan_item : items[index];
+  }
+  absl::InlinedVector<Task, 1> Tasks() const {
+    absl::InlinedVector<Task, 1> tasks(ops.size());
+    for (size_t index = 0; index < ops.size(); ++index) {
+      tasks[index].item = &item(index);
+      if (ops[index]) tasks[index].operands = ops[index]->operands;
+    }
+    return tasks;
+  }
+};
+
+struct LaneWork {
+  HostLane lane;
+  std::deque<Work> queue;
+};
+
+// A process set of which this rank is a member.
+struct ProcessSet {
+  ProcessSet(int id, std::shared_ptr<const SetSegment> shared, int rank)
+      : id(id),
+        segment(std::move(shared)),
+        member(placement().MemberOf(rank)),
+        seat(placement().SeatOf(rank)),
+        scheduled{{placement(), segment->window(SetSegment::Lane::kScheduled), seat}, {}},
+        planned{{placement(), segment->window(SetSegment::Lane::kPlanned), seat}, {}} {}
+
+  const Placement& placement() const { return segment->placement(); }
+
+  const int id;
+  const std::shared_ptr<const SetSegment> segment;
+  const int member, seat;
+
+  // The ledger's.
+  absl::node_hash_map<std::string, NameEntry> names;
+  absl::flat_hash_map<int, std::string> name_of_plan_slot;
+  absl::flat_hash_map<uint32_t, OpPtr> waiting_at_plan;  // By packed id.
+  uint64_t unnamed_count = 0;
+
+  // The executor's.
+  LaneWork scheduled, planned;
+  uint64_t plans_admitted = 0;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_CLIENT_RUNTIME_PROCESS_SET_H_

@@ -1,0 +1,240 @@
+#include "client/runtime/session.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <csignal>
+#include <cstring>
+#include <numeric>
+
+#include "platform/status_macros.h"
+
+namespace hvd {
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// How long a sleeper with work in flight goes without looking whether the agent still lives.
+constexpr milliseconds kHealthInterval{40};
+// A rank that never waits must not keep the others from a collective on its GPU for ever.
+constexpr milliseconds kLongestHold{2000};
+// A stopped rank must not keep the others from exiting for ever.
+constexpr milliseconds kLongestShutdown{60000};
+
+absl::Status InheritedError() {
+  return absl::CancelledError(
+      "Horovod has been shut down in this process, a forked child of the rank that called init()");
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Hello& hello,
+                                                       const std::function<bool()>& interrupted) {
+  HVD_ASSIGN_OR_RETURN(auto link, AgentLink::Join(hello, interrupted));
+  std::vector<int> all_ranks(link->topology().size);
+  std::iota(all_ranks.begin(), all_ranks.end(), 0);
+  auto session = std::make_shared<Session>(std::move(link));
+  HVD_RETURN_IF_ERROR(session->executor_.AddSet(kGlobalSet, std::move(all_ranks)));
+
+  // Signals are for the program's own threads.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  session->progress_thread_ = std::thread(&Session::RunProgressThread, session.get());
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return session;
+}
+
+Session::Session(std::unique_ptr<AgentLink> link)
+    : pid_(getpid()),
+      link_(std::move(link)),
+      block_(link_->own_block()),
+      ledger_(*link_),
+      device_(*link_, ledger_),
+      executor_(*link_, ledger_, device_) {}
+
+absl::Status Session::Submit(const OpPtr& op, bool will_wait, void* stream) {
+  if (inherited()) return InheritedError();
+  const bool has_callback = op->on_done != nullptr;
+  Ledger::Manner manner{.will_wait = will_wait};
+  if (op->device_ordinal != HVD_CPU) {
+    const absl::StatusOr<int64_t> hold_bytes = device_.Prepare(*op, stream);
+    // Programs pass their local rank to join() even on hosts without a GPU.
+    const bool needed = op->signature().kind != Kind::kJoin || device_.in_use();
+    if (needed) HVD_RETURN_IF_ERROR(hold_bytes.status());
+    if (!has_callback) manner.hold_bytes = hold_bytes.value_or(0);
+  }
+  if (!will_wait) op->left_at = Clock::now();
+  if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
+    if (!FinishNamesake(*op)) return refused;
+    HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
+  }
+  if (has_callback) {
+    executor_.Urge(*op);
+    block_.progress_bell.Ring();
+  }
+  return absl::OkStatus();
+}
+
+// Work is put off until somebody waits, but a program may count on its having been done meanwhile.
+bool Session::FinishNamesake(const Op& op) {
+  const OpPtr earlier = ledger_.Namesake(op);
+  if (!earlier || earlier->left_at == Clock::time_point()) return false;
+  const auto age = std::chrono::floor<milliseconds>(Clock::now() - earlier->left_at);
+  return age >= milliseconds(5) && Wait(*earlier, std::min(age, kLongestHold));
+}
+
+bool Session::Spin(Clock::duration idle) const {
+  // Yielding lets the agent, or on a crowded host the rank that we wait for, have this processor.
+  const bool crowded = link_->welcome().crowded;
+  if (idle > microseconds(crowded ? 50 : 150)) return false;
+  if (crowded || idle > microseconds(4)) {
+    sched_yield();
+  } else {
+    Pause();
+  }
+  return true;
+}
+
+bool Session::WorkUntil(const auto& done, const auto& before_sleep, Timeout timeout) {
+  block_.callers.fetch_add(1);
+  std::optional<Clock::time_point> began, idle_since;
+  for (unsigned turn = 1; !done(); ++turn) {
+    const bool progressed = executor_.Drive();
+    if (progressed) idle_since.reset();
+    if (progressed && turn % 256 != 0) continue;  // The clock is not worth reading every time.
+
+    const Clock::time_point now = Clock::now();
+    if (!began) began = now;
+    if (timeout && now - *began >= *timeout) break;
+    if (!idle_since) idle_since = now;
+    if (Spin(now - *idle_since)) continue;
+
+    before_sleep(now - *began);
+    const uint32_t ticket = block_.caller_bell.Arm();
+    if (executor_.Drive() || done()) {
+      idle_since.reset();
+      continue;
+    }
+    Clock::duration sleep = kHealthInterval;
+    if (timeout) sleep = std::min(sleep, *began + *timeout - now);
+    block_.caller_bell.Sleep(ticket, sleep);
+    if (Clock::now() - now >= sleep) executor_.CheckHealth();
+  }
+  if (began)
+    block_.waited_nanos.fetch_add((Clock::now() - *began).count(), std::memory_order_relaxed);
+  HandOver();
+  return done();
+}
+
+void Session::HandOver() {
+  const bool last = block_.callers.fetch_sub(1) == 1;
+  if (ledger_.in_flight() == 0) return;
+  if (!last) {
+    block_.caller_bell.Ring();
+  } else if (link_->segment().in_demand() && executor_.Drive()) {
+    // Peers did not ring for what happened while a caller was here, and there may be more of it.
+    block_.progress_bell.Ring();
+  }
+}
+
+bool Session::Wait(Op& op, Timeout timeout) {
+  if (inherited()) {
+    op.status = InheritedError();
+    op.flags.fetch_or(Op::kDone);
+    return true;
+  }
+  ledger_.Release();
+  if (!block_.submissions.empty()) link_->segment().WakeAgent();
+  const auto before_sleep = [&](Clock::duration waited) {
+    executor_.Urge(op);
+    if (waited < kHealthInterval) return;
+    executor_.WakePeers();
+    if (!(op.flags.load() & Op::kBlocked)) NoteBlocked(op, "");
+  };
+  if (WorkUntil([&] { return op.done(); }, before_sleep, timeout)) return true;
+  // The caller wants the result but will not work for it, so the progress thread must.
+  if (!(op.flags.load() & Op::kUrgent)) block_.progress_bell.Ring();
+  executor_.Urge(op);
+  executor_.CheckHealth();
+  return op.done();
+}
+
+void Session::NoteBlocked(Op& op, const char* location) {
+  if (inherited() || (op.flags.fetch_or(Op::kBlocked) & Op::kDone)) return;
+  ledger_.Send(Blocked{op.request.set, op.request.name, std::string(location).substr(0, 512)});
+  if (op.done()) ledger_.Send(Blocked{});
+}
+
+absl::Status Session::Check() {
+  if (inherited()) return InheritedError();
+  while (!executor_.CheckHealth()) {
+    if (!executor_.Drive()) std::this_thread::sleep_for(microseconds(100));
+  }
+  // The GPU may have run dry only because a failure has just freed it.
+  executor_.CheckHealth();
+  executor_.Drive();
+  // After an orderly shutdown, all that had finished is good.
+  const absl::Status closed = ledger_.closed();
+  return absl::IsCancelled(closed) ? absl::OkStatus() : closed;
+}
+
+absl::Status Session::ChangeTimeline(const SetTimeline& change) {
+  if (inherited()) return InheritedError();
+  if (link_->topology().rank != 0) return absl::OkStatus();
+  const std::lock_guard one_at_a_time(timeline_mutex_);
+  const HostBlock& host = link_->segment().host();
+  const uint32_t before = host.timeline_answers.load();
+  const auto answered = [&] { return host.timeline_answers.load() != before; };
+  ledger_.Send(change);
+  WorkUntil([&] { return answered() || executor_.ended(); }, [](Clock::duration) {}, std::nullopt);
+  // The end of a generation completes the file too, so a rank that has left is no error here.
+  if (!answered()) return change.path.empty() ? absl::OkStatus() : ledger_.closed();
+  const std::string error(host.timeline_error,
+                          strnlen(host.timeline_error, sizeof(host.timeline_error)));
+  return error.empty() ? absl::OkStatus() : absl::InvalidArgumentError(error);
+}
+
+void Session::Shutdown() {
+  if (inherited()) return;
+  std::call_once(shut_down_, [this] {
+    ledger_.Release();
+    ledger_.Send(Leave{});
+    link_->segment().host().demand.fetch_add(1);
+    WorkUntil([&] { return executor_.ended(); }, [&](Clock::duration) { executor_.WakePeers(); },
+              kLongestShutdown);
+    executor_.End(absl::CancelledError("Horovod has been shut down"), false);
+    progress_thread_.join();
+    link_->HangUp();
+  });
+}
+
+void Session::RunProgressThread() {
+  pthread_setname_np(pthread_self(), "hvd-progress");
+  Clock::time_point checked = Clock::now();
+  while (!executor_.ended()) {
+    const uint32_t ticket = block_.progress_bell.Arm();
+    if (block_.callers.load() == 0 && executor_.Drive()) {
+      // Disarmed while at work, so that peers make no system calls to wake this thread.
+      block_.progress_bell.Disarm();
+      while (block_.callers.load() == 0 && executor_.Drive()) {
+      }
+      continue;
+    }
+    if (executor_.ended()) break;
+    if (ledger_.in_flight() == 0 && !device_.in_use()) {
+      block_.progress_bell.Sleep(ticket);
+      continue;
+    }
+    block_.progress_bell.Sleep(ticket, kHealthInterval);
+    if (const Clock::time_point now = Clock::now(); now - checked >= kHealthInterval) {
+      checked = now;
+      ledger_.Release(kLongestHold);
+      executor_.CheckHealth();
+    }
+  }
+  executor_.DrainDevice();
+}
+
+}  // namespace hvd

@@ -1,0 +1,48 @@
+#include "daemon/exchange/compressing_collectives.h"
+
+#include <algorithm>
+
+#include "absl/hash/hash.h"
+#include "absl/strings/str_cat.h"
+
+namespace hvd {
+
+void CompressingCollectives::Expect(const Batch& batch) {
+  tensors_.clear();
+  next_ = 0;
+  for (const Item& item : batch.items) {
+    const Request& request = *item.request;
+    // Two models may use one name, and differ only in some of their sizes.
+    size_t sizes = 0;
+    for (const TensorSpec& tensor : request.signature.tensors) {
+      sizes = absl::HashOf(sizes, tensor.elements());
+    }
+    const bool named = request.NamesItsTensors();
+    for (size_t index = 0; index < request.signature.tensors.size(); ++index) {
+      const TensorSpec& tensor = request.signature.tensors[index];
+      if (tensor.dtype != DType::kFloat32) continue;
+      tensors_.push_back(
+          {named ? absl::StrCat(index, " ", sizes, " ", request.name) : "", tensor.elements()});
+    }
+  }
+}
+
+absl::Status CompressingCollectives::Allreduce(void* data, int64_t count, DType dtype,
+                                               ReduceOp op) {
+  if (dtype != DType::kFloat32 || op != ReduceOp::kSum) {
+    return plain_->Allreduce(data, count, dtype, op);
+  }
+  std::vector<Compressor::Piece> pieces;
+  while (count > 0) {
+    if (next_ == tensors_.size()) return absl::InternalError("a chunk is larger than its batch");
+    Tensor& tensor = tensors_[next_];
+    const int64_t part = std::min(count, tensor.count - tensor.summed);
+    pieces.push_back({tensor.name, tensor.count, tensor.summed, part});
+    count -= part;
+    tensor.summed += part;
+    if (tensor.summed == tensor.count) ++next_;
+  }
+  return compressor_.Sum(*plain_, static_cast<float*>(data), pieces);
+}
+
+}  // namespace hvd

@@ -1,0 +1,131 @@
+#include "daemon/exchange/engine.h"
+
+#include <cstdlib>
+#include <future>
+#include <thread>
+
+#include "backends/gloo/backend.h"
+#include "backends/oneccl/backend.h"
+#include "platform/process.h"
+#include "platform/status_macros.h"
+#include "platform/tcp.h"
+
+namespace hvd {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& options,
+                                                         KeyValueStore& store) {
+  if (options.settings.use_oneccl) {
+    const char* root = std::getenv("CCL_ROOT");  // Each host's own.
+    return MakeOneCclBackend(
+        {FolderOf(kVersion) + "/hvd-oneccl", root ? root : "", options.address}, store);
+  }
+  return MakeGlooBackend({.host = options.host,
+                          .host_count = options.tree->host_count(),
+                          .address = options.address,
+                          .secret = options.secret,
+                          .tree_threshold_bytes = options.settings.tree_threshold_bytes,
+                          .host_names = options.tree->names(),
+                          .silence = options.settings.negotiation.silence_ticks * kTick,
+                          .on_cut = options.on_error},
+                         store);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Options given, const GpuLibrary& library) {
+  std::unique_ptr<Engine> engine(new Engine(std::move(given), library));
+  const Options& options = engine->options_;
+  if (options.tree->host_count() == 1 && !options.settings.geometry.always_exchange) return engine;
+
+  engine->store_ = options.open_store();
+  // Threads inherit the processors of the thread that starts them.
+  HVD_RETURN_IF_ERROR(std::async(std::launch::async, &Engine::StartExchanger, engine.get()).get());
+  return engine;
+}
+
+absl::Status Engine::StartExchanger() {
+  const std::string interface = InterfaceWithAddress(options_.address).value_or("lo");
+  numa_.PlaceThread("/sys/class/net/" + interface + "/device", options_.rank_pids);
+  HVD_ASSIGN_OR_RETURN(auto backend, MakeHostBackend(options_, *store_));
+  exchanger_ = std::make_unique<Exchanger>(*options_.segment, std::move(backend),
+                                           options_.settings.compression, options_.on_error);
+  return absl::OkStatus();
+}
+
+Engine::~Engine() {
+  // Side by side, since NCCL ends one GPU's communicator together with its peers in this process.
+  std::vector<std::jthread> endings;
+  for (auto& entry : gpus_) endings.emplace_back([&entry] { entry.second.reset(); });
+  exchanger_.reset();
+}
+
+absl::StatusOr<std::shared_ptr<const SetSegment>> Engine::AddSet(int id, std::vector<int> ranks) {
+  const int64_t serial = serials_++;
+  const std::vector<int>& hosts = options_.tree->host_of_rank();
+  Placement placement = Placement::OnHosts(std::move(ranks), hosts, options_.host);
+  if (placement.site < 0) return nullptr;
+  auto segment =
+      std::make_shared<SetSegment>(std::move(placement), options_.settings.geometry, hosts);
+  HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(segment->bytes()));
+  std::vector<pid_t> members;
+  for (const int local_rank : segment->local_ranks())
+    members.push_back(options_.rank_pids[local_rank]);
+  numa_.PlaceWindow({memory->data(), memory->data() + memory->bytes()}, members);
+  segment->Attach(std::move(memory));
+  sets_[id] = {serial, segment, segment->window(SetSegment::Lane::kScheduled).shape.exchanged};
+  // Connecting needs the rendezvous, which a running job should be able to lose.
+  if (id == kGlobalSet && exchanger_ && !options_.settings.use_oneccl) {
+    exchanger_->Connect(serial, segment);
+  }
+  return segment;
+}
+
+void Engine::RemoveSet(int id) {
+  const auto node = sets_.extract(id);
+  if (!node) return;
+  const Set& set = node.mapped();
+  if (set.exchanged) exchanger_->RemoveSet(set.serial);
+  for (DeviceExchanger* gpu : set.gpus) gpu->RemoveSet(set.serial);
+}
+
+absl::StatusOr<bool> Engine::ChooseDevices(const DevicesChosen& devices) {
+  Set& set = sets_.at(devices.set);
+  if (std::exchange(set.has_devices, true)) return absl::InternalError("GPUs were chosen twice");
+  std::map<std::string, std::vector<int>> local_ranks_on;
+  const std::vector<int>& members = set.segment->placement().here();
+  for (int seat = 0; seat < members.size(); ++seat) {
+    local_ranks_on[devices.uuids[members[seat]]].push_back(set.segment->local_ranks()[seat]);
+  }
+  for (const auto& [uuid, local_ranks] : local_ranks_on) {
+    DeviceRoute route = DeviceRoute::Of(*set.segment, devices, uuid);
+    set.through_host = route.through_host;
+    if (set.through_host) return set.segment->placement().site == 0;
+    if (!library_.driver()) return absl::UnavailableError("the agent can't load its CUDA library");
+    std::unique_ptr<DeviceExchanger>& gpu = gpus_[uuid];
+    if (!gpu) {
+      gpu = std::make_unique<DeviceExchanger>(*library_.driver(), uuid, options_.open_store(),
+                                              options_.on_error);
+    }
+    if (route.WindowIn(*set.segment).shape.exchanged) set.gpus.push_back(gpu.get());
+    gpu->AddSet(set.serial, set.segment, std::move(route), [this, ranks = local_ranks](Fd window) {
+      options_.on_device_window(ranks, std::move(window));
+    });
+  }
+  return false;
+}
+
+absl::Status Engine::Run(const Batch& batch) {
+  const Set& set = sets_.at(batch.first().set);
+  const Signature& signature = batch.first().signature;
+  if (signature.kind == Kind::kBarrier) return absl::OkStatus();
+  if (signature.on_device && !set.through_host) {
+    if (!set.has_devices) return absl::InternalError("a batch came before its GPUs were chosen");
+    for (DeviceExchanger* gpu : set.gpus) gpu->Add(set.serial, batch);
+  } else if (set.exchanged) {
+    exchanger_->Add(set.serial, set.segment, batch);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace hvd

@@ -1,0 +1,71 @@
+#ifndef HVD_DAEMON_EXCHANGE_EXCHANGER_H_
+#define HVD_DAEMON_EXCHANGE_EXCHANGER_H_
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backends/backend.h"
+#include "daemon/exchange/compressing_collectives.h"
+#include "daemon/exchange/worker_thread.h"
+#include "daemon/timeline/collator.h"
+#include "window/host_segment.h"
+#include "window/set_segment.h"
+#include "window/transfer.h"
+
+namespace hvd {
+
+// Trades the windows in host memory with the other hosts, step by step, in the schedule's order.
+class Exchanger {
+ public:
+  Exchanger(const HostSegment& host, std::unique_ptr<Backend> backend, Compression compression,
+            std::function<void(absl::Status)> on_error);
+  ~Exchanger();
+
+  // `serial` tells apart all the sets that a generation has had.
+  void Add(int64_t serial, std::shared_ptr<const SetSegment> segment, Batch batch);
+  // Connects the set's sites now. Otherwise its first batch does.
+  void Connect(int64_t serial, std::shared_ptr<const SetSegment> segment);
+  void RemoveSet(int64_t serial);
+  // Whether a batch added now would wait behind one that has not even begun. The agent is woken
+  // when that ends.
+  bool busy() const { return unfinished_.load() > 1; }
+  // Hands over the times of the batches that have ended while a timeline was being recorded.
+  void CollectTimes(Collator& collator);
+
+ private:
+  struct Channel {
+    std::unique_ptr<Collectives> collectives;
+    CompressingCollectives* compressing = nullptr;  // The same object, if it is one.
+    std::map<SetSegment::Lane, uint64_t> steps;
+  };
+
+  struct Times {
+    Batch batch;
+    int64_t begun = 0, sending = 0, done = 0;
+  };
+
+  absl::Status Open(int64_t serial, const SetSegment& segment, Channel& channel);
+  absl::Status Exchange(int64_t serial, const SetSegment& segment, const Batch& batch);
+  absl::Status AwaitCombined(const Window& window, uint64_t steps) const;
+
+  const HostSegment& host_;
+  const std::unique_ptr<Backend> backend_;
+  const Compression compression_;
+  std::mutex times_mutex_;
+  std::vector<Times> times_;             // Guarded by times_mutex_.
+  std::map<int64_t, Channel> channels_;  // The thread's.
+  std::atomic<int> unfinished_{0};
+  WorkerThread thread_;
+};
+
+// The sites of a placement, as a back end wants them.
+Group GroupOf(std::string name, const Placement& placement);
+// A batch as the agent sees it, with no tensors.
+std::vector<Task> TasksOf(const Batch& batch);
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_EXCHANGE_EXCHANGER_H_

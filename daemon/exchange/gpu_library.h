@@ -1,0 +1,38 @@
+#ifndef HVD_DAEMON_EXCHANGE_GPU_LIBRARY_H_
+#define HVD_DAEMON_EXCHANGE_GPU_LIBRARY_H_
+
+#include <atomic>
+#include <memory>
+#include <thread>
+
+#include "platform/event_loop.h"
+#include "window/device/gpu.h"
+
+namespace hvd {
+
+// The CUDA library and NCCL, loaded when a rank first needs them. That can take seconds on a shared
+// file system, so it happens on another thread, and the agent's heart goes on beating.
+class GpuLibrary {
+ public:
+  explicit GpuLibrary(EventLoop& loop) : loop_(loop) {}
+
+  // Starts the loading if need be. The loop wakes once this has become true.
+  bool Ready();
+  // Null before that, or if the library can't be loaded.
+  GpuDriver* driver() const { return ready_ ? driver_.get() : nullptr; }
+  // Once ready: why there is no NCCL, if there is none.
+  const absl::Status& nccl() const { return nccl_; }
+
+ private:
+  absl::Status Load();
+
+  EventLoop& loop_;
+  std::unique_ptr<GpuDriver> driver_;
+  absl::Status nccl_;
+  std::atomic<bool> ready_{false};
+  std::jthread loader_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_EXCHANGE_GPU_LIBRARY_H_

@@ -1,0 +1,46 @@
+#ifndef HVD_DAEMON_EXCHANGE_WORKER_THREAD_H_
+#define HVD_DAEMON_EXCHANGE_WORKER_THREAD_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace hvd {
+
+// Runs jobs in order on a thread of its own, until one fails or it is stopped.
+class WorkerThread {
+ public:
+  using Job = std::function<absl::Status()>;
+  // Looks after work that goes on elsewhere. While it returns true, it is called every few
+  // milliseconds that the thread has no job.
+  using Poll = std::function<absl::StatusOr<bool>()>;
+
+  WorkerThread(const char* name, std::function<void(absl::Status)> on_error, Poll poll = nullptr);
+  ~WorkerThread() { Join(); }
+
+  void Add(Job job);
+  // The running job should look at stopping(). The others are dropped.
+  void Stop();
+  bool stopping() const { return stopping_.load(); }
+  void Join();
+
+ private:
+  absl::Status Run();
+
+  const Poll poll_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Job> jobs_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_EXCHANGE_WORKER_THREAD_H_

@@ -1,0 +1,24 @@
+// The modes of hvd-agent in which it is not a job's agent. See docs/services.md.
+#ifndef HVD_DAEMON_NODE_SERVICES_H_
+#define HVD_DAEMON_NODE_SERVICES_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace hvd {
+
+// The exit code, if `mode` is one of these. Call it before any thread starts.
+std::optional<int> RunService(const std::string& mode);
+
+// `node`: the standing agent of a host.
+absl::Status ServeNode();
+// `rendezvous`: the standing rendezvous of a cluster.
+absl::Status ServeCluster();
+// `--serve-job`: the rendezvous of one job that has no hvdrun.
+absl::Status ServeJob();
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_NODE_SERVICES_H_

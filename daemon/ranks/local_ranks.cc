@@ -1,0 +1,282 @@
+#include "daemon/ranks/local_ranks.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "platform/local_socket.h"
+
+namespace hvd {
+namespace {
+
+constexpr int64_t kTicksPerSecond = std::chrono::seconds(1) / kTick;
+constexpr int64_t kStoppedWarningTicks = 3 * kTicksPerSecond;
+
+// Then a write fails, but whoever watches the rank has the better cause.
+bool IsGone(const Applicant& rank) { return !rank.socket.valid() || IsHungUp(rank.socket); }
+
+}  // namespace
+
+std::string DescribeLoss(const WatchedProcess& process) {
+  const std::string end = process.DescribeEnd();
+  if (!end.empty()) return end;
+  return process.state() == WatchedProcess::State::kEnded
+             ? "has ended"
+             : "has closed its connection to the agent";
+}
+
+LocalRanks::LocalRanks(Context context, std::shared_ptr<const HostSegment> segment,
+                       std::vector<Applicant> applicants)
+    : context_(std::move(context)), segment_(std::move(segment)) {
+  for (const int number : context_.tree.ranks_of(context_.host).List()) {
+    const int local_rank = static_cast<int>(ranks_.size());
+    Rank& rank = ranks_.emplace_back(std::move(applicants[local_rank]), number,
+                                     RankPort(*segment_, local_rank));
+    // After its hello a rank sends nothing on the socket, so any news is its end.
+    rank.watch.emplace(context_.loop, rank.who.socket.get(),
+                       [this, local_rank] { Lose(local_rank); });
+    everybody_.push_back(local_rank);
+  }
+}
+
+std::string LocalRanks::Describe(const Rank& rank) const {
+  return context_.tree.Describe(RankSet::Of(rank.rank));
+}
+
+void LocalRanks::Welcome(int64_t generation, std::shared_ptr<const SetSegment> global_set) {
+  std::set<int> cpus;
+  for (const Rank& rank : ranks_)
+    cpus.insert(rank.who.hello.cpus.begin(), rank.who.hello.cpus.end());
+  if (context_.tree.host_count() > 1 || context_.settings.geometry.always_exchange ||
+      cpus.size() >= 2 * ranks_.size()) {
+    segment_->host().demand = 1;
+  }
+  hvd::Welcome welcome{
+      .generation = generation,
+      .host_of_rank = context_.tree.host_of_rank(),
+      .geometry = context_.settings.geometry,
+      .crowded = ranks_.size() > cpus.size(),
+      .agent_pid = getpid(),
+      .silence_ms = (context_.settings.negotiation.silence_ticks * kTick + kTick).count()};
+  const std::array fds = {segment_->memory().fd(), segment_->agent_signal()};
+  for (const Rank& rank : ranks_) {
+    welcome.rank = rank.rank;
+    const absl::Status sent = SendPacket(rank.who.socket, wire::Encode(welcome), fds);
+    if (!sent.ok() && !IsGone(rank.who)) context_.negotiator.Fail(std::string(sent.message()));
+  }
+  segment_->memory().CloseFd();
+  AddSet(kGlobalSet, std::move(global_set));
+}
+
+void LocalRanks::AddSet(int id, std::shared_ptr<const SetSegment> segment) {
+  SendDescriptor(segment->memory().fd(), segment->local_ranks());
+  segment->memory().CloseFd();
+  sets_.emplace(id, Set{segment, PlanTable(segment, context_.settings.cache_capacity)});
+}
+
+void LocalRanks::SendDescriptor(int fd, std::span<const int> local_ranks) {
+  for (const int local_rank : local_ranks) {
+    const Rank& rank = ranks_[local_rank];
+    const absl::Status sent = SendPacket(rank.who.socket, "+", std::array{fd});
+    if (sent.ok() || IsGone(rank.who)) continue;
+    context_.negotiator.Fail(
+        absl::StrCat("can't share memory with ", Describe(rank), ": ", sent.message()));
+  }
+}
+
+void LocalRanks::Read() {
+  for (const int local_rank : everybody_) Read(local_rank);
+}
+
+bool LocalRanks::has_unread() const {
+  return std::ranges::any_of(
+      ranks_, [](const Rank& rank) { return !rank.port.block().submissions.empty(); });
+}
+
+void LocalRanks::Read(int local_rank) {
+  Rank& rank = ranks_[local_rank];
+  Negotiator& negotiator = context_.negotiator;
+  rank.port.Fetch();
+  while (!negotiator.ended()) {
+    if (rank.parked) {
+      if (!context_.gpu_library.Ready()) return;
+      negotiator.UseDevice(local_rank, std::exchange(rank.parked, std::nullopt)->uuid,
+                           context_.gpu_library.nccl().ok());
+    }
+    auto record = rank.port.Next();
+    if (!record.ok()) {
+      return negotiator.Fail(absl::StrCat(Describe(rank), " ", record.status().message()));
+    }
+    if (!record->has_value()) return;
+    Match(
+        **record, [&](Item& item) { Submit(local_rank, std::move(item)); },
+        [&](Leave&) { negotiator.Leave(local_rank); },
+        [&](UseDevice& device) { rank.parked = std::move(device); },
+        [&](Blocked& blocked) { negotiator.Block(local_rank, std::move(blocked)); },
+        [&](Abort& abort) { negotiator.Fail(Describe(rank) + " has failed: " + abort.cause); },
+        [&](SetTimeline& change) { context_.timeline.Change(change); },
+        [&](OpTimes& times) { context_.timeline.Add(rank.rank, std::move(times)); });
+  }
+}
+
+void LocalRanks::Submit(int local_rank, Item item) {
+  // Others may be waiting at a plan to which this rank will not come.
+  if (const auto set = sets_.find(item.request->set); set != sets_.end()) {
+    if (item.request->signature.kind == Kind::kJoin) {
+      set->second.plans.RevokeAll(recalls_);
+    } else {
+      set->second.plans.Revoke(item.request->name, recalls_);
+    }
+    Resubmit();
+  }
+  context_.negotiator.Submit(local_rank, std::move(item));
+}
+
+void LocalRanks::Resubmit() {
+  for (PlanTable::Recall& recall : recalls_) {
+    Send(recall.record, {&recall.local_rank, 1});
+    context_.negotiator.Submit(recall.local_rank, std::move(recall.item));
+  }
+  recalls_.clear();
+}
+
+void LocalRanks::RevokeAllPlans() {
+  for (auto& [id, set] : sets_) set.plans.RevokeAll(recalls_);
+  Resubmit();
+}
+
+void LocalRanks::AllowPlans(bool allowed) {
+  plans_allowed_ = allowed;
+  if (!allowed) RevokeAllPlans();
+}
+
+void LocalRanks::Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent) {
+  FrameQueue frame;
+  frame.Push(record);
+  for (const int local_rank : local_ranks) ranks_[local_rank].port.Send(frame, urgent);
+}
+
+void LocalRanks::Flush() {
+  for (Rank& rank : ranks_) rank.port.Flush();
+}
+
+void LocalRanks::Deliver(Batch batch) {
+  const int id = batch.first().set;
+  Set& set = sets_.at(id);
+  const std::vector<int>& members = set.segment->local_ranks();
+  // A grant precedes its batch, so that every member has it before it can use the name again.
+  if (plans_allowed_ && !(id == kGlobalSet && context_.negotiator.any_joined())) {
+    for (const Item& item : batch.items) {
+      std::optional<PlanGranted> grant = set.plans.Consider(item, recalls_);
+      Resubmit();
+      if (grant) Send(*std::move(grant), members);
+    }
+  }
+  const bool on_device = batch.first().signature.on_device;
+  Send(std::move(batch), members, on_device);
+}
+
+void LocalRanks::Deliver(Refusal refusal, std::span<const int> local_ranks) {
+  Send(std::move(refusal), local_ranks);
+}
+
+void LocalRanks::Deliver(SetAdded added, std::shared_ptr<const SetSegment> segment) {
+  if (segment) AddSet(added.set, std::move(segment));
+  Send(std::move(added), everybody_);
+}
+
+void LocalRanks::Deliver(SetFound found) {
+  const auto asker = std::ranges::find(ranks_, found.rank, &Rank::rank);
+  if (asker == ranks_.end()) return;
+  Send(std::move(found), std::array{static_cast<int>(asker - ranks_.begin())});
+}
+
+void LocalRanks::Deliver(SetRemoved removed) {
+  if (auto set = sets_.extract(removed.set)) set.mapped().plans.RevokeAll(recalls_);
+  Resubmit();
+  Send(removed, everybody_);
+}
+
+void LocalRanks::Deliver(DevicesChosen chosen) {
+  const std::vector<int>& members = sets_.at(chosen.set).segment->local_ranks();
+  Send(std::move(chosen), members, true);
+}
+
+void LocalRanks::Deliver(Shutdown shutdown) {
+  RevokeAllPlans();
+  // Ranks that are not waiting must finish their work too.
+  segment_->host().demand.fetch_add(1);
+  Send(std::move(shutdown), everybody_, true);
+}
+
+void LocalRanks::DeliverDeviceWindow(const Fd& window, std::span<const int> local_ranks) {
+  SendDescriptor(window.get(), local_ranks);
+  Send(DeviceWindow{}, local_ranks, true);
+}
+
+void LocalRanks::Tick() {
+  segment_->host().agent_ticks.fetch_add(1);
+  for (auto& [id, set] : sets_) set.plans.RevokeStale(recalls_);
+  Resubmit();
+  if (context_.negotiator.tick() % kTicksPerSecond != 0) return;
+  for (Rank& rank : ranks_) CheckStopped(rank);
+}
+
+void LocalRanks::CheckStopped(Rank& rank) {
+  const bool stopped = rank.who.process->state() == WatchedProcess::State::kStopped;
+  rank.stopped_ticks = stopped ? rank.stopped_ticks + kTicksPerSecond : 0;
+  const StallLimits& limits = context_.settings.negotiation.stall;
+  if (limits.failure > 0 && rank.stopped_ticks > limits.failure) {
+    context_.negotiator.Fail(absl::StrCat("the job has stalled: ", Describe(rank),
+                                          " has been stopped for ",
+                                          rank.stopped_ticks / kTicksPerSecond - 1, " s"));
+  } else if (limits.warning > 0 && rank.stopped_ticks == kStoppedWarningTicks) {
+    context_.log.Write(
+        LogLevel::kWarning,
+        absl::StrCat(Describe(rank), " is stopped, and the others will wait for it. ",
+                     "To continue it: kill -CONT ", rank.who.process->pid()));
+  }
+}
+
+void LocalRanks::NoticeEnd(const WatchedProcess& process) {
+  for (const int local_rank : everybody_) {
+    if (ranks_[local_rank].who.process.get() == &process) Lose(local_rank);
+  }
+}
+
+void LocalRanks::Lose(int local_rank) {
+  Read(local_rank);  // It may have said why.
+  Rank& rank = ranks_[local_rank];
+  rank.watch.reset();
+  context_.negotiator.Fail(absl::StrCat(Describe(rank), " ", DescribeLoss(*rank.who.process)));
+}
+
+void LocalRanks::End(Ending ending, const std::string& cause) {
+  Flush();
+  HostBlock& host = segment_->host();
+  host.cause[cause.copy(host.cause, sizeof(host.cause) - 1)] = '\0';
+  host.ending = ending;
+  for (const int local_rank : everybody_) segment_->Wake(local_rank);
+}
+
+std::vector<RankSnapshot> LocalRanks::Snapshot() const {
+  std::vector<RankSnapshot> snapshots;
+  for (const int local_rank : everybody_) {
+    const Rank& rank = ranks_[local_rank];
+    const RankBlock& block = rank.port.block();
+    const Negotiator::LocalWait& wait = context_.negotiator.wait_of(local_rank);
+    snapshots.push_back({.rank = rank.rank,
+                         .pid = rank.who.process->pid(),
+                         .stopped = rank.stopped_ticks > 0,
+                         .collectives = block.submitted,
+                         .bytes = block.submitted_bytes,
+                         .waited_nanos = block.waited_nanos,
+                         .waits_for = wait.on,
+                         .waited = (context_.negotiator.tick() - wait.since) * kTick,
+                         .recent = rank.port.DescribeRecent()});
+  }
+  return snapshots;
+}
+
+}  // namespace hvd

@@ -1,0 +1,125 @@
+#ifndef HVD_DAEMON_RANKS_LOCAL_RANKS_H_
+#define HVD_DAEMON_RANKS_LOCAL_RANKS_H_
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/exchange/gpu_library.h"
+#include "daemon/negotiation/negotiator.h"
+#include "daemon/ranks/plan_table.h"
+#include "daemon/ranks/rank_port.h"
+#include "daemon/settings.h"
+#include "daemon/timeline/relay.h"
+#include "platform/process.h"
+
+namespace hvd {
+
+// A process that has said hello, and waits for its generation.
+struct Applicant {
+  Fd socket;
+  std::shared_ptr<const WatchedProcess> process;
+  Hello hello;
+};
+
+struct RankSnapshot {
+  int rank = 0;
+  pid_t pid = 0;
+  bool stopped = false;
+  uint64_t collectives = 0, bytes = 0, waited_nanos = 0;  // Since the generation began.
+  Blocked waits_for;                                      // With an empty name for nothing.
+  std::chrono::milliseconds waited{};
+  std::string recent;
+};
+
+// A generation's ranks on this host. Passes what they write on to the negotiator and the schedule
+// back to them, keeps their standing plans, and fails the negotiator if one is lost.
+class LocalRanks {
+ public:
+  struct Context {
+    EventLoop& loop;
+    GpuLibrary& gpu_library;
+    Negotiator& negotiator;
+    const HostTree& tree;
+    const Settings& settings;
+    const Log& log;
+    int host;
+    TimelineRelay& timeline;
+  };
+
+  LocalRanks(Context context, std::shared_ptr<const HostSegment> segment,
+             std::vector<Applicant> applicants);
+
+  void Welcome(int64_t generation, std::shared_ptr<const SetSegment> global_set);
+  // Deals with all that the ranks have written.
+  void Read();
+  bool has_unread() const;
+  void Flush();
+  void Tick();
+  void NoticeEnd(const WatchedProcess& process);
+
+  void Deliver(Batch batch);
+  void Deliver(Refusal refusal, std::span<const int> local_ranks);
+  // `segment` is null if no member is here.
+  void Deliver(SetAdded added, std::shared_ptr<const SetSegment> segment);
+  void Deliver(SetFound found);
+  void Deliver(SetRemoved removed);
+  void Deliver(DevicesChosen chosen);
+  void Deliver(AllJoined joined) { Send(joined, everybody_); }
+  void Deliver(Shutdown shutdown);
+  void DeliverDeviceWindow(const Fd& window, std::span<const int> local_ranks);
+  bool HasMemberOf(int set) const { return sets_.contains(set); }
+
+  // While they are off, every collective passes through negotiation.
+  void AllowPlans(bool allowed);
+  // The last call. Every rank's pending and later collectives fail with `cause`.
+  void End(Ending ending, const std::string& cause);
+  std::vector<RankSnapshot> Snapshot() const;
+
+ private:
+  struct Rank {
+    Rank(Applicant who, int rank, RankPort port)
+        : who(std::move(who)), rank(rank), port(std::move(port)) {}
+
+    Applicant who;
+    int rank;
+    RankPort port;
+    std::optional<EventLoop::Watch> watch;
+    std::optional<UseDevice> parked;  // Until the GPU library is ready. Later records wait too.
+    int64_t stopped_ticks = 0;
+  };
+  struct Set {
+    std::shared_ptr<const SetSegment> segment;
+    PlanTable plans;
+  };
+
+  void Read(int local_rank);
+  void Submit(int local_rank, Item item);
+  void Lose(int local_rank);
+  void CheckStopped(Rank& rank);
+  void AddSet(int id, std::shared_ptr<const SetSegment> segment);
+  void RevokeAllPlans();
+  void Resubmit();
+  void Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent = false);
+  void SendDescriptor(int fd, std::span<const int> local_ranks);
+  std::string Describe(const Rank& rank) const;
+
+  const Context context_;
+  const std::shared_ptr<const HostSegment> segment_;
+  std::deque<Rank> ranks_;
+  std::vector<int> everybody_;
+  std::map<int, Set> sets_;
+  PlanTable::Recalls recalls_;
+  bool plans_allowed_ = true;
+};
+
+// Such as "was killed by SIGKILL", for a process that has ended or has closed its socket.
+std::string DescribeLoss(const WatchedProcess& process);
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_RANKS_LOCAL_RANKS_H_

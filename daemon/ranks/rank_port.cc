@@ -1,0 +1,54 @@
+#include "daemon/ranks/rank_port.h"
+
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
+namespace hvd {
+
+void RankPort::Fetch() {
+  ByteRing& ring = block().submissions;
+  if (!ring.empty() && ring.Read(input_)) segment_.Wake(local_rank_);
+}
+
+absl::StatusOr<std::optional<RankRecord>> RankPort::Next() {
+  std::optional<RankRecord> record;
+  const auto frame = input_.Pop();
+  if (frame ? !wire::Decode(*frame, record.emplace()) : input_.NextLength() > kMaxFrameBytes) {
+    return absl::InternalError("wrote a malformed record to shared memory");
+  }
+  return record;
+}
+
+void RankPort::Send(const FrameQueue& frames, bool urgent) {
+  output_.Append(frames.unread());
+  urgent_ |= urgent;
+}
+
+void RankPort::Flush() {
+  const size_t before = output_.unread().size();
+  if (before == 0) return;
+  block().schedule.Write(output_);
+  if (output_.unread().size() == before && !urgent_) return;
+  if (urgent_) {
+    segment_.Wake(local_rank_);
+  } else {
+    segment_.Notify(local_rank_);
+  }
+  urgent_ &= !output_.unread().empty();
+}
+
+std::string RankPort::DescribeRecent() const {
+  const uint64_t count = block().submitted.load();
+  if (count == 0) return "has submitted no collective";
+  std::string text = "last submitted";
+  const uint64_t first = count - std::min<uint64_t>(count, RankBlock::kRecentNames);
+  for (uint64_t index = first; index != count; ++index) {
+    const auto& name = block().recent[index % RankBlock::kRecentNames];
+    absl::StrAppend(&text, index == first ? " " : ", ",
+                    absl::string_view(name, strnlen(name, sizeof(name))));
+  }
+  return text;
+}
+
+}  // namespace hvd

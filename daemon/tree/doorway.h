@@ -1,0 +1,46 @@
+#ifndef HVD_DAEMON_TREE_DOORWAY_H_
+#define HVD_DAEMON_TREE_DOORWAY_H_
+
+#include <functional>
+#include <list>
+#include <optional>
+
+#include "daemon/tree/tree_link.h"
+#include "platform/tcp.h"
+
+namespace hvd {
+
+// Where other agents connect. A child may hear of a generation before its parent does, so its
+// connection waits here until that is ready for it.
+class Doorway {
+ public:
+  // `offer` takes the socket, or returns false to have it offered again later.
+  Doorway(EventLoop& loop, TcpListener listener, std::function<bool(const Greeting&, Fd&)> offer);
+
+  int port() const { return listener_.port; }
+  void OfferAgain();
+  // Drops the connections that have waited too long.
+  void Tick();
+
+ private:
+  struct Visitor {
+    Fd socket;
+    std::optional<EventLoop::Watch> watch;  // Until the greeting is whole.
+    Greeting greeting;
+    size_t received = 0;
+    int ticks = 0;
+  };
+
+  void Accept();
+  void Read(std::list<Visitor>::iterator visitor);
+
+  EventLoop& loop_;
+  const TcpListener listener_;
+  const std::function<bool(const Greeting&, Fd&)> offer_;
+  std::list<Visitor> visitors_;
+  EventLoop::Watch watch_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_TREE_DOORWAY_H_

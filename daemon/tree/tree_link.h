@@ -1,0 +1,60 @@
+#ifndef HVD_DAEMON_TREE_TREE_LINK_H_
+#define HVD_DAEMON_TREE_TREE_LINK_H_
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "daemon/negotiation/messages.h"
+#include "daemon/negotiation/request_cache.h"
+#include "platform/event_loop.h"
+#include "proto/frames.h"
+
+namespace hvd {
+
+// The first bytes from a child to its parent.
+struct Greeting {
+  int64_t generation = 0;
+  int64_t host = 0;
+  char proof[64] = {};
+
+  // `secret` is the generation's.
+  static Greeting Make(int64_t generation, int host, const std::string& secret);
+  bool Proves(const std::string& secret) const;
+};
+
+// The connection to one neighbour in the tree. It never blocks. For the event loop's thread.
+class TreeLink {
+ public:
+  struct Events {
+    std::function<void()> on_bytes;
+    std::function<void(Message)> on_message;
+    std::function<void(const std::string& what_the_agent_did)> on_broken;  // The last event.
+  };
+
+  TreeLink(EventLoop& loop, int cache_capacity, Events events)
+      : loop_(loop), events_(std::move(events)), sent_(cache_capacity) {}
+
+  // What is sent before this waits for it. A child greets before it sends anything.
+  void Attach(Fd socket, const Greeting* greeting = nullptr);
+  bool attached() const { return socket_.valid(); }
+  void Send(const Message& message) { output_.Push(message, sent_); }
+  void Flush();
+
+ private:
+  void Read();
+  void Break(const std::string& what_the_agent_did);
+
+  EventLoop& loop_;
+  const Events events_;
+  SentRequests sent_;
+  ReceivedRequests received_;
+  FrameQueue input_, output_;
+  bool heard_ = false;
+  Fd socket_;
+  std::optional<EventLoop::Watch> watch_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_DAEMON_TREE_TREE_LINK_H_

@@ -1,0 +1,266 @@
+#include "launcher/options/options.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "launcher/system/child.h"
+#include "launcher/system/environment.h"
+#include "platform/process.h"
+#include "platform/settings.h"
+#include "platform/status_macros.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr auto kListingTimeout = std::chrono::seconds(30);
+constexpr int kLongestCooldown = 3600;
+
+template <typename... Parts>
+absl::Status Misuse(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+template <typename T>
+absl::StatusOr<T> In(const std::string& source, absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return Misuse(source, ": ", result.status().message());
+}
+
+// The value as its variable holds it.
+absl::StatusOr<std::string> Check(const Flag& flag, const std::string& value) {
+  using enum Flag::Kind;
+  const auto expect = [&](bool valid, const char* what) -> absl::StatusOr<std::string> {
+    if (valid) return value;
+    return Misuse("--", KeyOf(flag), " must be ", what, ", not '", value, "'");
+  };
+  int whole = -1;
+  double number = -1;
+  const bool is_count = absl::SimpleAtoi(value, &whole) && whole >= 0;
+  const bool is_number = absl::SimpleAtod(value, &number) && number >= 0 && number < 1e12;
+  switch (flag.kind) {
+    case kSwitch:
+      return (value == "1") != (flag.variable[0] == '!') ? "1" : "0";
+    case kCount:
+      return expect(is_count, "a whole number from 0");
+    case kPositive:
+      return expect(is_count && whole > 0, "a whole number from 1");
+    case kFraction:
+      return expect(is_number && number <= 1, "from 0 to 1");
+    case kMebibytes:
+      if (is_number) return absl::StrCat(static_cast<int64_t>(number * (1 << 20)));
+      [[fallthrough]];
+    case kNumber:
+      return expect(is_number, "a number from 0");
+    case kLogLevel:
+      for (const char* level : {"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"}) {
+        if (absl::EqualsIgnoreCase(value, level)) return level;
+      }
+      return expect(false, flag.help);
+    case kCompression:
+      for (const char* method : {"none", "fp16", "bf16", "int8"}) {
+        if (absl::EqualsIgnoreCase(value, method)) return method;
+      }
+      return expect(false, "none, fp16, bf16 or int8");
+    default:
+      return value;
+  }
+}
+
+absl::Status ExportFlags(Arguments& arguments, Options& options) {
+  std::vector<std::string> ignored;
+  for (const Flag& flag : AllFlags()) {
+    const std::string key = KeyOf(flag);
+    const std::string variable(absl::StripPrefix(flag.variable, "!"));
+    const bool for_hvdrun =
+        key == "start-timeout" || key == "elastic-timeout" || key == "network-interface";
+    if (const std::string value = Lookup(options.environment, variable);
+        for_hvdrun && !value.empty() && arguments.values.try_emplace(key, value).second) {
+      HVD_RETURN_IF_ERROR(In(variable, Check(flag, value)).status());
+    }
+    const auto given = arguments.values.find(key);
+    if (given == arguments.values.end()) continue;
+    HVD_ASSIGN_OR_RETURN(const std::string value, Check(flag, given->second));
+    if (!variable.empty()) options.environment[variable] = value;
+    if (flag.help == nullptr) ignored.push_back("--" + key);
+  }
+  if (!ignored.empty()) {
+    options.notes.push_back("ignoring what hvd has no use for: " + absl::StrJoin(ignored, ", "));
+  }
+  return absl::OkStatus();
+}
+
+// For values that Check() has passed.
+std::optional<int> Number(const Arguments& arguments, const std::string& key) {
+  int number = 0;
+  if (!absl::SimpleAtoi(Lookup(arguments.values, key), &number)) return std::nullopt;
+  return number;
+}
+
+absl::Status AtMostOne(const Arguments& arguments, const std::vector<std::string>& keys) {
+  const auto given = [&](const std::string& key) { return arguments.values.contains(key); };
+  if (std::ranges::count_if(keys, given) <= 1) return absl::OkStatus();
+  return Misuse("give only one of --", absl::StrJoin(keys, ", --"));
+}
+
+// The command that prints the hosts of a standing rendezvous.
+std::string ListingCommand(const std::string& rendezvous) {
+  const std::string hvdctl = FolderOf(reinterpret_cast<const void*>(&ListingCommand)) + "/hvdctl";
+  return absl::StrCat(ShellQuote(hvdctl), " hosts --rendezvous ", ShellQuote(rendezvous));
+}
+
+absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& options) {
+  if (arguments.values.contains("rendezvous")) {
+    Errand listing({"/bin/sh", "-c", ListingCommand(arguments.values.at("rendezvous"))},
+                   options.environment, kListingTimeout);
+    HVD_ASSIGN_OR_RETURN(const std::string text, In("hvdctl hosts", listing.Wait()));
+    return In("the rendezvous's list of hosts", ParseHosts(text));
+  }
+  if (arguments.values.contains("hosts")) {
+    return In("-H", ParseHosts(arguments.values.at("hosts"), options.default_slots));
+  }
+  if (arguments.values.contains("hostfile")) {
+    const std::string& path = arguments.values.at("hostfile");
+    HVD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+    return In(path, ParseHosts(text + "\n", options.default_slots));
+  }
+  HVD_ASSIGN_OR_RETURN(HostList hosts,
+                       In("the scheduler's list of hosts", AllocatedHosts(options.environment)));
+  if (hosts.empty()) {
+    if (options.size == 0 && !arguments.values.contains("list-hosts")) {
+      return Misuse("say how many ranks to start, with -np");
+    }
+    return HostList{{"localhost", std::max(options.size, 1)}};
+  }
+  // Batch scripts often ask for one task on each node, with several GPUs.
+  if (const int count = static_cast<int>(hosts.size()); options.size > CountSlots(hosts)) {
+    for (int i = 0; i < count; ++i) hosts[i].slots = (options.size + count - 1 - i) / count;
+  }
+  return hosts;
+}
+
+absl::Status SetSizes(const Arguments& arguments, Options& options) {
+  const std::optional<int> fewest = Number(arguments, "min-num-proc");
+  options.discovery_script = Lookup(arguments.values, "host-discovery-script");
+  if (fewest && arguments.values.contains("rendezvous")) {
+    options.discovery_script = ListingCommand(arguments.values.at("rendezvous"));
+  }
+  options.elastic = fewest || !options.discovery_script.empty();
+  options.default_slots = std::min(Number(arguments, "slots-per-host").value_or(1), kMaxRanks);
+  options.size = Number(arguments, "num-proc").value_or(0);
+  if (options.discovery_script.empty()) {
+    HVD_ASSIGN_OR_RETURN(options.hosts, ChooseHosts(arguments, options));
+    const int64_t slots = CountSlots(options.hosts);
+    if (slots == 0) return Misuse("the list of hosts has no slots");
+    if (options.size > slots) {
+      return Misuse("-np asks for ", options.size, " ranks, but the hosts have ", slots, " slots");
+    }
+    if (options.size == 0) {
+      options.size = fewest.value_or(static_cast<int>(std::min<int64_t>(slots, kMaxRanks + 1)));
+    }
+  } else if (options.size == 0) {
+    options.size = fewest.value_or(1);
+  }
+  if (options.size > kMaxRanks) return Misuse("a job can have at most ", kMaxRanks, " ranks");
+  options.min_size = fewest.value_or(options.size);
+  options.max_size =
+      options.elastic ? Number(arguments, "max-num-proc").value_or(kMaxRanks) : options.size;
+  if (options.min_size > options.size || options.size > options.max_size) {
+    return Misuse("-np must be from --min-np to --max-np");
+  }
+  if (!options.elastic && arguments.values.contains("max-num-proc")) {
+    options.notes.emplace_back("--max-np needs --min-np or --host-discovery-script; ignoring it");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Cooldown> ParseCooldown(const std::string& text) {
+  const std::pair<std::string, std::string> ends = absl::StrSplit(text, ' ');
+  int low = 0;
+  int high = 0;
+  if (!absl::SimpleAtoi(ends.first, &low) || !absl::SimpleAtoi(ends.second, &high) || low < 1 ||
+      low > high || high > kLongestCooldown) {
+    return Misuse("--blacklist-cooldown-range needs LO and HI with 1 <= LO <= HI <= ",
+                  kLongestCooldown, ", not '", text, "'");
+  }
+  return Cooldown{std::chrono::seconds(low), std::chrono::seconds(high)};
+}
+
+absl::StatusOr<bool> UsesSlurm(const Arguments& arguments, const Options& options) {
+  const std::string choice = Lookup(arguments.values, "launch-with");
+  const bool allocated = !Lookup(options.environment, "SLURM_JOB_ID").empty();
+  if (choice == "srun" && !allocated) return Misuse("--launch-with srun needs a Slurm allocation");
+  if (choice == "srun" || choice == "ssh") return choice == "srun";
+  if (!choice.empty()) return Misuse("--launch-with must be ssh or srun, not '", choice, "'");
+  const HostList nodes = AllocatedHosts(options.environment).value_or(HostList{});
+  return allocated && options.ssh_flags.empty() && !options.hosts.empty() &&
+         std::ranges::all_of(options.hosts, [&](const HostSlots& host) {
+           return std::ranges::count(nodes, host.name, &HostSlots::name) > 0;
+         });
+}
+
+// As in a shell, the command may begin with NAME=value.
+bool IsAssignment(const std::string& word) {
+  const size_t sign = word.find('=');
+  return sign != word.npos && sign > 0 &&
+         std::ranges::all_of(word.substr(0, sign), [](char letter) {
+           return absl::ascii_isalnum(letter) || letter == '_';
+         });
+}
+
+}  // namespace
+
+absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) {
+  Options options{.environment = std::move(environment)};
+  const auto text = [&](const char* key) { return Lookup(arguments.values, key); };
+  HVD_RETURN_IF_ERROR(
+      AtMostOne(arguments, {"hosts", "hostfile", "host-discovery-script", "rendezvous"}));
+  HVD_RETURN_IF_ERROR(AtMostOne(arguments, {"gloo", "mpi", "jsrun"}));
+  if (const std::string path = text("config-file"); !path.empty()) {
+    HVD_ASSIGN_OR_RETURN(const std::string yaml, ReadFile(path));
+    HVD_ASSIGN_OR_RETURN(const auto unknown, In(path, ApplyConfig(yaml, arguments)));
+    if (!unknown.empty()) {
+      options.notes.push_back(path + ": ignoring unknown keys: " + absl::StrJoin(unknown, ", "));
+    }
+  }
+  HVD_RETURN_IF_ERROR(ExportFlags(arguments, options));
+  HVD_RETURN_IF_ERROR(SetSizes(arguments, options));
+
+  auto word = arguments.command.begin();
+  for (; word != arguments.command.end() && IsAssignment(*word); ++word) {
+    Assign(options.environment, *word);
+  }
+  options.command.assign(word, arguments.command.end());
+  if (options.command.empty() && !arguments.values.contains("list-hosts")) {
+    return Misuse("there is no command to run");
+  }
+
+  if (arguments.values.contains("blacklist-cooldown-range")) {
+    HVD_ASSIGN_OR_RETURN(options.cooldown, ParseCooldown(text("blacklist-cooldown-range")));
+  }
+  options.reset_limit = Number(arguments, "reset-limit");
+  if (const auto seconds = Number(arguments, "elastic-timeout")) {
+    options.elastic_timeout = std::chrono::seconds(*seconds);
+  }
+  if (const auto seconds = Number(arguments, "start-timeout")) {
+    options.start_timeout = std::chrono::seconds(*seconds);
+  }
+  for (const auto& [key, flag] : {std::pair{"ssh-port", "-p"}, {"ssh-identity-file", "-i"}}) {
+    if (!text(key).empty()) options.ssh_flags.insert(options.ssh_flags.end(), {flag, text(key)});
+  }
+  HVD_ASSIGN_OR_RETURN(options.slurm, UsesSlurm(arguments, options));
+  options.exchange_fd = Number(arguments, "exchange-fd");
+  options.interfaces = text("network-interface");
+  options.mps = text("mps") == "1";
+  options.output_folder = text("output-filename");
+  options.timestamps = text("prefix-output-with-timestamp") == "1";
+  options.verbose = text("verbose") == "1";
+  return options;
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,89 @@
+// Starting, watching and ending the processes below this one.
+#ifndef HVD_LAUNCHER_SYSTEM_CHILD_H_
+#define HVD_LAUNCHER_SYSTEM_CHILD_H_
+
+#include <sys/types.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "platform/fd.h"
+#include "rendezvous/generation.h"
+
+namespace hvd::launcher {
+
+using Clock = std::chrono::steady_clock;
+
+// Between SIGTERM and SIGKILL.
+inline constexpr auto kTerminationGrace = std::chrono::seconds(5);
+
+struct Program {
+  std::vector<std::string> words;  // The first is looked for on the PATH of `environment`.
+  Variables environment;
+  std::array<int, 3> stdio = {-1, -1, -1};  // -1 is /dev/null.
+  int inherited_fd = -1;
+  int signal_on_parent_death = SIGKILL;
+};
+
+// The child leads a session of its own, with default signals. Call it on the main thread.
+absl::StatusOr<pid_t> Spawn(const Program& program);
+
+// Such as "exited with code 7" or "was killed by SIGKILL (code 137)".
+std::string DescribeExit(int wait_status);
+
+struct Pipe {
+  Fd reader;  // Does not block.
+  Fd writer;
+};
+absl::StatusOr<Pipe> MakePipe();
+
+// To be read from its start.
+Fd FileInMemory(absl::string_view contents);
+// All of a file, wherever its position is.
+std::string Contents(int file);
+
+// Appends one read's worth. False at the end of the stream.
+bool ReadSome(const Fd& fd, std::string& text);
+// False if the reader has gone.
+bool WriteAll(int fd, absl::string_view bytes);
+
+// Blocks SIGCHLD, SIGINT, SIGTERM and (unless ignored, as under nohup) SIGHUP, which then arrive
+// through the result. Call it before any thread starts.
+Fd CatchSignals();
+// 0 if there is none.
+int NextSignal(const Fd& signals);
+
+// Makes orphans among the descendants children of this process, so that none gets away.
+void AdoptOrphans();
+std::vector<pid_t> Descendants();
+// Returns when all have been killed and collected.
+void KillDescendants();
+
+// A short program whose output is wanted. Destruction kills it.
+class Errand {
+ public:
+  Errand(const std::vector<std::string>& words, const Variables& environment,
+         Clock::duration timeout, absl::string_view input = "");
+  Errand(const Errand&) = delete;
+  Errand& operator=(const Errand&) = delete;
+  ~Errand();
+
+  // Once it has ended: its standard output, or an error with its standard error.
+  std::optional<absl::StatusOr<std::string>> Poll();
+  absl::StatusOr<std::string> Wait();
+
+ private:
+  // Files in memory, because a daemon that it starts would hold a pipe open.
+  std::array<Fd, 3> stdio_;
+  Clock::time_point deadline_;
+  absl::StatusOr<pid_t> pid_;
+};
+
+}  // namespace hvd::launcher
+
+#endif  // HVD_LAUNCHER_SYSTEM_CHILD_H_

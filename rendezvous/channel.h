@@ -1,0 +1,36 @@
+#ifndef HVD_RENDEZVOUS_CHANNEL_H_
+#define HVD_RENDEZVOUS_CHANNEL_H_
+
+#include <grpcpp/grpcpp.h>
+
+#include <memory>
+#include <string>
+
+#include "rendezvous/credentials.h"
+#include "rendezvous/wire.h"
+
+namespace hvd::rendezvous {
+
+// With `pem`, to a standing rendezvous under mutual TLS.
+inline std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target,
+                                                  const std::string& pem) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // The rendezvous may start after its clients.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
+  if (!pem.empty()) {
+    const Credentials own(pem);
+    security = grpc::SslCredentials({own.authority, own.key, own.certificate});
+    arguments.SetSslTargetNameOverride(kRendezvousRole);
+  }
+  return grpc::CreateCustomChannel("dns:///" + target, security, arguments);
+}
+
+}  // namespace hvd::rendezvous
+
+#endif  // HVD_RENDEZVOUS_CHANNEL_H_

@@ -1,0 +1,391 @@
+#include "rendezvous/membership.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+
+namespace hvd::rendezvous {
+namespace {
+
+double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+// Nothing unless the text is a number above 0.
+std::optional<Clock::duration> ParseSeconds(const std::string& text) {
+  double seconds = 0;
+  if (!absl::SimpleAtod(text, &seconds) || !(seconds > 0)) return std::nullopt;
+  return std::chrono::milliseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1000));
+}
+
+std::optional<Clock::duration> StallTime(Variables settings, const char* name,
+                                         std::optional<Clock::duration> fallback = std::nullopt) {
+  const std::string& text = settings["HOROVOD_STALL_CHECK_DISABLE"];
+  int64_t number = 0;
+  bool word = false;
+  if (absl::SimpleAtoi(text, &number) ? number > 0 : absl::SimpleAtob(text, &word) && word) {
+    return std::nullopt;
+  }
+  const std::optional<Clock::duration> time = ParseSeconds(settings[name]);
+  return time ? time : fallback;
+}
+
+absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
+
+}  // namespace
+
+void Policy::AllowSilence(const std::string& seconds) {
+  silence = std::max(silence, ParseSeconds(seconds).value_or(silence));
+}
+
+void Policy::RemindLikeStallWarnings(const Variables& environment) {
+  using std::chrono::seconds;
+  reminder = StallTime(environment, "HOROVOD_STALL_CHECK_TIME_SECONDS", seconds(60));
+  if (reminder) reminder = std::max(std::chrono::floor<seconds>(*reminder), seconds(1));
+}
+
+void Membership::Connect(AgentId agent, Host host, Clock::time_point now) {
+  agents_[agent] = {.host = std::move(host), .heard = now};
+}
+
+void Membership::Handle(AgentId agent, const Request& request, Clock::time_point now,
+                        Actions& out) {
+  Agent& sender = agents_.at(agent);
+  sender.heard = now;
+  std::visit(Cases{[&](const Heartbeat& beat) {
+                     out.letters.push_back({agent, beat});
+                   },
+                   [&](const Arrive& arrive) { OnArrive(agent, arrive, out); },
+                   [&](const Depart& depart) { OnDepart(agent, depart, out); },
+                   [&](const Report& report) { OnReport(agent, report, now, out); },
+                   [&](const SetKey& set) { keys_.Set(set, out); },
+                   [&](const GetKey& get) { keys_.Get(agent, get, out); },
+                   [&](const Goodbye&) { sender.said_goodbye = true; }},
+             request);
+}
+
+void Membership::Disconnect(AgentId agent, Actions& out) {
+  const std::vector<int64_t> orphans = WorkersOf(agent);
+  const Agent gone = std::move(agents_.extract(agent).mapped());
+  for (const int64_t id : orphans) {
+    SetWaiting(workers_[id], false);
+    workers_[id].agent.reset();
+  }
+  if (orphans.empty()) return;
+  suspicions_ = {};
+  const std::string cause = absl::StrCat("the agent on host ", gone.host.name,
+                                         gone.said_goodbye ? " has left the job" : " has died");
+  if (gone.member && !gone.said_goodbye) Fail(cause, out);
+  // Elastic workers may come back through a new agent, and a launcher reports those that do not.
+  if (!policy_.elastic && (batches_ == 0 || !gone.said_goodbye)) {
+    Abandon(absl::AbortedError(cause), out);
+  }
+}
+
+void Membership::Add(const std::vector<int64_t>& workers) {
+  for (const int64_t id : workers) workers_[id] = {.batch = batches_, .expected = batches_ == 0};
+  has_newcomers_ = batches_ > 0;
+  if (batches_++ == 0) size_ = static_cast<int>(workers.size());
+}
+
+void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
+  bool running = false;
+  for (const int64_t id : workers) {
+    const auto found = workers_.find(id);
+    if (found == workers_.end()) continue;
+    if (found->second.veteran && !found->second.waiting) {
+      running = found->second.retiring = true;
+    } else {
+      Remove(id, Retired(), out);
+    }
+  }
+  if (running && !failed_) Broadcast(HostsUpdated{generation_, kHostsRemoved}, out);
+  Advance(out);
+}
+
+void Membership::End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
+                     Actions& out) {
+  if (!policy_.elastic) {
+    if (failed) Fail(cause, out);
+    Abandon(absl::AbortedError(cause), out);
+    return;
+  }
+  for (const int64_t id : workers) {
+    const auto found = workers_.find(id);
+    if (found == workers_.end()) continue;
+    if (failed && found->second.veteran) Fail(cause, out);
+    Remove(id, absl::AbortedError(cause), out);
+  }
+  Advance(out);
+}
+
+void Membership::Tick(Clock::time_point now, Actions& out) {
+  // If this process was itself held up, the silence was not the agents'.
+  if (now - last_tick_.value_or(now) > 2 * kHeartbeatPeriod) {
+    for (auto& [id, agent] : agents_) agent.heard = now;
+  }
+  last_tick_ = now;
+  // Newcomers may wait for as long as the running generation likes.
+  const bool held_up = std::ranges::any_of(workers_, [&](const auto& entry) {
+    return entry.second.waiting && (entry.second.veteran || generation_ == 0);
+  });
+  waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
+  if (!held_up) reminded_ = {};
+  // A healthy generation does not need the rendezvous, and so is not judged by it.
+  if (!held_up && !failed_) return;
+
+  for (const auto& [id, agent] : agents_) {
+    if (now - agent.heard <= policy_.silence) continue;
+    GiveUp(WorkersOf(id),
+           absl::StrCat("host ", agent.host.name, " has been silent for ", Seconds(policy_.silence),
+                        " s"),
+           out);
+  }
+  if (waiting_since_) JudgeAbsent(now - *waiting_since_, out);
+}
+
+void Membership::JudgeAbsent(Clock::duration waited, Actions& out) {
+  std::vector<int64_t> absent;
+  std::vector<int64_t> stuck;  // They were training, so this is a stall like any other.
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.waiting) absent.push_back(id);
+    if (!worker.waiting && worker.veteran) stuck.push_back(id);
+  }
+  if (policy_.reminder && waited - reminded_ >= *policy_.reminder && !absent.empty()) {
+    reminded_ = waited;
+    out.news.emplace_back(Overdue{absent, waited});
+  }
+  if (!policy_.elastic) return;
+  if (stall_limit_ && waited > *stall_limit_ && !stuck.empty()) {
+    return GiveUp(stuck,
+                  absl::StrCat("a worker did not rejoin within the stall shutdown time of ",
+                               Seconds(*stall_limit_), " s"),
+                  out);
+  }
+  if (waited <= policy_.patience) return;
+  const std::string late =
+      absl::StrCat(" within the elastic timeout of ", Seconds(policy_.patience), " s");
+  if (waiting_ >= policy_.min_size)
+    return GiveUp(absent, "a worker did not call init()" + late, out);
+  Abandon(absl::DeadlineExceededError(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
+                                                   " workers needed were ready", late)),
+          out);
+}
+
+void Membership::OnReport(AgentId agent, const Report& report, Clock::time_point now,
+                          Actions& out) {
+  if (report.generation == generation_ && !report.cause.empty()) {
+    Fail(report.cause, out);
+    suspicions_.Hear(generation_, report.cause, now - formed_);
+  }
+  out.news.emplace_back(
+      HostDetails{report.generation, agents_.at(agent).host.name, report.details, report.shutdown});
+}
+
+void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
+  if (workers_.contains(arrive.worker) && workers_[arrive.worker].veteran) {
+    out.news.emplace_back(Returned{arrive.worker});
+  }
+  absl::Status refusal = verdict_;
+  if (const auto found = removed_.find(arrive.worker); found != removed_.end()) {
+    refusal = found->second;
+  } else if (refusal.ok()) {
+    refusal = Check(agent, arrive);
+    // Some place would stay empty, and the others would wait for ever.
+    if (!refusal.ok() && !policy_.elastic) Abandon(refusal, out);
+  }
+  if (!refusal.ok()) {
+    out.letters.push_back({agent, Refused{arrive.worker, refusal}});
+    return;
+  }
+  if (batches_ == 0) size_ = arrive.size;
+  Worker& worker = workers_[arrive.worker];
+  worker.agent = agent;
+  worker.settings = arrive.settings;
+  SetWaiting(worker, true);
+  if (worker.retiring) Remove(arrive.worker, Retired(), out);
+  Advance(out);
+}
+
+absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
+  const std::string who =
+      absl::StrCat("rank ", arrive.worker, " on host ", agents_.at(agent).host.name);
+  if (!policy_.elastic && (batches_ > 0 || waiting_ > 0) && arrive.size != size_) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(who, " says that the job has ", arrive.size, " ranks, but ",
+                     batches_ > 0 ? "the launcher started " : "earlier ranks said ", size_));
+  }
+  const auto found = workers_.find(arrive.worker);
+  if (found == workers_.end()) {
+    if (batches_ == 0 && arrive.worker >= 0 && arrive.size > 0) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(who, " is not a rank of this job"));
+  }
+  const Worker& rival = found->second;
+  if (rival.agent && (rival.waiting || (*rival.agent != agent && !policy_.elastic))) {
+    return absl::InvalidArgumentError(absl::StrCat(who, " has the same rank as a process on host ",
+                                                   agents_.at(*rival.agent).host.name));
+  }
+  return absl::OkStatus();
+}
+
+void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
+  const auto found = workers_.find(depart.worker);
+  if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
+  if (depart.cause.empty()) return;
+  if (!policy_.elastic) {
+    // A launcher reports the end of the whole worker, which may be a script with more to run.
+    if (batches_ == 0) Abandon(absl::AbortedError(depart.cause), out);
+  } else if (found != workers_.end()) {
+    // It stays expected until the launcher has decided who else goes with it.
+    out.news.emplace_back(WorkerLost{depart.worker, depart.cause});
+  }
+}
+
+void Membership::SetWaiting(Worker& worker, bool waiting) {
+  waiting_ += static_cast<int>(waiting) - static_cast<int>(std::exchange(worker.waiting, waiting));
+}
+
+void Membership::Remove(int64_t id, const absl::Status& reason, Actions& out) {
+  Worker worker = std::move(workers_.extract(id).mapped());
+  if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+  SetWaiting(worker, false);
+  removed_[id] = reason;
+  suspicions_ = {};
+}
+
+void Membership::GiveUp(const std::vector<int64_t>& workers, const std::string& cause,
+                        Actions& out) {
+  if (workers.empty()) return;
+  for (const int64_t id : workers) out.news.emplace_back(WorkerLost{id, cause});
+  End(workers, cause, /*failed=*/true, out);
+  // A static membership keeps them, and must not give them up again.
+  for (const int64_t id : workers) {
+    if (workers_.contains(id)) workers_[id].agent.reset();
+  }
+}
+
+void Membership::Abandon(const absl::Status& reason, Actions& out) {
+  if (!verdict_.ok()) return;
+  verdict_ = reason;
+  for (auto& [id, worker] : workers_) {
+    if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+    SetWaiting(worker, false);
+  }
+  if (policy_.elastic) out.news.emplace_back(Abandoned{std::string(reason.message())});
+}
+
+void Membership::Fail(const std::string& cause, Actions& out) {
+  if (generation_ == 0 || std::exchange(failed_, true)) return;
+  Broadcast(Failed{generation_, cause}, out);
+  out.news.emplace_back(Failed{generation_, cause});
+  keys_.Close(cause, out);
+}
+
+void Membership::Broadcast(const Notice& notice, Actions& out) const {
+  for (const auto& [id, agent] : agents_) {
+    if (agent.member) out.letters.push_back({id, notice});
+  }
+}
+
+void Membership::Advance(Actions& out) {
+  if (!verdict_.ok()) return;
+  if (!policy_.elastic) {
+    if (waiting_ > 0 && waiting_ == size_) Form(out);
+    return;
+  }
+  const auto any = [&](auto test) {
+    return std::ranges::any_of(workers_, [&](const auto& entry) { return test(entry.second); });
+  };
+  if (generation_ > 0 && !any([](const Worker& worker) { return worker.veteran; })) {
+    Abandon(absl::AbortedError("no worker that holds the job's state is left"), out);
+    return;
+  }
+  // Each arrival comes here, and most must not look at every worker.
+  has_newcomers_ = has_newcomers_ && any([](const Worker& worker) { return !worker.expected; });
+  if (!has_newcomers_ && waiting_ < std::ssize(workers_)) return;
+  if (has_newcomers_) AdmitCompleteBatches(out);
+  if (any([](const Worker& worker) { return worker.expected && !worker.waiting; })) return;
+  const auto ready =
+      std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
+  if (ready < policy_.min_size || DropSuspect(out)) return;
+  if (policy_.reset_limit && generation_ > *policy_.reset_limit) {
+    Abandon(absl::AbortedError(
+                absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),
+            out);
+    return;
+  }
+  Form(out);
+}
+
+bool Membership::DropSuspect(Actions& out) {
+  const std::optional<std::string> host = suspicions_.Culprit();
+  if (!host) return false;
+  std::vector<int64_t> ids;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.agent && agents_.at(*worker.agent).host.name == *host) ids.push_back(id);
+  }
+  GiveUp(ids,
+         absl::StrCat("the job has failed ", Suspicions::kFailuresInARow,
+                      " times in a row, and most errors name host ", *host),
+         out);
+  return !ids.empty();
+}
+
+void Membership::AdmitCompleteBatches(Actions& out) {
+  std::set<int64_t> incomplete;
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.waiting) incomplete.insert(worker.batch);
+  }
+  bool admitted = false;
+  for (auto& [id, worker] : workers_) {
+    if (worker.expected || incomplete.contains(worker.batch)) continue;
+    admitted = worker.expected = true;
+    worker.batch = batches_;
+  }
+  if (!admitted) return;
+  ++batches_;
+  if (!failed_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
+}
+
+void Membership::Form(Actions& out) {
+  auto next = std::make_shared<Generation>();
+  next->number = ++generation_;
+  next->nonce = absl::StrCat(nonce_, "-", generation_);
+  std::map<AgentId, size_t> places;
+  // Rank 0 must hold the state, and a worker that was added earlier may be admitted later.
+  std::set<std::pair<int64_t, int64_t>> by_seniority;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.expected && worker.waiting && worker.agent) by_seniority.emplace(worker.batch, id);
+  }
+  int rank = 0;
+  for (const auto& [batch, id] : by_seniority) {
+    Worker& worker = workers_[id];
+    if (rank == 0) next->settings = worker.settings;
+    const auto [place, is_new] = places.try_emplace(*worker.agent, next->hosts.size());
+    if (is_new) next->hosts.push_back(agents_.at(*worker.agent).host);
+    next->hosts[place->second].workers.push_back(id);
+    next->hosts[place->second].ranks.push_back(rank++);
+    worker.veteran = true;
+    worker.settings.clear();
+    SetWaiting(worker, false);
+  }
+  for (auto& [id, agent] : agents_) agent.member = places.contains(id);
+  failed_ = false;
+  waiting_since_.reset();
+  formed_ = last_tick_.value_or(Clock::time_point());
+  stall_limit_ = StallTime(next->settings, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS");
+  keys_.Open(generation_, out);
+  Broadcast(Formed{next}, out);
+  out.news.emplace_back(Formed{next});
+}
+
+std::vector<int64_t> Membership::WorkersOf(AgentId agent) const {
+  std::vector<int64_t> ids;
+  for (const auto& [id, worker] : workers_) {
+    if (worker.agent == agent) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace hvd::rendezvous

@@ -1,0 +1,34 @@
+// Between messages.h and rendezvous.proto.
+#ifndef HVD_RENDEZVOUS_WIRE_H_
+#define HVD_RENDEZVOUS_WIRE_H_
+
+#include <optional>
+#include <string>
+
+#include "rendezvous/messages.h"
+
+namespace hvd::wire {
+class Notice;
+class Request;
+}  // namespace hvd::wire
+
+namespace hvd::rendezvous {
+
+inline constexpr int kMaxMessageBytes = 16 << 20;
+
+// What each side signs with the token. They differ, so that no proof can be reflected.
+inline std::string AgentClaim(const std::string& nonce) { return "rendezvous agent " + nonce; }
+inline std::string ServerClaim(const std::string& nonce) { return "rendezvous server " + nonce; }
+
+// Why the rendezvous refuses a host that has that other release.
+std::string VersionComplaint(uint32_t protocol, const std::string& version);
+
+void Encode(const Request& request, wire::Request& out);
+void Encode(const Notice& notice, wire::Notice& out);
+// Empty for the handshake's messages and for unknown ones.
+std::optional<Request> Decode(const wire::Request& in);
+std::optional<Notice> Decode(const wire::Notice& in);
+
+}  // namespace hvd::rendezvous
+
+#endif  // HVD_RENDEZVOUS_WIRE_H_

@@ -1,0 +1,51 @@
+// The collectives between sites, which the Exchange stage of a transfer calls and a back end
+// implements. A site is a host for tensors in host memory, and a GPU for those in device memory.
+// The ranks of a site have already been combined, so each site takes part once.
+#ifndef HVD_WINDOW_COLLECTIVES_H_
+#define HVD_WINDOW_COLLECTIVES_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "proto/types.h"
+
+namespace hvd {
+
+class Payload;  // In backends/payload.h.
+
+// The sites of one process set.
+struct Group {
+  std::string name;          // The same on all its sites, and never reused within a generation.
+  std::vector<int> sites;    // Indices among all sites of the back end, ascending.
+  std::vector<int> weights;  // How many ranks each of them stands for.
+  int position = 0;          // This site's index in `sites`.
+};
+
+// All sites of a group make the same calls in the same order, from one thread each, and get the
+// same bits. Sites are named by their position in the group. After an error nothing works.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+
+  // In place. Average is for 16-bit floats alone: `data` is the mean over this site's ranks, and
+  // becomes the mean over all. Adasum is not valid here.
+  virtual absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) = 0;
+  // For host memory, with the payload's own arithmetic. Leaves the result in its Wire().
+  virtual absl::Status AllreducePayload(Payload& /*payload*/, int64_t /*units*/) {
+    return absl::UnimplementedError("This back end carries no compressed tensors");
+  }
+  virtual absl::Status Broadcast(std::span<std::byte> data, int root) = 0;
+  // Site i provides the bytes from offsets[i] to offsets[i + 1], and all get all.
+  virtual absl::Status Allgather(std::byte* data, std::span<const int64_t> offsets) = 0;
+  // One span for each site, possibly empty. Those at this site's own position are ignored.
+  virtual absl::Status Alltoall(std::span<const std::span<std::byte>> sends,
+                                std::span<const std::span<std::byte>> receives) = 0;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_WINDOW_COLLECTIVES_H_

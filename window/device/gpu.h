@@ -1,0 +1,98 @@
+// All that hvd asks of CUDA and NCCL. The real thing is a library that is loaded on first use.
+#ifndef HVD_WINDOW_DEVICE_GPU_H_
+#define HVD_WINDOW_DEVICE_GPU_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "platform/bell.h"
+#include "platform/fd.h"
+#include "proto/key_value_store.h"
+#include "window/collectives.h"
+#include "window/mover.h"
+
+namespace hvd {
+
+// An address on the GPU, which stays valid while the pointer lives. That must not outlast the Gpu,
+// nor end while queued work uses the memory.
+using GpuMemory = std::shared_ptr<std::byte>;
+// A point in a stream.
+using GpuEvent = std::shared_ptr<void>;
+
+// One GPU, and one stream of our own on it. No method changes the calling thread's current device.
+// Those that return nothing only queue work; their first failure is kept for Poll(). Thread-safe.
+class Gpu {
+ public:
+  virtual ~Gpu() = default;
+
+  virtual const std::string& uuid() const = 0;
+  // Whether kernels of different processes run side by side here, as they do under MPS.
+  virtual bool overlaps_processes() const = 0;
+
+  virtual absl::StatusOr<GpuMemory> MapWindow(const Fd& descriptor, int64_t bytes) = 0;
+  virtual absl::StatusOr<GpuMemory> Pin(std::span<std::byte> host_pages) = 0;
+  // These two take effect in the order of a stream.
+  virtual absl::StatusOr<std::byte*> Allocate(int64_t bytes) = 0;
+  virtual void Free(std::byte* data, void* stream) = 0;
+
+  virtual void* stream() const = 0;
+  virtual GpuEvent Record(void* stream) = 0;
+  virtual void Await(void* stream, const GpuEvent& event) = 0;
+
+  // On our own stream. Counters are 64 bits wide, in pinned memory.
+  virtual void WaitUntil(const std::byte* counter, uint64_t at_least) = 0;
+  virtual void Set(std::byte* counter, uint64_t value) = 0;
+  virtual void Run(std::span<const Move> moves) = 0;
+  virtual void Ring(Bell& bell) = 0;
+  // Between device memory and ordinary host memory, in either direction. Blocks until it is done.
+  virtual void Copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  // Whether our stream has run dry.
+  virtual absl::StatusOr<bool> Poll() = 0;
+  // Whether it still has work, as it may after a failure to queue more.
+  virtual bool Busy() = 0;
+};
+
+// An NCCL communicator among the GPUs of a group. Calls only queue work on the Gpu's stream, on
+// device memory. For one thread at a time. Destruction aborts what is still queued.
+class Communicator : public Collectives {
+ public:
+  // A failure that has happened since the work was queued.
+  virtual absl::Status Poll() = 0;
+  // Once the stream is dry, and then until it returns true: hands the peers what they still lack.
+  virtual absl::StatusOr<bool> Flush() = 0;
+};
+
+struct CommunicatorOptions {
+  std::string library;  // The path of NCCL.
+  Group group;
+  int64_t chunk_bytes = 0;          // The most that one call reduces.
+  std::function<bool()> cancelled;  // Asked whenever a call has to wait for other agents.
+};
+
+class GpuDriver {
+ public:
+  virtual ~GpuDriver() = default;
+  virtual absl::StatusOr<std::unique_ptr<Gpu>> OpenOrdinal(int ordinal) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Gpu>> OpenUuid(const std::string& uuid) = 0;
+  // Device memory that any process can map from the descriptor, and that lives until all have let
+  // go of it. Unlike opening the GPU, this costs no context there.
+  virtual absl::StatusOr<Fd> CreateWindow(const std::string& uuid, int64_t bytes) = 0;
+  // Loads that NCCL. Needs no GPU.
+  virtual absl::StatusOr<int> NcclVersion(const std::string& library) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Communicator>> Connect(Gpu& gpu,
+                                                                const CommunicatorOptions& options,
+                                                                KeyValueStore& store) = 0;
+};
+
+// The one symbol that the library exports. The caller owns the result.
+inline constexpr char kGpuDriverSymbol[] = "hvd_make_gpu_driver";
+using MakeGpuDriverFunction = GpuDriver* (*)();
+
+}  // namespace hvd
+
+#endif  // HVD_WINDOW_DEVICE_GPU_H_

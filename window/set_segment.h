@@ -1,0 +1,55 @@
+#ifndef HVD_WINDOW_SET_SEGMENT_H_
+#define HVD_WINDOW_SET_SEGMENT_H_
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "platform/shared_memory.h"
+#include "window/window.h"
+
+namespace hvd {
+
+// The memory that an agent shares with a process set's members on its host. A lane is a window and
+// an order in which the members use it. Each lane has its own, so none waits for another.
+class SetSegment {
+ public:
+  enum class Lane {
+    kScheduled,  // In the order of the schedule.
+    kPlanned,    // In the order in which standing plans are committed.
+    kDevice,     // For tensors on GPUs. Its slots are used only if they go through the host.
+  };
+
+  SetSegment(Placement placement, const Geometry& geometry, std::span<const int> host_of_rank);
+
+  int64_t bytes() const { return slots_at_.back(); }
+  void Attach(std::shared_ptr<SharedMemory> memory) { memory_ = std::move(memory); }
+
+  SharedMemory& memory() const { return *memory_; }
+  const Placement& placement() const { return placement_; }
+  const Geometry& geometry() const { return geometry_; }
+  // Of the members here, by seat.
+  const std::vector<int>& local_ranks() const { return local_ranks_; }
+  PlanBlock& plans() const { return *reinterpret_cast<PlanBlock*>(memory_->data()); }
+  Window window(Lane lane) const;
+
+  // The window of the members on one GPU, which `on_gpus` sees from. The caller adds its slots.
+  Window DeviceWindow(const Placement& on_gpus) const;
+  // The pages that hold the device lane's counters, for a GPU to map.
+  std::span<std::byte> device_counter_pages() const;
+
+ private:
+  std::byte* counters(Lane lane) const;
+  WindowShape shape(Lane lane) const;
+
+  Placement placement_;
+  Geometry geometry_;
+  std::vector<int> local_ranks_;
+  int64_t counter_bytes_;
+  std::vector<int64_t> slots_at_;  // By lane, and then the end.
+  std::shared_ptr<SharedMemory> memory_;
+};
+
+}  // namespace hvd
+
+#endif  // HVD_WINDOW_SET_SEGMENT_H_

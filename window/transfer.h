@@ -1,0 +1,74 @@
+// How collectives are cut into steps. Ranks and agents work this out alike, from the schedule
+// alone.
+#ifndef HVD_WINDOW_TRANSFER_H_
+#define HVD_WINDOW_TRANSFER_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "proto/records.h"
+#include "window/collectives.h"
+#include "window/mover.h"
+#include "window/window.h"
+
+namespace hvd {
+
+// Each step passes through these stages, in one slot of a window:
+//   Put       every member copies in, once all have taken the slot's last step;
+//   Combine   each reduces its own slice, once all have put;
+//   Exchange  the agent trades the slot with the other sites, once all have combined;
+//   Take      every member copies out.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+
+  int64_t steps() const { return steps_; }
+  // If not, the Combine stage does nothing and waits for nobody.
+  bool combines() const { return combines_; }
+
+  virtual void Put(int64_t step, std::byte* slot, Mover& mover) const = 0;
+  virtual void Combine(int64_t /*step*/, std::byte* /*slot*/, Mover& /*mover*/) const {}
+  virtual absl::Status Exchange(int64_t step, std::byte* slot, Collectives& collectives) const = 0;
+  virtual void Take(int64_t step, std::byte* slot, Mover& mover) const = 0;
+
+ protected:
+  int64_t steps_ = 0;
+  bool combines_ = false;
+};
+using Transfers = absl::InlinedVector<std::unique_ptr<Transfer>, 1>;
+
+// Who looks at a window.
+struct Viewpoint {
+  const Placement* placement = nullptr;
+  WindowShape shape;
+  int seat = -1;  // -1 for the agent.
+
+  // A batch may use less of each slot than the window has room for.
+  Viewpoint At(const Pace& pace) const {
+    Viewpoint paced = *this;
+    if (shape.exchanged && pace.chunk_bytes > 0 && pace.chunk_bytes < shape.chunk_bytes) {
+      paced.shape.chunk_bytes = pace.chunk_bytes;
+    }
+    return paced;
+  }
+};
+
+// A scheduled collective, with this rank's tensors. Those are empty for the agent and for a joined
+// rank, which puts zeros and takes nothing.
+struct Task {
+  const Item* item = nullptr;
+  std::span<const Operand> operands;
+};
+
+// Leaves out those with no steps. What the arguments point to must outlive the result.
+Transfers MakeTransfers(const Viewpoint& viewpoint, std::span<const Task> tasks);
+
+// The rows of a reducescatter's result that go to one member: the first, and how many.
+std::pair<int64_t, int64_t> ShardRows(int64_t rows, int members, int member);
+
+}  // namespace hvd
+
+#endif  // HVD_WINDOW_TRANSFER_H_

@@ -10,17 +10,17 @@
 
 namespace hvd {
 
-// Two lines, because processors fetch them in pairs.
+// Twice the size of a real cache line, because processors fetch lines in pairs.
 inline constexpr size_t kCacheLine = 128;
 
 // A pipe in zeroed shared memory, with one writer and one reader. Records of any size flow through
-// it. Whatever the other side does to it, each side stays within its bounds. The counters are
-// sequentially consistent because they are the conditions of bells.
+// it. Neither side reads or writes out of bounds, even if the other corrupts the counters. Those
+// are sequentially consistent, because threads sleep on a Bell until they change.
 class ByteRing {
  public:
   static constexpr size_t kCapacity = 64 << 10;
 
-  // Moves as much as fits. If some is left, the reader's next Read() says so.
+  // Moves as much as fits. If some is left, the reader's next Read() returns true.
   void Write(FrameQueue& from) {
     if (WriteSome(from)) return;
     writer_waits_.store(true);

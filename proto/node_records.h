@@ -36,7 +36,8 @@ struct NodeRequest {
   static void Fields(auto& self, auto& visit) { visit(self.protocol, self.version, self.body); }
 };
 
-// The same on every node for one user's job, and out of any other user's reach.
+// What a rank needs to join its job. Every node issues the same ticket for one user's job, and no
+// other user can get it.
 struct Ticket {
   std::string job, token;
   std::string rendezvous_host;  // Empty if none was asked for, or the node has none.

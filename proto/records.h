@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// An absl::Status. Its codes map to the C ABI's in client/api/c_api.cc.
+// An absl::Status as a record. client/api/c_api.cc maps its codes to the C ABI's.
 struct Outcome {
   int code = 0;
   std::string message;
@@ -33,7 +33,7 @@ struct Variable {
 };
 
 struct Hello {
-  uint32_t protocol = kProtocolVersion;  // First, so that every version can read it.
+  uint32_t protocol = kProtocolVersion;  // First, so that any version can read this field.
   std::string job, token, subset, host;
   std::string rendezvous_host;  // Empty for a job of one agent.
   int rendezvous_port = 0;
@@ -51,12 +51,12 @@ struct Hello {
   }
 };
 
-// The sizes from which ranks and agents work out the same windows.
+// The sizes of windows. Ranks and agents share these, and so compute the same layouts.
 struct Geometry {
   int64_t slice_bytes = 0;         // What a rank sums in one step, if the set is within its host.
   int depth = 0;                   // Steps in such a window.
   int64_t chunk_bytes = 0;         // What hosts exchange in one step.
-  int64_t device_chunk_bytes = 0;  // One step of tensors on a GPU.
+  int64_t device_chunk_bytes = 0;  // What one step holds of tensors on a GPU.
   bool always_exchange = false;    // Even a set with one site goes through its back end.
 
   static void Fields(auto& self, auto& visit) {
@@ -85,8 +85,8 @@ struct Welcome {
 
 // From a rank, on its submission ring. ------------------------------------------------------------
 
-// A request with its row counts: those of one member when it is submitted, and those of all, one
-// member after the other, when it is scheduled.
+// A request and its row counts (see Signature::RowsPerMember). A submitted item has one member's
+// counts. A scheduled item has those of all members, one member after the other.
 struct Item {
   RequestPtr request;
   std::vector<int64_t> rows;
@@ -101,7 +101,7 @@ struct UseDevice {
   static void Fields(auto& self, auto& visit) { visit(self.uuid); }
 };
 
-// A thread has long been waiting for this collective. With an empty name: it no longer is.
+// A thread has long been waiting for this collective. An empty name says that the wait is over.
 struct Blocked {
   int set = kGlobalSet;
   std::string name, location;
@@ -114,7 +114,7 @@ struct Abort {
   static void Fields(auto& self, auto& visit) { visit(self.cause); }
 };
 
-// From rank 0 alone. The agent answers in the HostBlock.
+// Starts or stops the timeline. Only rank 0 sends it, and the agent answers in the HostBlock.
 struct SetTimeline {
   std::string path;  // Empty to stop.
   bool mark_cycles = false;
@@ -177,11 +177,11 @@ struct AllJoined {
   static void Fields(auto& self, auto& visit) { visit(self.last_rank); }
 };
 
-// To a member it comes after a packet with the descriptor of the set's segment.
+// Each member first gets a packet on its socket, with the descriptor of the set's segment.
 struct SetAdded {
   int set = 0;
   std::vector<int> ranks;
-  bool asked_alone = false;  // Then it answers no collective, and a SetFound follows.
+  bool asked_alone = false;  // One rank asked by itself. A SetFound follows, to answer it.
   static void Fields(auto& self, auto& visit) { visit(self.set, self.ranks, self.asked_alone); }
 };
 
@@ -202,7 +202,7 @@ struct SetRemoved {
 struct DevicesChosen {
   int set = kGlobalSet;
   std::vector<std::string> uuids;  // By member.
-  bool have_nccl = false;          // Whether all their agents do.
+  bool have_nccl = false;          // Whether the agents of all members have NCCL.
   static void Fields(auto& self, auto& visit) { visit(self.set, self.uuids, self.have_nccl); }
 };
 
@@ -230,14 +230,14 @@ struct PlanRecalled {
   static void Fields(auto& self, auto& visit) { visit(self.set, self.slot, self.epoch); }
 };
 
-// Answers the oldest DevicesChosen that needs a window on the rank's GPU. It comes after a packet
-// with that window's descriptor.
+// The GPU window for the oldest DevicesChosen that still lacks one is ready. Its descriptor came
+// first, in a packet on the rank's socket.
 struct DeviceWindow {};
 
 using AgentRecord = std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen,
                                  Shutdown, PlanGranted, PlanRecalled, DeviceWindow, SetFound>;
 
-// The names under which the collectives that have none are matched.
+// Joins and changes of process sets have no user's name, and are matched under these.
 inline constexpr char kJoinName[] = "join.noname";
 inline constexpr char kSetChangeName[] = "process_set";
 inline constexpr char kSetSearchName[] = "find_process_set";

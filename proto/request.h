@@ -20,14 +20,14 @@ inline constexpr int kMaxGroupTensors = 8192;
 inline constexpr int kMaxInFlight = 32768;
 inline constexpr int kMaxProcessSets = 1024;
 inline constexpr int kMaxAlltoallRanks = 512;
-// For one rank's tensor. Times any number of ranks that can be gathered, it still fits 64 bits.
+// For one rank's tensor. Small enough that the bytes of a gathered tensor fit into 64 bits.
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 40;
 
 using Dims = absl::InlinedVector<int64_t, 4>;
 
 struct TensorSpec {
   DType dtype = DType::kUint8;
-  Dims shape;  // In an allgather or an alltoall, where ranks may differ in it, shape[0] is 1.
+  Dims shape;  // shape[0] is 1 in an allgather or alltoall, where the ranks' rows may differ.
 
   int64_t elements() const;
   int64_t bytes() const { return elements() * SizeOf(dtype); }
@@ -51,7 +51,8 @@ struct Signature {
   int64_t bytes() const;
   bool Reduces() const { return TraitsOf(kind).reduces; }
   bool CanReduce(DType dtype) const;
-  // How many row counts each member gives: its first dimensions, or its splits.
+  // How many row counts each member gives: one for each tensor of an allgather, one for each
+  // member of an alltoall (its splits), and none otherwise.
   size_t RowsPerMember(size_t members) const;
   // Such as "allreduce (Sum) of float32[2, 3]".
   std::string Describe() const;
@@ -70,7 +71,8 @@ struct Request {
   bool recurs = false;  // Whether the name may come again, and so is worth remembering.
   Signature signature;
 
-  // Whether the name stands for the same tensors each time. "<name>.~<turn>" only counts calls.
+  // Whether the name stands for the same tensors each time. A name that ends in ".~<number>" does
+  // not: adapters use those in rotation, for whatever tensors come.
   bool NamesItsTensors() const {
     const size_t digits = name.find_last_not_of("0123456789") + 1;
     return recurs && !std::string_view(name).substr(0, digits).ends_with(".~");

@@ -1,5 +1,5 @@
 // The records that live in shared memory. All start as zeros. Unless a comment says otherwise,
-// accesses are sequentially consistent, as the conditions of bells must be.
+// accesses are sequentially consistent, which a Bell requires of the conditions that it guards.
 #ifndef HVD_PROTO_SHARED_BLOCKS_H_
 #define HVD_PROTO_SHARED_BLOCKS_H_
 
@@ -16,13 +16,14 @@ namespace hvd {
 
 enum class Ending : uint32_t { kNone, kShutDown, kFailed };
 
-// Ranks note the time of submissions when it is ready, since it may start before they finish.
+// In kReady, ranks already note when they submit: recording may start while a collective is in
+// flight.
 enum class TimelineState : uint32_t { kOff, kReady, kRecording };
 
 struct HostBlock {
-  // How many collectives somebody is asleep for. While it is 0, nobody is woken for work that can
-  // wait, since on a busy host that would only interrupt the training threads. The agent holds it
-  // above 0 where overlap pays: between hosts, and with processors to spare.
+  // How many collectives a thread on this host is sleeping on. While it is 0, no progress thread is
+  // woken, since on a busy host that would only interrupt training. The agent holds it above 0
+  // where background work pays: in a job of several hosts, or with processors to spare.
   alignas(kCacheLine) std::atomic<uint32_t> demand;
   alignas(kCacheLine) std::atomic<bool> agent_asleep;
   alignas(kCacheLine) Bell exchanger_bell;
@@ -38,9 +39,9 @@ struct HostBlock {
 struct RankBlock {
   static constexpr int kRecentNames = 8;
 
-  alignas(kCacheLine) Bell caller_bell;  // Threads that wait for a collective sleep here,
-  Bell progress_bell;                    // and the progress thread here.
-  alignas(kCacheLine) std::atomic<uint32_t> callers;  // Threads inside a wait, which do the work.
+  alignas(kCacheLine) Bell caller_bell;  // Threads that wait for a collective sleep here.
+  Bell progress_bell;                    // The progress thread sleeps here.
+  alignas(kCacheLine) std::atomic<uint32_t> callers;  // Waiting threads. They move the bytes.
   std::atomic<bool> busy;                             // Whether any collective is in flight.
   // For reports, and read without ordering: running totals, and the names last submitted.
   alignas(kCacheLine) std::atomic<uint64_t> submitted;
@@ -66,8 +67,9 @@ struct PlanBlock {
   // A rank can't lag by more than it has in flight, so an entry is never overwritten unread.
   static constexpr int kOrderEntries = 2 * kMaxInFlight;
 
-  // The epoch in the high 16 bits, and a bit for each member that waits. The last to come clears
-  // those bits, which commits one use. The agent revokes by raising the epoch.
+  // One standing plan: its epoch in the high 16 bits, and a bit for each member that has arrived.
+  // The last member to arrive clears those bits, which commits one use of the plan. The agent
+  // revokes the plan by raising the epoch.
   struct alignas(64) Word {
     std::atomic<uint64_t> value;
   };

@@ -54,7 +54,7 @@ class Writer {
     for (; rest >= 0x80; rest >>= 7) output_.push_back(static_cast<char>(rest | 0x80));
     output_.push_back(static_cast<char>(rest));
   }
-  // Relative to 1, which is by far the most common factor.
+  // XORed with 1.0, so that the most common scale factor takes one byte.
   void Write(const double& value) {
     Write(std::bit_cast<int64_t>(value) ^ std::bit_cast<int64_t>(1.0));
   }

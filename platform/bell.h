@@ -16,9 +16,9 @@ class Bell {
   uint32_t Arm() { return word_.fetch_or(kArmed) | kArmed; }
   // Returns at once if the bell has rung since Arm(). A signal ends the sleep too.
   void Sleep(uint32_t ticket, std::optional<std::chrono::nanoseconds> timeout = std::nullopt);
-  // For a bell with only one sleeper, which has found work after all.
+  // Cancels Arm(). Only for a bell with a single sleeper: any other would miss the next ring.
   void Disarm() { word_.fetch_and(~kArmed); }
-  // Costs one load unless the bell is armed, which is what it returns.
+  // Wakes all sleepers, and returns whether the bell was armed. Costs one load if it was not.
   bool Ring() {
     uint32_t word = word_.load();
     if (!(word & kArmed)) return false;

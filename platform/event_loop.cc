@@ -57,7 +57,7 @@ void EventLoop::RunOnce(int timeout_ms) {
   for (int i = 0; i < count; ++i) {
     const auto found = callbacks_.find(uint64_t{events[i].data.u64});
     if (found == callbacks_.end()) continue;
-    const auto callback = found->second;  // A copy, since it may destroy its own Watch.
+    const auto callback = found->second;  // A copy: the callback may destroy its own Watch.
     (*callback)();
   }
 }

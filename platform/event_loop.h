@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// A descriptor that any process can make readable.
+// A signal is an eventfd. Any process that holds it can raise it, which makes it readable.
 Fd MakeSignal();
 void RaiseSignal(int fd);
 void ClearSignal(int fd);
@@ -28,7 +28,7 @@ class EventLoop {
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
     ~Watch();
-    // The callback then also runs while the descriptor has room for writing.
+    // While `wanted`, the callback also runs whenever the descriptor has room for writing.
     void WantWritable(bool wanted);
 
    private:
@@ -40,7 +40,7 @@ class EventLoop {
 
   EventLoop();
 
-  // From any thread.
+  // Queues `task` to run on the loop's thread. The only method that other threads may call.
   void Post(std::function<void()> task);
   // Sleeps until a descriptor is ready, a task is posted or the time is up, and runs the callbacks.
   void RunOnce(int timeout_ms);

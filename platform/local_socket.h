@@ -19,9 +19,9 @@ namespace hvd {
 std::string AgentSocketName(absl::string_view job, absl::string_view host);
 
 // A name is abstract unless it starts with a slash.
-// kAlreadyExists if somebody has the name. The descriptor is closed on exec.
+// kAlreadyExists if another socket is bound to the name. The descriptor is closed on exec.
 absl::StatusOr<Fd> ListenLocal(const std::string& name);
-// kNotFound if nobody has the name.
+// kNotFound if no socket is bound to the name.
 absl::StatusOr<Fd> ConnectLocal(const std::string& name, bool blocking = true);
 
 absl::StatusOr<ucred> PeerOf(const Fd& socket);

@@ -31,7 +31,7 @@ std::vector<std::string> ReadStat(pid_t pid) {
                         absl::SkipEmpty());
 }
 
-// Works until the parent has collected the process.
+// Works only for a zombie, whose parent has not yet waited for it.
 std::optional<int> WaitStatusFromProc(pid_t pid) {
   constexpr size_t kFlags = 9 - 3, kExitCode = 52 - 3;
   constexpr unsigned kExiting = 4;
@@ -45,7 +45,8 @@ std::optional<int> WaitStatusFromProc(pid_t pid) {
   return std::nullopt;
 }
 
-// Works after that, from Linux 6.15. The build's headers may predate PIDFD_GET_INFO.
+// Works once the parent has waited for the process, from Linux 6.15. PIDFD_GET_INFO is spelled out
+// because the build's headers may predate it.
 std::optional<int> WaitStatusFromPidfd(const Fd& pidfd) {
   constexpr uint64_t kInfoExit = 1 << 3;
   struct Info {
@@ -105,7 +106,7 @@ std::string FolderOf(const void* address) {
   Dl_info info{};
   link_map* object = nullptr;
   dladdr1(address, &info, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
-  // The main program has no name here.
+  // The dynamic loader gives the main program an empty name.
   const char* path = object && *object->l_name ? object->l_name : "/proc/self/exe";
   std::error_code ignored;
   return std::filesystem::canonical(path, ignored).parent_path();

@@ -1,4 +1,4 @@
-// Watching and placing processes that need not be our children.
+// Watches processes that need not be our children, and binds threads to processors.
 #ifndef HVD_PLATFORM_PROCESS_H_
 #define HVD_PLATFORM_PROCESS_H_
 
@@ -22,7 +22,7 @@ class WatchedProcess {
   // Readable once the process has ended. Not valid on kernels before 5.3.
   const Fd& end_event() const { return pidfd_; }
   State state() const;
-  // Such as "was killed by SIGKILL" or "exited with code 7". Empty if that is not known.
+  // Such as "was killed by SIGKILL" or "exited with code 7". Empty if the kernel won't say.
   std::string DescribeEnd() const;
 
  private:
@@ -32,7 +32,7 @@ class WatchedProcess {
 
 // The processors on which this thread may run.
 std::vector<int> AllowedCpus();
-// Sets them for this thread and those that it starts.
+// Restricts this thread, and the threads that it starts later, to `cpus`.
 void AllowCpus(std::span<const int> cpus);
 
 // The folder of the library or program that contains `address`.

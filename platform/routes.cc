@@ -97,7 +97,8 @@ std::vector<std::string> OutwardAddresses() {
 
 absl::StatusOr<std::string> FindRoute(std::vector<std::string> addresses, int port,
                                       const std::string& likely) {
-  // An address that this machine has too, such as Docker's bridge, is the least likely.
+  // An address that this machine has too, such as Docker's bridge, probably leads back here. Such
+  // addresses are tried last.
   const auto is_foreign = [](const std::string& address) {
     return !InterfaceWithAddress(address).ok();
   };

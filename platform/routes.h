@@ -9,12 +9,12 @@
 
 namespace hvd {
 
-// `localhost`, 127.x.y.z or ::1, which mean another machine on every machine.
+// `localhost`, 127.x.y.z or ::1. Every machine takes such a name to mean itself.
 bool IsLoopbackName(const std::string& host);
 // Whether the name or address stands for this machine.
 bool IsThisMachine(const std::string& host);
 
-// Those that other machines might reach, IPv4 first.
+// This machine's addresses that other machines might reach, IPv4 first.
 std::vector<std::string> OutwardAddresses();
 // The numeric addresses of a name, IPv4 first. Empty if it does not resolve.
 std::vector<std::string> AddressesOf(const std::string& host);

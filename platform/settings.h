@@ -1,4 +1,4 @@
-// Reading variables, small files and addresses, as people give them.
+// Reads what users configure: environment variables, small files and addresses.
 #ifndef HVD_PLATFORM_SETTINGS_H_
 #define HVD_PLATFORM_SETTINGS_H_
 
@@ -8,11 +8,11 @@
 
 namespace hvd {
 
-// The environment variable, unless it is unset or empty.
+// The value of an environment variable, or `fallback` if it is unset or empty.
 std::string Setting(const char* name, const std::string& fallback = "");
 absl::StatusOr<int> NumberSetting(const char* name, int lowest, int highest);
 
-// Up to 64 MiB.
+// The contents of a file of up to 64 MiB.
 absl::StatusOr<std::string> ReadFile(const std::string& path);
 
 std::string MachineName();

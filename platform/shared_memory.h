@@ -10,8 +10,8 @@
 
 namespace hvd {
 
-// A mapped segment with no name and a sealed size. It is gone when its last user is, and a forked
-// child does not inherit the mapping.
+// A mapped segment with no name and a sealed size. The kernel frees it once no process has it open
+// or mapped. A forked child does not inherit the mapping.
 class SharedMemory {
  public:
   // Zeroed. Pages are allocated as they are touched.
@@ -26,7 +26,7 @@ class SharedMemory {
 
   std::byte* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
-  // Only the creator has one.
+  // For passing the segment to other processes. -1 unless the segment came from Create().
   int fd() const { return fd_.get(); }
   void CloseFd() { fd_.Close(); }
 

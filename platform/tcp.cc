@@ -36,7 +36,7 @@ std::string Numeric(const sockaddr* address) {
   return text.data();
 }
 
-// Large enough for both families, which keep the port in the same place.
+// A sockaddr_in6 also holds an IPv4 address, and both families keep the port at the same offset.
 sockaddr_in6 LocalAddress(const Fd& socket) {
   sockaddr_in6 address{};
   socklen_t length = sizeof(address);

@@ -13,15 +13,15 @@ struct TcpListener {
   Fd socket;
   int port = 0;
 };
-// On a free port.
+// Listens on a port that the kernel chooses.
 absl::StatusOr<TcpListener> ListenTcp(const std::string& address);
-// Not valid if nobody waits.
+// The result is not valid if no connection is pending.
 Fd AcceptTcp(const Fd& listener);
 // Only starts to connect. A failure shows in the first read.
 absl::StatusOr<Fd> ConnectTcp(const std::string& address, int port);
 
 // The address of this machine from which packets would go to `host`, a name or an address.
-// Nothing is sent to it.
+// Sends nothing to `host`.
 absl::StatusOr<std::string> AddressTowards(const std::string& host);
 // The address of the first interface in a comma-separated list that has one.
 absl::StatusOr<std::string> AddressOfInterface(const std::string& names);

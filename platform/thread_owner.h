@@ -18,7 +18,7 @@ inline constexpr bool kCheckThreadOwners = false;
 // does, even if the two happen not to race in that run. Other builds check nothing.
 class ThreadOwner {
  public:
-  // The first thread to call this becomes the owner.
+  // Aborts unless the caller is the owner. The first thread to call becomes the owner.
   void Check(const char* file = __builtin_FILE(), int line = __builtin_LINE()) const {
     if constexpr (kCheckThreadOwners) {
       std::thread::id owner;

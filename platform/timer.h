@@ -8,12 +8,12 @@
 
 namespace hvd {
 
-// The same clock in all processes of a host.
+// The monotonic clock, which reads the same in all processes of a host.
 inline int64_t SteadyNanos() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Becomes readable once in each period, until ClearSignal().
+// A descriptor that becomes readable after each period, and stays so until ClearSignal().
 Fd MakeTimer(std::chrono::milliseconds period);
 
 }  // namespace hvd

@@ -34,7 +34,7 @@ class BlockTransfer : public Transfer {
   struct Block {
     int64_t count = 0;
     int64_t slot_offset = 0;
-    int64_t first = 0;  // In this rank's tensor.
+    int64_t first = 0;  // Where the block starts in this rank's tensor.
   };
 
   BlockTransfer(const Viewpoint& viewpoint, const Task& task, int tensor)

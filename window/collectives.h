@@ -19,14 +19,14 @@ class Payload;  // In backends/payload.h.
 
 // The sites of one process set.
 struct Group {
-  std::string name;          // The same on all its sites, and never reused within a generation.
+  std::string name;          // The same on all sites, and never reused within a generation.
   std::vector<int> sites;    // Indices among all sites of the back end, ascending.
-  std::vector<int> weights;  // How many ranks each of them stands for.
+  std::vector<int> weights;  // How many of the set's ranks are at each site.
   int position = 0;          // This site's index in `sites`.
 };
 
 // All sites of a group make the same calls in the same order, from one thread each, and get the
-// same bits. Sites are named by their position in the group. After an error nothing works.
+// same bits. Sites are named by their position in the group. After an error, every call fails.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -34,14 +34,15 @@ class Collectives {
   // In place. Average is for 16-bit floats alone: `data` is the mean over this site's ranks, and
   // becomes the mean over all. Adasum is not valid here.
   virtual absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) = 0;
-  // For host memory, with the payload's own arithmetic. Leaves the result in its Wire().
+  // An allreduce in host memory, in which the payload does the arithmetic, as a compressed tensor
+  // must. Leaves the result in the payload's Wire().
   virtual absl::Status AllreducePayload(Payload& /*payload*/, int64_t /*units*/) {
     return absl::UnimplementedError("This back end carries no compressed tensors");
   }
   virtual absl::Status Broadcast(std::span<std::byte> data, int root) = 0;
-  // Site i provides the bytes from offsets[i] to offsets[i + 1], and all get all.
+  // Site i provides the bytes from offsets[i] to offsets[i + 1]. Every site gets all the bytes.
   virtual absl::Status Allgather(std::byte* data, std::span<const int64_t> offsets) = 0;
-  // One span for each site, possibly empty. Those at this site's own position are ignored.
+  // One span for each site, possibly empty. The spans at this site's position are ignored.
   virtual absl::Status Alltoall(std::span<const std::span<std::byte>> sends,
                                 std::span<const std::span<std::byte>> receives) = 0;
 };

@@ -25,7 +25,8 @@ void Strand::ForEach(int64_t begin, int64_t end, auto visit) const {
 
 namespace {
 
-// Up to this size, one round of waiting matters more than sharing out the sum.
+// Up to this size, every member sums everything. That saves a round of waiting, which costs more
+// than the extra additions.
 constexpr int64_t kSmallReductionBytes = 4 << 10;
 
 int64_t DivideUp(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
@@ -76,9 +77,10 @@ Scale WholeScale(const Signature& signature, const Placement& placement) {
   return {signature.postscale, signature.op == ReduceOp::kAverage ? placement.size() : 1};
 }
 
-// Each member owns a slice of the chunk, and has a row in the slot for every other member's copy of
-// it. Within one site it writes the result over those rows, whose lines are already in its cache.
-// Otherwise results go to the front of the slot, side by side, for the agent to exchange.
+// Each member owns a slice of the chunk. The slot has a row for every other member's copy of that
+// slice. Within one site the owner writes the result over those rows, which are already in its
+// cache. Between sites the results go to the front of the slot, side by side, for the agent to
+// exchange.
 class SlicedReduction final : public FusedTransfer {
  public:
   SlicedReduction(const Viewpoint& viewpoint, const Signature& signature, Strand strand)

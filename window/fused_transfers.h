@@ -6,11 +6,11 @@
 
 namespace hvd {
 
-// Tensors laid end to end.
+// A strand is tensors of one dtype, numbered as if they were laid end to end. Nothing is copied.
 class Strand {
  public:
   struct Piece {
-    int64_t at = 0;  // In the strand.
+    int64_t at = 0;  // The strand's index of the piece's first element.
     int64_t count = 0;
     TensorPart input, output;
   };
@@ -20,7 +20,8 @@ class Strand {
   void Append(int64_t count, TensorPart input, TensorPart output);
   DType dtype() const { return dtype_; }
   int64_t count() const { return count_; }
-  // Visits the pieces of tensors between two positions. Their `at` then counts from `begin`.
+  // Calls visit(piece) for each tensor's part of the elements from `begin` to `end`. The `at` of
+  // those pieces counts from `begin`.
   void ForEach(int64_t begin, int64_t end, auto visit) const;
 
  private:

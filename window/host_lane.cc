@@ -22,7 +22,8 @@ bool HostLane::Advance() {
   const bool combined = TryCombine();
   const bool took = TryTake();
   if (!put && !combined && !took) return false;
-  // The counters were only released, which is quicker. Bells need them ordered before their loads.
+  // Step() stores the counters with release order, which is cheap. The caller rings bells next, and
+  // Bell needs those stores to precede its own load in the sequentially consistent order.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return true;
 }

@@ -10,14 +10,15 @@
 
 namespace hvd {
 
-// One member's way through a window in host memory. It never blocks, and members need not be in
-// lockstep: each stage goes as far as the others' counters allow. For one thread at a time.
+// Runs one member's queue of transfers through a window in host memory. It never blocks, and
+// members need not be in lockstep: each stage goes as far as the other members' counters allow. For
+// one thread at a time.
 class HostLane {
  public:
   HostLane(const Placement& placement, const Window& window, int seat);
 
   const Viewpoint& viewpoint() const { return viewpoint_; }
-  // Returns what taken() will be once these are done.
+  // Returns what taken() will be once `transfers` are done.
   uint64_t Enqueue(Transfers transfers);
   // Does at most one step of each stage. Returns whether it did any, and so changed a counter.
   bool Advance();
@@ -26,11 +27,12 @@ class HostLane {
 
  private:
   struct Cursor {
-    uint64_t step = 0;      // In the lane.
-    uint64_t transfer = 0;  // In the lane too.
-    int64_t within = 0;     // The step in that transfer.
+    uint64_t step = 0;      // Steps finished since the lane began.
+    uint64_t transfer = 0;  // Transfers finished since the lane began.
+    int64_t within = 0;     // Steps finished in the current transfer.
   };
-  // The lowest of one counter over the other members, read again only when it is too low.
+  // Caches the lowest value of one counter among the other members. Reading their cache lines is
+  // slow, so they are read again only when `known` is too low to go on.
   struct Slowest {
     std::atomic<uint64_t> StepCounters::*counter;
     uint64_t known = 0;

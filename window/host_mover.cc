@@ -8,12 +8,13 @@
 namespace hvd {
 namespace {
 
-// Small enough to stay in the first-level cache between its two uses.
+// Strided or prescaled tensors pass through a buffer that fits the first-level cache.
 constexpr int64_t kStagingBytes = 8 << 10;
 
 bool IsDirect(const TensorPart& part) { return part.view->data && part.view->contiguous(); }
 
-// Does `count` elements from `at`. `own_input` and `own_output` are contiguous, or null.
+// Carries out `count` elements of the move, from `at`. `own_input` and `own_output` stand for the
+// rank's tensors, and are contiguous or null.
 void ReduceRun(const Move& move, int64_t at, int64_t count, const std::byte* own_input,
                std::byte* own_output) {
   const int64_t offset = at * SizeOf(move.dtype);

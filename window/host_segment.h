@@ -26,7 +26,9 @@ class HostSegment {
   }
   bool in_demand() const { return host().demand.load() > 0; }
 
-  // The rank has something to do. Its progress thread is woken only if somebody needs that done.
+  // Tells a rank that it has work. Its waiting callers always wake. Its progress thread wakes only
+  // if there is demand on the host, the rank has collectives in flight, and no caller is doing the
+  // work.
   void Notify(int local_rank) const {
     RankBlock& block = rank(local_rank);
     block.caller_bell.Ring();
@@ -35,7 +37,7 @@ class HostSegment {
   void Notify(std::span<const int> local_ranks) const {
     for (const int local_rank : local_ranks) Notify(local_rank);
   }
-  // The rank has something to do that can't wait.
+  // Wakes a rank's callers and its progress thread, whether or not there is demand.
   void Wake(int local_rank) const {
     rank(local_rank).caller_bell.Ring();
     rank(local_rank).progress_bell.Ring();

@@ -15,9 +15,9 @@ struct TensorPart {
   int64_t first = 0;
 };
 
-// All that a rank ever does to data, on a processor or on a GPU: it reduces `count` elements of
-// some rows of a window and of its own tensor, scales them, and writes them. A copy is the
-// reduction of one input.
+// The one operation that a rank applies to data, on a processor or on a GPU. It reduces `count`
+// elements of `input` and of `rows`, scales the result, and writes it to every destination that is
+// set. A row is another member's elements in a window. A copy is the reduction of one input.
 struct Move {
   DType dtype = DType::kUint8;
   ReduceOp op = ReduceOp::kSum;
@@ -25,7 +25,7 @@ struct Move {
 
   TensorPart input;
   double prescale = 1;     // For `input` alone.
-  int input_position = 0;  // How many rows come before it in the order of the reduction.
+  int input_position = 0;  // How many rows come before `input` in the order of the reduction.
   std::byte* rows = nullptr;
   int64_t row_bytes = 0;  // From one row to the next.
   int row_count = 0;

@@ -26,7 +26,7 @@ inline Arrival ArriveAtPlan(PlanBlock& block, PlanId plan, int seat, int seats) 
   std::atomic<uint64_t>& word = block.words[plan.slot].value;
   const uint64_t empty = uint64_t{plan.epoch} << kPlanEpochShift;
   const uint64_t full = empty | ((uint64_t{1} << seats) - 1);
-  // A guess rather than a load, which would fetch the line twice.
+  // Guesses the word's value. A load before the exchange would fetch the cache line twice.
   uint64_t seen = empty;
   uint64_t with_us = 0;
   do {
@@ -51,7 +51,7 @@ inline uint64_t WaitingAtPlan(const PlanBlock& block, int slot) {
   return block.words[slot].value.load() & kPlanSeatMask;
 }
 
-// Returns the seats that were waiting, whose use will now never be committed.
+// Returns a bit for each seat that was waiting. The use that they waited for is never committed.
 inline uint64_t RevokePlan(PlanBlock& block, PlanId plan) {
   const uint64_t next = uint64_t{static_cast<uint16_t>(plan.epoch + 1)} << kPlanEpochShift;
   return block.words[plan.slot].value.exchange(next) & kPlanSeatMask;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kLanes = 3;
 
-// The largest page in common use, because a GPU maps whole pages.
+// Rounds up to 64 KiB, the largest page in common use, because a GPU maps whole pages.
 constexpr int64_t WholePages(int64_t bytes) { return (bytes + 0xffff) & ~int64_t{0xffff}; }
 
 }  // namespace
@@ -32,7 +32,7 @@ SetSegment::SetSegment(Placement placement, const Geometry& geometry,
 
 WindowShape SetSegment::shape(Lane lane) const {
   if (lane == Lane::kDevice) {
-    // Pinned memory is scarce, so these steps are only as large as those between hosts.
+    // Pinned memory is scarce, so this lane's steps are only as large as those between hosts.
     Geometry pinned = geometry_;
     pinned.device_chunk_bytes = geometry_.chunk_bytes;
     return WindowShape::OnDevice(placement_, pinned);

@@ -11,13 +11,13 @@
 namespace hvd {
 
 // The memory that an agent shares with a process set's members on its host. A lane is a window and
-// an order in which the members use it. Each lane has its own, so none waits for another.
+// an order in which the members use it. Lanes share no window, so no lane waits for another.
 class SetSegment {
  public:
   enum class Lane {
     kScheduled,  // In the order of the schedule.
     kPlanned,    // In the order in which standing plans are committed.
-    kDevice,     // For tensors on GPUs. Its slots are used only if they go through the host.
+    kDevice,     // For tensors on GPUs. Its slots are used only when NCCL is not.
   };
 
   SetSegment(Placement placement, const Geometry& geometry, std::span<const int> host_of_rank);
@@ -28,12 +28,13 @@ class SetSegment {
   SharedMemory& memory() const { return *memory_; }
   const Placement& placement() const { return placement_; }
   const Geometry& geometry() const { return geometry_; }
-  // Of the members here, by seat.
+  // The local ranks of the members on this host, by seat.
   const std::vector<int>& local_ranks() const { return local_ranks_; }
   PlanBlock& plans() const { return *reinterpret_cast<PlanBlock*>(memory_->data()); }
   Window window(Lane lane) const;
 
-  // The window of the members on one GPU, which `on_gpus` sees from. The caller adds its slots.
+  // The window of the members on the GPU that is `on_gpus.site`. Its slots lie in device memory, so
+  // the caller fills in `slots`.
   Window DeviceWindow(const Placement& on_gpus) const;
   // The pages that hold the device lane's counters, for a GPU to map.
   std::span<std::byte> device_counter_pages() const;
@@ -46,7 +47,7 @@ class SetSegment {
   Geometry geometry_;
   std::vector<int> local_ranks_;
   int64_t counter_bytes_;
-  std::vector<int64_t> slots_at_;  // By lane, and then the end.
+  std::vector<int64_t> slots_at_;  // The offset of each lane's slots, then the segment's size.
   std::shared_ptr<SharedMemory> memory_;
 };
 

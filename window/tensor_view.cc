@@ -13,7 +13,7 @@ void CopyEach(std::byte* to, int64_t to_step, const std::byte* from, int64_t fro
   for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, kBytes);
 }
 
-// The steps are in bytes.
+// `to_step` and `from_step` are the distances between elements, in bytes.
 void CopyRun(std::byte* to, int64_t to_step, const std::byte* from, int64_t from_step,
              int64_t count, int64_t element_bytes) {
   if (to_step == from_step) {

@@ -12,7 +12,7 @@ namespace hvd {
 // A rank's own memory, whose elements are numbered in row-major order whatever its strides.
 struct TensorView {
   std::byte* data = nullptr;  // Null reads as zeros, and discards what is written.
-  // With neighbours merged where they can be. Both are empty if the elements are contiguous.
+  // Adjacent dimensions are merged where possible. Both are empty if the elements are contiguous.
   Dims extents, strides;
 
   // `strides` is in elements, or null for row-major.
@@ -23,7 +23,7 @@ struct TensorView {
   // Whether a stride of 0 gives several elements one address.
   bool IsExpanded() const;
 
-  // For host memory.
+  // Copy `count` elements, from number `first` on, to or from a buffer in host memory.
   void Read(int64_t first, int64_t count, int64_t element_bytes, std::byte* to) const;
   void Write(int64_t first, int64_t count, int64_t element_bytes, const std::byte* from) const;
 };

@@ -42,7 +42,7 @@ Transfers MakeTransfers(const Viewpoint& viewpoint, std::span<const Task> tasks)
     if (transfer->steps() > 0) transfers.push_back(std::move(transfer));
   };
   const Signature& common = tasks.front().item->request->signature;
-  // Ranks only agree on an Adasum here. They then build it from other collectives.
+  // A scheduled Adasum moves nothing. The client builds it from other collectives.
   if (common.op == ReduceOp::kAdasum) return transfers;
 
   absl::InlinedVector<Strand, 1> strands;

@@ -1,5 +1,5 @@
-// How collectives are cut into steps. Ranks and agents work this out alike, from the schedule
-// alone.
+// How collectives are cut into steps. Every rank and agent derives the same steps from the
+// schedule, so they need not exchange them.
 #ifndef HVD_WINDOW_TRANSFER_H_
 #define HVD_WINDOW_TRANSFER_H_
 
@@ -26,7 +26,7 @@ class Transfer {
   virtual ~Transfer() = default;
 
   int64_t steps() const { return steps_; }
-  // If not, the Combine stage does nothing and waits for nobody.
+  // False if the Combine stage has nothing to do. It then waits for no other member.
   bool combines() const { return combines_; }
 
   virtual void Put(int64_t step, std::byte* slot, Mover& mover) const = 0;
@@ -40,13 +40,14 @@ class Transfer {
 };
 using Transfers = absl::InlinedVector<std::unique_ptr<Transfer>, 1>;
 
-// Who looks at a window.
+// A window as one party uses it: where the set's members are, the window's shape, and the party's
+// own seat.
 struct Viewpoint {
   const Placement* placement = nullptr;
   WindowShape shape;
   int seat = -1;  // -1 for the agent.
 
-  // A batch may use less of each slot than the window has room for.
+  // The viewpoint for one batch, whose pace may ask for smaller chunks than a slot has room for.
   Viewpoint At(const Pace& pace) const {
     Viewpoint paced = *this;
     if (shape.exchanged && pace.chunk_bytes > 0 && pace.chunk_bytes < shape.chunk_bytes) {
@@ -56,17 +57,18 @@ struct Viewpoint {
   }
 };
 
-// A scheduled collective, with this rank's tensors. Those are empty for the agent and for a joined
-// rank, which puts zeros and takes nothing.
+// A scheduled collective, with this rank's tensors. `operands` is empty for the agent, and for a
+// joined rank, which puts zeros and takes nothing.
 struct Task {
   const Item* item = nullptr;
   std::span<const Operand> operands;
 };
 
-// Leaves out those with no steps. What the arguments point to must outlive the result.
+// The transfers of one batch, without those that have no steps. What the arguments point to must
+// outlive the result.
 Transfers MakeTransfers(const Viewpoint& viewpoint, std::span<const Task> tasks);
 
-// The rows of a reducescatter's result that go to one member: the first, and how many.
+// The rows of a reducescatter's result that go to one member, as (first row, row count).
 std::pair<int64_t, int64_t> ShardRows(int64_t rows, int members, int member);
 
 }  // namespace hvd

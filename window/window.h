@@ -12,12 +12,14 @@
 
 namespace hvd {
 
-// Where the members of a process set are, as seen from one site: a host, or a GPU.
+// Where the members of a process set are, as seen from one site. A site is a host or a GPU: the
+// members at a site share a window. A member is an index into `ranks`, and a seat is an index among
+// the members at one site.
 struct Placement {
   std::vector<int> ranks;               // The members' global ranks, ascending.
   std::vector<int> site_ids;            // Ascending.
-  std::vector<std::vector<int>> sites;  // The members at each, as indices into `ranks`.
-  int site = -1;                        // Our index in those, or -1 if no member is here.
+  std::vector<std::vector<int>> sites;  // The members at each site, ascending.
+  int site = -1;                        // Our index in `sites`, or -1 if no member is here.
 
   static Placement Of(std::vector<int> ranks, std::span<const int> site_id_of_member, int site_id);
   static Placement OnHosts(std::vector<int> ranks, std::span<const int> host_of_rank, int host);
@@ -25,9 +27,9 @@ struct Placement {
   int size() const { return static_cast<int>(ranks.size()); }
   const std::vector<int>& here() const { return sites[site]; }
   int size_here() const { return static_cast<int>(here().size()); }
-  // These give -1 for a rank that is not there.
+  // Each returns -1 for a rank outside the set, and SeatOf() also for a rank at another site.
   int MemberOf(int rank) const;
-  int SeatOf(int rank) const;  // Its index in here().
+  int SeatOf(int rank) const;  // An index into here().
   int SiteOf(int rank) const;
 };
 

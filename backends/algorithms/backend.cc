@@ -14,7 +14,7 @@
 namespace hvd {
 namespace {
 
-// Picks an algorithm for each call, from what all sites know.
+// Picks an algorithm for each call. The choice uses only what all sites know, so they all agree.
 class GroupCollectives final : public Collectives {
  public:
   GroupCollectives(AlgorithmContext& context, const Group& group)
@@ -43,7 +43,8 @@ class GroupCollectives final : public Collectives {
     return InRounds(payload, count, TakesTree(count * SizeOf(dtype)));
   }
 
-  // Never by the tree, in which both sides of a step would have to merge the same sealed values.
+  // Always uses a ring. In the tree, two sites compute each sum, and lossy payloads would make
+  // their results differ.
   absl::Status AllreducePayload(Payload& payload, int64_t units) override {
     if (!IsTrivial(units)) return InRounds(payload, units, /*by_tree=*/false);
     payload.Seal({0, units});
@@ -53,7 +54,8 @@ class GroupCollectives final : public Collectives {
   absl::Status Broadcast(std::span<std::byte> data, int root) override {
     const int64_t bytes = std::ssize(data);
     if (IsTrivial(bytes)) return context_.transport.AwaitSends();
-    // The tree's root sends everything once in each step. A ring takes time to fill.
+    // Compares two costs: the tree's root sends all the data in every step, and a ring's pipeline
+    // takes time to fill.
     const auto tree_steps = static_cast<int64_t>(std::bit_width(sites_.size() - 1));
     const int64_t segment = std::min(bytes / 2, context_.options.segment_bytes);
     const bool tree_is_faster = bytes * tree_steps <= bytes + (ring_.size() - 2) * segment;
@@ -64,8 +66,8 @@ class GroupCollectives final : public Collectives {
   absl::Status Allgather(std::byte* data, std::span<const int64_t> offsets) override {
     const int64_t bytes = offsets.back() - offsets.front();
     if (IsTrivial(bytes)) return context_.transport.AwaitSends();
-    // The tree sends at most twice a ring's bytes here, which many sites can better afford than N
-    // steps.
+    // The tree sends at most twice a ring's bytes. With many sites, that costs less than the ring's
+    // N steps.
     if (TakesTree(bytes) || grid_) return tree_.Allgather(data, offsets);
     std::vector<Range> slices(sites_.size());
     for (size_t i = 0; i < slices.size(); ++i) slices[i] = {offsets[i], offsets[i + 1]};
@@ -76,7 +78,7 @@ class GroupCollectives final : public Collectives {
   absl::Status Alltoall(std::span<const std::span<std::byte>> sends,
                         std::span<const std::span<std::byte>> receives) override {
     Transport& transport = context_.transport;
-    // Each site starts with the one after it, so that they don't all crowd the first.
+    // Each site starts with its successor, so that they don't all send to site 0 at once.
     std::vector<int> order;
     std::vector<int> peers;
     for (int distance = 1; distance < ring_.size(); ++distance) {
@@ -99,7 +101,7 @@ class GroupCollectives final : public Collectives {
   }
 
  private:
-  // Such a call has nothing to send, and only reports an earlier failure.
+  // A trivial call has nothing to send, and only reports an earlier failure.
   bool IsTrivial(int64_t size) const { return size == 0 || sites_.size() == 1; }
   bool TakesTree(int64_t bytes) const { return bytes <= context_.options.tree_threshold_bytes; }
 

@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// The same on all sites.
+// Every site must use the same options.
 struct AlgorithmOptions {
   // Collectives up to this size take the tree, larger ones a ring.
   int64_t tree_threshold_bytes = 64 << 10;
@@ -23,7 +23,7 @@ struct AlgorithmOptions {
   int largest_mesh = 16;
 };
 
-// Memory that is kept from one collective to the next, but not its contents.
+// A buffer that is reused from one collective to the next. Reserve() may discard its contents.
 class Scratch {
  public:
   std::byte* Reserve(int64_t bytes) {

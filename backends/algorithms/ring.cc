@@ -11,7 +11,7 @@ namespace hvd {
 std::vector<Range> Ring::Segments(const Payload& payload, Range slice) const {
   const int64_t limit = context_.options.segment_bytes;
   const int64_t bytes = slice.size() * payload.unit_bytes();
-  // With a lone segment the link would rest at every step, so only small slices travel whole.
+  // With one segment the link would idle while a site adds, so only small slices travel whole.
   const int64_t least = bytes > limit / 4 ? 2 : 1;
   const int64_t count = std::min(slice.size(), std::max(least, (bytes + limit - 1) / limit));
   std::vector<Range> segments(count);
@@ -37,9 +37,8 @@ absl::Status Ring::Run(Payload& payload, std::span<const Range> slices, int firs
     return transport.Send(Next(), payload.Wire(segment));
   };
 
-  // Gloo sends nothing until the receiver has announced itself, so that is done first, for every
-  // step. A result can't overwrite memory that is still in use: it depends on what was sent from
-  // there.
+  // Gloo sends nothing until the receive has been posted, so the receives of all steps come first.
+  // A result can't overwrite data that has yet to be sent, because it is computed from that data.
   for (int step = first_step; step < end_step; ++step) {
     for (const Range segment : Segments(payload, slices[Before(step + 2)])) {
       HVD_RETURN_IF_ERROR(transport.Receive(Previous(), landing(step, segment)));

@@ -46,7 +46,8 @@ class Ring {
 
 // The two-dimensional ring: a reduce-scatter along each row, an allreduce of each slice along its
 // column, and an allgather along the rows. It sends as many bytes as one ring, in about 4 sqrt(N)
-// steps. Where N is no product, the first rows have one more site, which owns an empty slice.
+// steps. Where the sites don't fill a rectangle, the first rows have one more site, which owns an
+// empty slice.
 // Needs at least four sites.
 class Grid {
  public:

@@ -16,8 +16,8 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Returns when all `sites` are connected. Those that weren't yet must name this site in a call
-  // of their own.
+  // Returns when all `sites` are connected. Each site that is not connected yet must name this
+  // site in its own Connect().
   virtual absl::Status Connect(std::span<const int> sites) = 0;
   virtual absl::Status Send(int site, std::span<const std::byte> data) = 0;
   virtual absl::Status Receive(int site, std::span<std::byte> data) = 0;

@@ -97,7 +97,7 @@ absl::Status Tree::Allgather(std::byte* data, std::span<const int64_t> offsets) 
   return Finish(all);
 }
 
-// An allgather in which only the root has a share, so most messages fall away.
+// An allgather in which only the root has a share, so most messages are skipped.
 absl::Status Tree::Broadcast(std::span<std::byte> data, int root) {
   Transport& transport = context_.transport;
   const auto has_root = [root](Range positions) {

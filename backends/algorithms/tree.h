@@ -29,10 +29,10 @@ class Tree {
   absl::Status Broadcast(std::span<std::byte> data, int root);
 
  private:
-  // A meeting with one other site.
+  // An exchange with one other site.
   struct Step {
     int site = 0;
-    Range mine, theirs;  // The positions for which each speaks until then.
+    Range mine, theirs;  // The positions whose data each side holds before the step.
     int my_ranks = 0, their_ranks = 0;
   };
 
@@ -42,7 +42,7 @@ class Tree {
   AlgorithmContext& context_;
   int position_;
   std::optional<int> leader_;
-  // A leader's follower, if it has one, comes first. Nothing is sent to it in that step.
+  // If this site has a follower, the first step receives the follower's data and sends nothing.
   std::vector<Step> steps_;
   bool has_follower_ = false;
 };

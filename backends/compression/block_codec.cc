@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kScaleBytes = sizeof(float);
 
-// Compares bits, in which NaNs are largest.
+// Compares the values' bits as integers, so that a NaN counts as the largest.
 float LargestMagnitude(const Block& block) {
   int32_t largest = 0;
   for (const float value : block) {
@@ -24,7 +24,7 @@ float LargestMagnitude(const Block& block) {
 
 float ScaleFor(Compression compression, float largest) {
   if (!std::isfinite(largest)) return std::numeric_limits<float>::quiet_NaN();
-  // For float16 a power of two, which adds no rounding of its own.
+  // Float16's scale is a power of two, so that scaling adds no rounding error.
   const float power = std::bit_cast<float>(std::bit_cast<uint32_t>(largest) & 0x7f800000);
   const float scale = compression == Compression::kInt8 ? largest / 127 : power * 0x1p-14F;
   return std::max(scale, std::numeric_limits<float>::min());  // Its inverse must be finite.
@@ -49,7 +49,7 @@ void Encode(Compression compression, const Block& block, std::byte* wire) {
     for (int64_t i = 0; i < kBlockFloats; ++i) scaled[i] = block[i] * inverse;
     return Narrow(DType::kFloat16, scaled.data(), wire + kScaleBytes, kBlockFloats);
   }
-  // Adding this rounds to the nearest integer, and leaves that in the lowest bits.
+  // Adding kRounder rounds a float to the nearest integer, which ends up in the sum's lowest bits.
   constexpr float kRounder = 0x1.8p23F;
   std::array<uint8_t, kBlockFloats> bytes;
   for (int64_t i = 0; i < kBlockFloats; ++i) {

@@ -15,7 +15,7 @@ enum class Compression : uint8_t { kNone, kFloat16, kBfloat16, kInt8 };
 inline constexpr int64_t kBlockFloats = 256;
 using Block = std::array<float, kBlockFloats>;
 
-// None of these takes kNone. `wire` is aligned for floats.
+// These functions do not accept kNone. `wire` is aligned for floats.
 int64_t EncodedBytes(Compression compression);
 void Encode(Compression compression, const Block& block, std::byte* wire);
 Block Decode(Compression compression, const std::byte* wire);

@@ -8,12 +8,12 @@
 namespace hvd {
 namespace {
 
-// A tensor that is absent from so many pieces in a row is forgotten.
+// A tensor that is absent from this many pieces in a row is forgotten.
 constexpr int64_t kPiecesPerSweep = 1 << 17;
 
 int64_t BlocksFor(int64_t count) { return (count + kBlockFloats - 1) / kBlockFloats; }
 
-// With `keeps_errors`, sealing a block replaces its partial sums by what the wire lacks of them.
+// With `keeps_errors`, sealing a block replaces its partial sums by their rounding errors.
 class BlockPayload final : public Payload {
  public:
   BlockPayload(Compression compression, Block* blocks, std::byte* wire, bool keeps_errors)

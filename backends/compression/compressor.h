@@ -16,7 +16,7 @@
 
 namespace hvd {
 
-// One for each group, because it remembers tensors by name. For one thread.
+// Each group needs its own Compressor, which remembers tensors by name. For one thread.
 class Compressor {
  public:
   // Smaller tensors, such as losses and counts, would save little and are summed exactly.
@@ -24,7 +24,7 @@ class Compressor {
 
   // Consecutive elements of one tensor.
   struct Piece {
-    absl::string_view tensor;  // Empty if the tensor won't come again.
+    absl::string_view tensor;  // The name. Empty if the tensor won't come again.
     int64_t tensor_count = 0;
     int64_t first = 0;
     int64_t count = 0;
@@ -36,7 +36,7 @@ class Compressor {
   // off a tensor is added to it the next time: error feedback.
   absl::Status Sum(Collectives& collectives, float* data, std::span<const Piece> pieces);
 
-  // The size of all sums so far, and by how much compression has lessened it.
+  // The uncompressed bytes of all sums so far, and how many of them compression saved.
   int64_t bytes() const { return bytes_; }
   int64_t bytes_saved() const { return bytes_saved_; }
 

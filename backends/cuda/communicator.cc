@@ -16,16 +16,16 @@ namespace {
 using Result = Nccl::Result;
 using Type = Nccl::Type;
 
-// Up to this many GPUs, each may talk to all others for a mean of 16-bit floats.
+// The exact mean of 16-bit floats connects every pair of GPUs, so it is limited to this many.
 constexpr int kMostSitesForExactMean = 64;
 
 struct NativeReduction {
   Type type;
   Nccl::Op op;
-  int parts = 1;  // Of an element.
+  int parts = 1;  // How many NCCL elements make one of ours.
 };
 
-// Empty where NCCL has no such reduction, or would let a NaN lose.
+// Empty where NCCL has no such reduction, or where its Min or Max would drop a NaN.
 std::optional<NativeReduction> Native(DType dtype, ReduceOp op) {
   const bool orders = op == ReduceOp::kMin || op == ReduceOp::kMax;
   if (op == ReduceOp::kAverage || dtype == DType::kInt16 || dtype == DType::kUint16 ||
@@ -179,7 +179,7 @@ class NcclCommunicator final : public Communicator {
     return Allgather(data, offsets);
   }
 
-  // Within a group, NCCL keeps errors for its end.
+  // Call between GroupStart() and GroupEnd(). NCCL reports errors from GroupEnd().
   void QueueBroadcast(std::span<std::byte> data, int root) {
     if (data.empty()) return;
     nccl_.Broadcast(data.data(), data.data(), data.size(), Type::kUint8, root, comm_,
@@ -196,7 +196,7 @@ class NcclCommunicator final : public Communicator {
     return Finish(nccl_.GroupEnd());
   }
 
-  // Waits until the call's work is on the stream, so that what follows it comes after it.
+  // Waits until the call's work is on the stream, so that work queued later runs after it.
   absl::Status Finish(Result state) {
     for (int turn = 0; state == Result::kInProgress; ++turn) {
       if (options_.cancelled()) return absl::CancelledError("the generation has ended");

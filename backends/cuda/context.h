@@ -10,7 +10,7 @@ namespace hvd::cuda {
 // A hold on a GPU's primary context, which is the one that frameworks use.
 class Context {
  public:
-  // Makes the context current, and then the caller's again.
+  // Makes the context current for a scope, and restores the caller's context afterwards.
   class [[nodiscard]] Scope {
    public:
     explicit Scope(const Context& context) : api_(context.api()) {

@@ -37,7 +37,7 @@ absl::Status CudaGpu::SetUp() {
                                   .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
   Note(api_.cuMemPoolCreate(&pool_, &properties), kAction);
   HVD_RETURN_IF_ERROR(failure_);
-  // Small results then cost no call to the operating system.
+  // The pool keeps this much freed memory, so that allocating a small result needs no system call.
   uint64_t kept_bytes = 64 << 20;
   Note(api_.cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept_bytes), kAction);
   HVD_ASSIGN_OR_RETURN(kernels_, Kernels::Load(api_));

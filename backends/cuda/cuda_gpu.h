@@ -21,7 +21,7 @@ class CudaGpu final : public Gpu {
   ~CudaGpu() override;
 
   const Context& context() const { return *context_; }
-  // Each row of the move counts `weights` times.
+  // Like Run(), but multiplies row i of the move by weights[i].
   void RunWeighted(const Move& move, std::span<const int> weights);
 
   const std::string& uuid() const override { return uuid_; }

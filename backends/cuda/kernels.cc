@@ -106,7 +106,8 @@ absl::StatusOr<std::unique_ptr<Kernels>> Kernels::Load(const Api& api) {
     CUfunction& function = kernels->functions_[index];
     HVD_RETURN_IF_ERROR(
         api.Check(api.cuModuleGetFunction(&function, kernels->module_, name.c_str()), kAction));
-    // This loads the kernel now. At its first launch that could wait for a stream that waits.
+    // Asking for an attribute loads the kernel. Loading it at its first launch could deadlock, by
+    // waiting for a stream that is itself waiting for another rank.
     int ignored = 0;
     HVD_RETURN_IF_ERROR(
         api.Check(api.cuFuncGetAttribute(&ignored, CU_FUNC_ATTRIBUTE_NUM_REGS, function), kAction));

@@ -179,7 +179,7 @@ __device__ void MoveTile(const Launch& launch) {
   int64_t begin = int64_t{blockIdx.x - launch.first_block[index]} * kTile;
   const int64_t end = min(span.count, begin + kTile);
 
-  // Gradients are floats. Other types do without the larger code.
+  // Only floats, which gradients are, get the larger code that moves wide packs.
   constexpr bool kIsFloat = std::is_floating_point_v<Accumulator<T>>;
   if constexpr (kIsFloat) {
     if (AllowsWidePacks(launch, span)) {

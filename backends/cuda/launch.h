@@ -11,8 +11,9 @@ inline constexpr int kTileBytes = 16 << 10;  // What one block moves.
 
 enum class Arithmetic : int32_t { kCopy, kSum, kMin, kMax, kProduct };
 
-// Some elements of a tensor. If it is contiguous, `dims` is 0 and `data` is the first of them.
-// Otherwise Launch::numbers holds at `layout` their first index, the extents and the strides.
+// Some elements of a tensor. If the tensor is contiguous, `dims` is 0 and `data` points to the
+// first element. Otherwise Launch::numbers holds, from `layout` on, that element's index, the
+// extents and the strides.
 struct Part {
   char* data;  // Null reads as zeros, and is not written.
   int16_t layout, dims;
@@ -28,7 +29,7 @@ struct Span {
 struct Launch {
   static constexpr int kMaxSpans = 192, kMaxNumbers = 512;
 
-  // As in Move.
+  // These fields mean what they do in Move (window/mover.h).
   Arithmetic arithmetic;
   int32_t input_position;  // -1 if the tensor is no input.
   int32_t row_count;

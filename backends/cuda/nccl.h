@@ -11,7 +11,7 @@
 namespace hvd::cuda {
 
 struct Nccl {
-  static constexpr int kOldestVersion = 21400;  // The first that need not block.
+  static constexpr int kOldestVersion = 21400;  // The first with non-blocking communicators.
 
   enum class Result : int { kSuccess = 0, kInProgress = 7 };
   enum class Op : int { kSum, kProduct, kMax, kMin };

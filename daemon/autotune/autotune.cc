@@ -36,7 +36,7 @@ void Autotune::Scheduled(const Batch& batch) {
   for (const Item& item : batch.items) {
     const Request& request = *item.request;
     const int64_t bytes = request.signature.bytes();
-    // One without a name is known by its size, and by its place among the batch's of that size.
+    // An unnamed collective's key is its size, and its place among those of that size in the batch.
     const uint64_t key = request.NamesItsTensors()
                              ? absl::HashOf(request.set, bytes, request.name)
                              : absl::HashOf(request.set, bytes, nameless_by_size[bytes]++);

@@ -13,7 +13,7 @@
 namespace hvd {
 
 // Joins the tuner to the root's scheduler and to its log. Each batch carries the settings under
-// which it was scheduled, so all hosts change theirs at the same point.
+// which it was scheduled, so all hosts change settings at the same point.
 class Autotune {
  public:
   // `log_path` may be empty.

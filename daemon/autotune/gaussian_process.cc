@@ -10,7 +10,7 @@ namespace hvd {
 namespace {
 
 constexpr double kLengthScale = 0.5;
-constexpr double kLeastVariance = 1e-6;  // Keeps a point that is sampled twice solvable.
+constexpr double kLeastVariance = 1e-6;  // Keeps the covariances invertible if a point repeats.
 
 double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);

@@ -9,13 +9,13 @@ namespace hvd {
 class GaussianProcess {
  public:
   using Point = std::vector<double>;
-  // In standard deviations of the values, from their mean.
+  // An estimate, standardized: 0 is the mean of the values, and 1 is their standard deviation.
   struct Belief {
     double mean = 0;
     double deviation = 0;
   };
 
-  // `noise` is the standard deviation of a value's error, over that of all values.
+  // `noise` is the standard deviation of a value's error, divided by that of all values.
   GaussianProcess(std::vector<Point> points, std::vector<double> values, double noise);
 
   Belief At(const Point& point) const;

@@ -12,7 +12,7 @@ namespace {
 
 // A job whose names never repeat has steps of this many collectives.
 constexpr size_t kLongestStep = 1 << 16;
-// A smaller gain is taken for noise.
+// The favourite must beat the initial settings by this factor. A smaller gain may be noise.
 constexpr double kLeastGain = 1.02;
 
 std::string LogLine(const absl::AlphaNum& label, const Tuning& tuning, double score) {
@@ -41,7 +41,7 @@ Tuner::Tuner(TunerOptions options)
       }
     }
   }
-  // Fewer than four samples leave none for a search and its check.
+  // A search needs four samples: the initial settings, one candidate, and a repeat of both.
   const bool searches = options_.max_samples >= 4 && candidates_.size() > 1;
   options_.max_samples = searches ? std::min(options_.max_samples, kMostSamples) : 1;
 }
@@ -65,7 +65,7 @@ std::optional<std::string> Tuner::Scheduled(uint64_t key, int64_t bytes, int64_t
   return std::nullopt;
 }
 
-// The median shrugs off a step that was held up, but is fair only if all steps are alike.
+// The median ignores a step that was delayed, but is valid only if all steps move the same bytes.
 double Tuner::ScoreOf(std::span<Step> steps) {
   std::ranges::sort(steps, {}, &Step::nanoseconds);
   if (std::ranges::count(steps, steps[0].bytes, &Step::bytes) == std::ssize(steps)) {

@@ -1,11 +1,12 @@
 // Searches for the settings under which a job moves most bytes in a given time. A pure state
 // machine: it is told of each collective that is scheduled, and says what to try next.
 //
-// A step ends when a collective comes for the second time. A sample is the rate of some
-// steps, without the first, which still felt the settings before. After the warm-up it samples the
-// initial settings, and then wherever a Gaussian process expects the greatest improvement. The
-// last two samples repeat the initial settings and the favourite, since the best of many noisy
-// samples is usually a lucky one. The favourite is kept only if it wins again.
+// A training step ends when a collective comes for the second time. A sample is the rate over
+// several steps. It leaves out the first step, which the previous settings still affect. After the
+// warm-up the tuner samples the initial settings, and then wherever a Gaussian process expects the
+// greatest improvement. The last two samples repeat the initial settings and the favourite (the
+// best found), since the best of many noisy samples is usually a lucky one. The favourite must win
+// again.
 #ifndef HVD_DAEMON_AUTOTUNE_TUNER_H_
 #define HVD_DAEMON_AUTOTUNE_TUNER_H_
 
@@ -26,7 +27,7 @@ using Tuning = std::array<int64_t, 3>;
 
 struct TunerOptions {
   Tuning initial{};
-  // For each setting the values to try, ascending. With none it stays as it is.
+  // For each setting the values to try, ascending. A setting with none is not tuned.
   std::array<std::vector<int64_t>, 3> choices;
   int warmup_samples = 3;
   int steps_per_sample = 10;

@@ -6,11 +6,11 @@
 
 namespace hvd {
 
-// How far another host's clock is ahead of this one's, from questions and their answers.
+// How far another host's clock is ahead of this one's, estimated by asking it for the time.
 //
-// The other host read its clock at some moment of the round trip, so taking the middle is wrong by
-// at most half the trip. The answer with the least such error counts. As clocks drift apart, an
-// answer's error grows with its age.
+// The other host read its clock at some moment of the round trip, so assuming the middle is wrong
+// by at most half the trip. The answer with the smallest such error is kept. Clocks drift apart, so
+// an answer's error grows with its age.
 class ClockOffset {
  public:
   // `asked` and `answered` are on this host's clock.

@@ -1,8 +1,8 @@
 // Joins what a host's ranks and its exchanger each report of a collective into one record.
 //
 // Names come again, and a rank that has joined reports nothing, so reports can't be paired by
-// counting. But all ranks submit a collective before any finishes it, and none submits its name
-// again before it has. So the reports of one use are just those whose times overlap.
+// counting. But all ranks submit a collective before any finishes it, and a rank submits the name
+// again only after finishing. So reports belong to one use exactly if their times overlap.
 #ifndef HVD_DAEMON_TIMELINE_COLLATOR_H_
 #define HVD_DAEMON_TIMELINE_COLLATOR_H_
 
@@ -21,9 +21,10 @@ class Collator {
   Collator(int host, Activity::Type back_end) : host_(host), back_end_(back_end) {}
 
   void Add(int rank, OpTimes times) { reports_.push_back({rank, std::move(times)}); }
-  // The exchanger turned to the batch at `begun`, and used the network from `sending` to `done`.
+  // The exchanger started on the batch at `begun`, and used the network from `sending` to `done`.
   void AddExchange(const Batch& batch, int64_t begun, int64_t sending, int64_t done);
-  // The collectives that all local members have reported, or that one finished before `overdue`.
+  // Removes and returns the collectives that all local members have reported, and those that some
+  // member finished before the time `overdue`.
   std::vector<TimelineRecord> Take(int64_t overdue);
 
  private:

@@ -69,7 +69,7 @@ void TimelineFile::Add(std::vector<TimelineRecord> records) {
 }
 
 void TimelineFile::Run() {
-  // Waking this thread then preempts no other.
+  // Under SCHED_BATCH, waking this thread never preempts a training thread.
   const sched_param priority{};
   sched_setscheduler(0, SCHED_BATCH, &priority);
   bool failed = false;
@@ -104,7 +104,7 @@ absl::Status TimelineFile::Extend(std::string& text) {
     return absl::OkStatus();
   }
   absl::Status failure = SystemError("Can't write the timeline " + path_);
-  // Takes back the part that did fit.
+  // Removes the partial write, so that the file stays valid JSON.
   if (end_ > 0 && ftruncate(file_.get(), end_ + std::ssize(kClosing)) == 0) {
     WriteAt(file_.get(), kClosing, end_);
   }

@@ -26,11 +26,11 @@ class TimelineFile {
 
   static absl::StatusOr<std::unique_ptr<TimelineFile>> Create(const std::string& path,
                                                               TraceOptions options, Warn warn);
-  // Writes what is still waiting.
+  // Blocks until the records that still wait have been written.
   ~TimelineFile();
 
   const std::string& path() const { return path_; }
-  // Wakes the thread, so it is best called with many records.
+  // Each call wakes the writing thread, so pass many records at once.
   void Add(std::vector<TimelineRecord> records);
 
  private:
@@ -44,7 +44,7 @@ class TimelineFile {
   Trace trace_;
   int64_t end_ = 0;  // Where the closing bracket's line starts.
 
-  std::mutex mutex_;  // Guards the next three.
+  std::mutex mutex_;  // Guards waiting_, overflowed_ and closing_.
   std::vector<TimelineRecord> waiting_;
   bool overflowed_ = false;
   bool closing_ = false;

@@ -17,7 +17,7 @@ struct RankReady {
   static void Fields(auto& self, auto& visit) { visit(self.rank, self.time); }
 };
 
-// It begins when the one before it ends.
+// One phase of a collective. A phase begins when the previous one ends.
 struct Activity {
   enum class Type : uint8_t { kQueue, kCopyIn, kSharedMemory, kGloo, kOneCcl, kCopyOut, kGpu };
   Type type = Type::kQueue;
@@ -37,7 +37,7 @@ struct TimelineRecord {
   std::vector<RankReady> ready;  // Ascending in time.
   int64_t scheduled = 0;         // The end of negotiation.
   bool starts_batch = false;
-  std::vector<Activity> activities;  // None if it was refused.
+  std::vector<Activity> activities;  // Empty if the collective was refused.
 
   void Shift(int64_t nanoseconds) {
     scheduled += nanoseconds;
@@ -51,25 +51,25 @@ struct TimelineRecord {
   }
 };
 
-// Down the tree.
+// Sent down the tree, to start or stop recording.
 struct TimelineSwitch {
   bool on = false;
   static void Fields(auto& self, auto& visit) { visit(self.on); }
 };
 
-// Up the tree, and back with the parent's time.
+// Sent to the parent, which returns it with its own time in `parents`.
 struct ClockProbe {
   int64_t asked = 0, parents = 0;
   static void Fields(auto& self, auto& visit) { visit(self.asked, self.parents); }
 };
 
-// Up the tree, already on the parent's clock.
+// Sent up the tree. The times are already on the parent's clock.
 struct TimelineRecords {
   std::vector<TimelineRecord> records;
   static void Fields(auto& self, auto& visit) { visit(self.records); }
 };
 
-// Up the tree: the subtree has sent all that it had when it was switched off.
+// Sent up the tree once the subtree, after being switched off, has sent all its records.
 struct TimelineStopped {};
 
 using TimelineMessage = std::variant<TimelineSwitch, ClockProbe, TimelineRecords, TimelineStopped>;

@@ -13,7 +13,7 @@ namespace {
 constexpr std::chrono::milliseconds kPeriod{20};
 // How long a record waits for a local rank that has not reported, and may never.
 constexpr int64_t kPatienceNanos = 1'000'000'000;
-// Other ranks may still be finishing what rank 0 had when it stopped the timeline.
+// Recording goes on briefly, since other ranks may lag behind rank 0 when it stops the timeline.
 constexpr int kPeriodsAfterStop = 2;
 constexpr int kFirstProbes = 8, kPeriodsPerProbe = 10;
 constexpr ptrdiff_t kRecordsPerMessage = 4096;

@@ -1,6 +1,6 @@
 // One agent's part in the timeline. Its ranks time their own collectives, so standing plans stay in
-// use and nobody is woken for an event. Every 20 ms the agent passes what they have reported up the
-// tree, and each agent on the way moves it to its parent's clock. The root writes the file.
+// use and nobody is woken for an event. Every 20 ms the agent passes the ranks' reports up the
+// tree, and each agent on the way shifts them to its parent's clock. The root writes the file.
 // For the event loop's thread.
 #ifndef HVD_DAEMON_TIMELINE_RELAY_H_
 #define HVD_DAEMON_TIMELINE_RELAY_H_
@@ -33,21 +33,21 @@ class TimelineRelay {
     std::function<void(int host, TimelineMessage)> send;
     // Reports all exchanges that have ended.
     std::function<void(Collator&)> collect_exchanges;
-    // The file that this generation writes, for the one that the user named.
+    // Maps the path that the user named to the path that this generation writes.
     std::function<std::string(const std::string&)> own_path;
   };
 
   explicit TimelineRelay(Context context);
 
-  // What the settings ask for. Every host calls it.
+  // Starts the timeline that the job's settings ask for. Every host calls Start().
   absl::Status Start(const SetTimeline& request);
-  // What rank 0 asks for later. It waits for the answer.
+  // Starts or stops the timeline at rank 0's request. Rank 0 waits for the answer in the HostBlock.
   void Change(const SetTimeline& request);
   void Add(int rank, OpTimes times);
   void Receive(int host, TimelineMessage message);
-  // Call it when all that the ranks have written has been read.
+  // Does the periodic work, if due. Call Work() only after reading the ranks' rings to their ends.
   void Work();
-  // Passes on all that there is, complete or not.
+  // Passes on every report, even of collectives that some ranks have not reported.
   void Drain() { Flush(INT64_MAX); }
 
  private:
@@ -68,13 +68,13 @@ class TimelineRelay {
 
   ClockOffset clock_;
   int64_t probes_answered_ = 0;
-  std::vector<TimelineRecord> held_;  // Until the parent's clock is known.
+  std::vector<TimelineRecord> held_;  // Kept back until the parent's clock is known.
 
   Fd timer_;
   std::optional<EventLoop::Watch> timer_watch_;  // While recording.
   bool due_ = false;
   int64_t periods_ = 0;
-  std::optional<int64_t> last_period_;  // Once it has been switched off.
+  std::optional<int64_t> last_period_;  // Set once recording has been switched off.
   size_t children_stopped_ = 0;
 };
 

@@ -1,5 +1,5 @@
-// Turns records into Chrome trace events, laid out as Horovod's are: a process for each name.
-// Within it, each host is a thread.
+// Turns records into Chrome trace events, laid out as Horovod's are: each tensor name is a
+// process, and each host a thread of that process.
 #ifndef HVD_DAEMON_TIMELINE_TRACE_H_
 #define HVD_DAEMON_TIMELINE_TRACE_H_
 
@@ -22,7 +22,8 @@ struct TraceOptions {
 
 class Trace {
  public:
-  // Beyond this many rows all are forgotten, and a name that comes again gets a new process.
+  // Bounds the memory. Beyond this many rows, all rows are forgotten, and a name that comes again
+  // gets a new process.
   static constexpr size_t kMostRows = 1 << 18;
 
   explicit Trace(TraceOptions options) : options_(std::move(options)) {}

@@ -27,7 +27,7 @@ class Stage final : public Mover {
 DeviceRoute DeviceRoute::Of(const SetSegment& segment, const DevicesChosen& devices,
                             const std::string& uuid) {
   const Placement& hosts = segment.placement();
-  // Several hosts may be one machine, so a GPU is told by its host too.
+  // Several hosts may be one machine, so a GPU's identity includes its host.
   std::map<std::pair<int, std::string>, int> ids;
   std::vector<int> id_of_member(hosts.size());
   for (int host = 0; host < hosts.sites.size(); ++host) {
@@ -81,7 +81,7 @@ void DeviceWindowOnStream::WaitForOthers(int seat, std::atomic<uint64_t> StepCou
 
 absl::Status DeviceWindowOnStream::KeepWithinReach(const std::atomic<uint64_t>& done,
                                                    const Check& check) const {
-  // With its queue full the driver would block the call, and no failure could then end that.
+  // The driver blocks a call when its queue is full, and a failure could not interrupt it.
   constexpr uint64_t kMostQueuedSteps = 32;
   while (queued_ >= done.load() + kMostQueuedSteps) {
     HVD_RETURN_IF_ERROR(check());
@@ -98,7 +98,8 @@ absl::Status DeviceWindowOnStream::QueueAsMember(int rank, std::span<const Task>
   StepCounters& own = window_.counters[seat];
   const Transfers transfers = MakeTransfers({&route_.placement, window_.shape, seat}, tasks);
   Stage stage;
-  // Each step is taken only after the next has been put, which keeps the agent supplied.
+  // A step's Take is queued after the next step's Put, so that the agent has a step to exchange
+  // while this stream waits.
   const Transfer* untaken = nullptr;
   int64_t untaken_within = 0;
   for (const auto& transfer : transfers) {
@@ -155,7 +156,7 @@ absl::Status DeviceWindowOnStream::QueueExchange(std::span<const Task> tasks,
 }
 
 void ReleaseWaitsOn(const Window& window) {
-  // GPUs compare the signed difference, so this is the most that is safely "later".
+  // A GPU compares counters by their signed difference, so a much larger value would look smaller.
   constexpr uint64_t kBeyondAllSteps = uint64_t{1} << 62;
   for (StepCounters& counters : window.counters) {
     counters.put = counters.combined = counters.taken = kBeyondAllSteps;

@@ -12,12 +12,12 @@
 
 namespace hvd {
 
-// Ends every stream's wait on the window. Queued work sets the counters back, so it must be
-// repeated until the stream has run dry.
+// Raises the window's counters beyond every step, which ends every stream's wait on them. Queued
+// work lowers the counters again, so repeat the call until the stream is idle.
 void ReleaseWaitsOn(const Window& window);
 
 // Where a set's tensors on GPUs meet, as seen from one GPU. With NCCL each GPU is a site, with a
-// window in its own memory. Without, each host is one, with a window in pinned memory.
+// window in its own memory. Without NCCL each host is a site, with a window in pinned memory.
 struct DeviceRoute {
   bool through_host = false;
   Placement placement;
@@ -31,17 +31,17 @@ struct DeviceRoute {
 // host lane, but the GPU does the waiting: the host only queues the steps.
 class DeviceWindowOnStream {
  public:
-  // Called while the stream is too far behind for more to be queued. An error gives up.
+  // Called while the stream is too far behind for more to be queued. An error ends the wait.
   using Check = std::function<absl::Status()>;
 
   // `slots` is null if the route goes through the host. `gpu` must outlive the result.
   static absl::StatusOr<std::unique_ptr<DeviceWindowOnStream>> Open(
       Gpu& gpu, std::shared_ptr<const SetSegment> segment, DeviceRoute route, GpuMemory slots);
 
-  // A member's stages. `exchanger_bell` is rung for steps that go through the host.
+  // Queues Put, Combine and Take. `exchanger_bell` is rung for steps that go through the host.
   absl::Status QueueAsMember(int rank, std::span<const Task> tasks, Bell& exchanger_bell,
                              const Check& check);
-  // The agent's stage.
+  // Queues the Exchange stage, in the agent.
   absl::Status QueueExchange(std::span<const Task> tasks, Collectives& collectives,
                              const Check& check);
   void ReleaseWaits() const { ReleaseWaitsOn(window_); }

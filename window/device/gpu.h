@@ -1,4 +1,4 @@
-// All that hvd asks of CUDA and NCCL. The real thing is a library that is loaded on first use.
+// All that hvd asks of CUDA and NCCL. libhvd_cuda.so implements it, and is loaded on first use.
 #ifndef HVD_WINDOW_DEVICE_GPU_H_
 #define HVD_WINDOW_DEVICE_GPU_H_
 
@@ -18,14 +18,14 @@
 
 namespace hvd {
 
-// An address on the GPU, which stays valid while the pointer lives. That must not outlast the Gpu,
-// nor end while queued work uses the memory.
+// An address on the GPU, which stays valid while the pointer lives. Release the pointer before the
+// Gpu, and only after all queued work that uses the memory has finished.
 using GpuMemory = std::shared_ptr<std::byte>;
 // A point in a stream.
 using GpuEvent = std::shared_ptr<void>;
 
 // One GPU, and one stream of our own on it. No method changes the calling thread's current device.
-// Those that return nothing only queue work; their first failure is kept for Poll(). Thread-safe.
+// Methods that return nothing only queue work, and Poll() reports their first failure. Thread-safe.
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -36,7 +36,7 @@ class Gpu {
 
   virtual absl::StatusOr<GpuMemory> MapWindow(const Fd& descriptor, int64_t bytes) = 0;
   virtual absl::StatusOr<GpuMemory> Pin(std::span<std::byte> host_pages) = 0;
-  // These two take effect in the order of a stream.
+  // Allocate() takes effect in the order of our own stream, and Free() in that of `stream`.
   virtual absl::StatusOr<std::byte*> Allocate(int64_t bytes) = 0;
   virtual void Free(std::byte* data, void* stream) = 0;
 
@@ -44,16 +44,16 @@ class Gpu {
   virtual GpuEvent Record(void* stream) = 0;
   virtual void Await(void* stream, const GpuEvent& event) = 0;
 
-  // On our own stream. Counters are 64 bits wide, in pinned memory.
+  // The calls below use our own stream. Counters are 64 bits wide, in pinned memory.
   virtual void WaitUntil(const std::byte* counter, uint64_t at_least) = 0;
   virtual void Set(std::byte* counter, uint64_t value) = 0;
   virtual void Run(std::span<const Move> moves) = 0;
   virtual void Ring(Bell& bell) = 0;
   // Between device memory and ordinary host memory, in either direction. Blocks until it is done.
   virtual void Copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
-  // Whether our stream has run dry.
+  // Whether our stream is idle, or the first failure.
   virtual absl::StatusOr<bool> Poll() = 0;
-  // Whether it still has work, as it may after a failure to queue more.
+  // Whether our stream still has work. Unlike Poll(), this answers after a failure too.
   virtual bool Busy() = 0;
 };
 
@@ -63,7 +63,8 @@ class Communicator : public Collectives {
  public:
   // A failure that has happened since the work was queued.
   virtual absl::Status Poll() = 0;
-  // Once the stream is dry, and then until it returns true: hands the peers what they still lack.
+  // Sends the peers what NCCL still holds for them. Call Flush() once the stream is idle, and
+  // repeat until it returns true.
   virtual absl::StatusOr<bool> Flush() = 0;
 };
 
@@ -79,10 +80,10 @@ class GpuDriver {
   virtual ~GpuDriver() = default;
   virtual absl::StatusOr<std::unique_ptr<Gpu>> OpenOrdinal(int ordinal) = 0;
   virtual absl::StatusOr<std::unique_ptr<Gpu>> OpenUuid(const std::string& uuid) = 0;
-  // Device memory that any process can map from the descriptor, and that lives until all have let
-  // go of it. Unlike opening the GPU, this costs no context there.
+  // Device memory that any process can map from the descriptor, and that lives until all have
+  // released it. Unlike opening the GPU, this creates no CUDA context.
   virtual absl::StatusOr<Fd> CreateWindow(const std::string& uuid, int64_t bytes) = 0;
-  // Loads that NCCL. Needs no GPU.
+  // Loads the NCCL at the path `library`. Needs no GPU.
   virtual absl::StatusOr<int> NcclVersion(const std::string& library) = 0;
   virtual absl::StatusOr<std::unique_ptr<Communicator>> Connect(Gpu& gpu,
                                                                 const CommunicatorOptions& options,

@@ -1,4 +1,4 @@
-// Finding the libraries that GPUs need. Nothing here touches CUDA.
+// Finds the libraries that GPUs need. Nothing here touches CUDA.
 #ifndef HVD_WINDOW_DEVICE_LOADER_H_
 #define HVD_WINDOW_DEVICE_LOADER_H_
 
@@ -9,11 +9,11 @@
 
 namespace hvd {
 
-// libhvd_cuda.so as installed, or what HVD_CUDA_LIBRARY names. It need not exist.
+// libhvd_cuda.so as installed, or what HVD_CUDA_LIBRARY names. The file need not exist.
 std::string GpuLibraryPath();
 absl::StatusOr<std::unique_ptr<GpuDriver>> LoadGpuDriver();
 
-// What HVD_NCCL_LIBRARY names; otherwise the one in NVIDIA's wheel, if that is installed beside
+// What HVD_NCCL_LIBRARY names; otherwise the NCCL in NVIDIA's wheel, if that is installed beside
 // hvd; otherwise a bare name for the system's loader to look up.
 std::string NcclLibraryPath();
 

@@ -15,7 +15,7 @@ const Loops& Fastest() {
   return loops;
 }
 
-// Frameworks make their threads flush subnormals to zero. This undoes that for a scope.
+// Restores IEEE arithmetic for a scope. Frameworks make their threads flush subnormals to zero.
 class StandardArithmetic {
  public:
   StandardArithmetic() : saved_(Read()) {

@@ -26,8 +26,8 @@ struct Scale {
 void Reduce(DType dtype, ReduceOp op, std::span<const void* const> inputs,
             std::span<void* const> outputs, int64_t count, Scale scale = {});
 
-// Merges two means of 16-bit floats, taken over `a_ranks` and `b_ranks` ranks. Unlike a sum, a mean
-// can't overflow, and unlike dividing first it keeps small values. `output` may be `a` or `b`.
+// Merges two means of 16-bit floats, taken over `a_ranks` and `b_ranks` ranks. A sum of 16-bit
+// floats could overflow, and dividing first would lose small values. `output` may be `a` or `b`.
 void MergeMeans(DType dtype, const void* a, int a_ranks, const void* b, int b_ranks, void* output,
                 int64_t count);
 

@@ -26,8 +26,8 @@ V Combine(V a, V b) {
 }
 // NOLINTEND(misc-redundant-expression)
 
-// Reduces kRegisters registers of `lanes` elements each. Without the pragmas, GCC keeps them in
-// memory.
+// Reduces kRegisters registers of `lanes` elements each. Without the pragmas, GCC keeps the partial
+// results in memory.
 template <typename Element, ReduceOp kOp, int kRegisters>
 [[gnu::always_inline]] inline void ReduceAt(const Operands& operands, int64_t at, int64_t lanes,
                                             typename Element::Scalar multiplier) {
@@ -193,8 +193,9 @@ void BlendOf(double a_weight, void* a, double b_weight, const void* b, int64_t c
     Doubles sum = __builtin_convertvector(Load<Element>(a, at, lanes), Doubles) * a_weight +
                   __builtin_convertvector(Load<Element>(b, at, lanes), Doubles) * b_weight;
     if constexpr (sizeof(typename Element::Stored) == 2) {
-      // Keeps 15 bits of the fraction, the last one set if any after it was. Float32 holds that
-      // exactly, even where bfloat16 is subnormal, so Narrow() does the only rounding.
+      // Rounds to odd: keeps 15 bits of the fraction, and sets the last if any dropped bit was set.
+      // Float32 holds the result exactly, even where bfloat16 is subnormal, so Narrow() does
+      // the only rounding.
       using Bits = Vector<uint64_t, sizeof(Doubles)>;
       constexpr uint64_t kDropped = (uint64_t{1} << 37) - 1;
       const Bits bits = __builtin_bit_cast(Bits, sum);

@@ -39,7 +39,7 @@ extern const Loops kAvx2Loops;
 extern const Loops kAvx512Loops;
 #endif
 
-// Those that this processor can run, the fastest last.
+// The copies of the loops that this processor can run, the fastest last.
 std::vector<const Loops*> SupportedLoops();
 
 }  // namespace hvd

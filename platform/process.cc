@@ -74,14 +74,21 @@ WatchedProcess::State WatchedProcess::state() const {
   return fields[0] == "T" ? State::kStopped : State::kRunning;
 }
 
+std::optional<int> WatchedProcess::wait_status() const {
+  const std::optional<int> status = WaitStatusFromProc(pid_);
+  return status ? status : WaitStatusFromPidfd(pidfd_);
+}
+
 std::string WatchedProcess::DescribeEnd() const {
-  std::optional<int> status = WaitStatusFromProc(pid_);
-  if (!status) status = WaitStatusFromPidfd(pidfd_);
-  if (!status) return "";
-  if (!WIFSIGNALED(*status)) return absl::StrCat("exited with code ", WEXITSTATUS(*status));
-  const char* name = sigabbrev_np(WTERMSIG(*status));
-  return name ? absl::StrCat("was killed by SIG", name)
-              : absl::StrCat("was killed by signal ", WTERMSIG(*status));
+  const std::optional<int> status = wait_status();
+  return status ? DescribeExit(*status) : "";
+}
+
+std::string DescribeExit(int wait_status) {
+  if (!WIFSIGNALED(wait_status)) return absl::StrCat("exited with code ", WEXITSTATUS(wait_status));
+  const int number = WTERMSIG(wait_status);
+  const char* name = sigabbrev_np(number);
+  return absl::StrCat("was killed by SIG", name ? name : "RT", " (code ", 128 + number, ")");
 }
 
 std::vector<int> AllowedCpus() {

@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +23,8 @@ class WatchedProcess {
   // Readable once the process has ended. Not valid on kernels before 5.3.
   const Fd& end_event() const { return pidfd_; }
   State state() const;
+  // As waitpid() would give it. Empty if the process runs, or the kernel does not say.
+  std::optional<int> wait_status() const;
   // Such as "was killed by SIGKILL" or "exited with code 7". Empty if the kernel won't say.
   std::string DescribeEnd() const;
 
@@ -29,6 +32,9 @@ class WatchedProcess {
   pid_t pid_;
   Fd pidfd_;
 };
+
+// Such as "exited with code 7" or "was killed by SIGKILL (code 137)".
+std::string DescribeExit(int wait_status);
 
 // The processors on which this thread may run.
 std::vector<int> AllowedCpus();

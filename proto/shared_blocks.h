@@ -43,6 +43,9 @@ struct RankBlock {
   Bell progress_bell;                    // The progress thread sleeps here.
   alignas(kCacheLine) std::atomic<uint32_t> callers;  // Waiting threads. They move the bytes.
   std::atomic<bool> busy;                             // Whether any collective is in flight.
+  // The program has been handed an error because the generation ended. If the process then exits
+  // with an error too, that exit is a consequence and not a cause.
+  std::atomic<bool> told_of_end;
   // For reports, and read without ordering: running totals, and the names last submitted.
   alignas(kCacheLine) std::atomic<uint64_t> submitted;
   std::atomic<uint64_t> submitted_bytes, waited_nanos;

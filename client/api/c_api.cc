@@ -53,6 +53,17 @@ hvd_status Report(const absl::Status& status) {
   }
 }
 
+// Like Report(), for a call on a session. The launcher learns from `told_of_end` that a later exit
+// of this process is no first cause.
+hvd_status ReportOn(const std::shared_ptr<Session>& session, const absl::Status& status) {
+  const hvd_status code = Report(status);
+  if ((code == HVD_SHUT_DOWN || code == HVD_FAILED) && session && !session->inherited()) {
+    const AgentLink& link = session->link();
+    link.segment().rank(link.topology().local_rank).told_of_end = true;
+  }
+  return code;
+}
+
 // Fields that the caller's version of a structure lacks are zero.
 template <typename T>
 absl::StatusOr<T> Widen(const T* given) {
@@ -105,6 +116,7 @@ absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* 
 }  // namespace hvd
 
 using hvd::Report;
+using hvd::ReportOn;
 
 const char* hvd_version() { return hvd::kVersion; }
 
@@ -138,7 +150,9 @@ const hvd_topology* hvd_session_topology(const hvd_session* session) {
   return &session->session->link().topology();
 }
 
-hvd_status hvd_session_check(hvd_session* session) { return Report(session->session->Check()); }
+hvd_status hvd_session_check(hvd_session* session) {
+  return ReportOn(session->session, session->session->Check());
+}
 
 uint32_t hvd_host_updates(const hvd_session* session) {
   if (session->session->inherited()) return 0;
@@ -157,7 +171,7 @@ hvd_status hvd_stop_timeline(hvd_session* session) {
 }
 
 hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {
-  return Report(hvd::Submit(session->session, request, op));
+  return ReportOn(session->session, hvd::Submit(session->session, request, op));
 }
 
 hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms) {
@@ -168,7 +182,7 @@ hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms) {
     const std::shared_ptr<hvd::Session> session = op->session.lock();
     if (session && !session->Wait(*op, timeout)) return HVD_PENDING;
   }
-  return Report(op->status);
+  return op->status.ok() ? HVD_OK : ReportOn(op->session.lock(), op->status);
 }
 
 void hvd_op_note_location(hvd_op* op, const char* location) {
@@ -191,7 +205,7 @@ hvd_status hvd_op_order_stream(hvd_op* op, void* stream) {
 
 hvd_status hvd_op_output(const hvd_op* op, int32_t index, hvd_tensor* output) {
   if (!op->done()) return HVD_PENDING;
-  if (!op->status.ok()) return Report(op->status);
+  if (!op->status.ok()) return ReportOn(op->session.lock(), op->status);
   if (index < 0 || index >= op->outputs.size()) {
     return Report(hvd::Refuse(*op, absl::StrCat("the library has allocated no output ", index)));
   }

@@ -72,13 +72,6 @@ absl::StatusOr<pid_t> Spawn(const Program& program) {
   return SystemError(action, error);
 }
 
-std::string DescribeExit(int wait_status) {
-  if (!WIFSIGNALED(wait_status)) return absl::StrCat("exited with code ", WEXITSTATUS(wait_status));
-  const int number = WTERMSIG(wait_status);
-  const char* name = sigabbrev_np(number);
-  return absl::StrCat("was killed by SIG", name ? name : "RT", " (code ", 128 + number, ")");
-}
-
 absl::StatusOr<Pipe> MakePipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("can't make a pipe");

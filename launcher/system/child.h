@@ -13,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "platform/fd.h"
+#include "platform/process.h"
 #include "rendezvous/generation.h"
 
 namespace hvd::launcher {
@@ -32,9 +33,6 @@ struct Program {
 
 // The child leads a session of its own, with default signals. Call it on the main thread.
 absl::StatusOr<pid_t> Spawn(const Program& program);
-
-// Such as "exited with code 7" or "was killed by SIGKILL (code 137)".
-std::string DescribeExit(int wait_status);
 
 struct Pipe {
   Fd reader;  // Does not block.

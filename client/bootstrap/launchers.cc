@@ -8,13 +8,10 @@
 #include <climits>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "client/bootstrap/hydra.h"
+#include "client/bootstrap/node_lists.h"
 #include "platform/routes.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
@@ -23,10 +20,6 @@ namespace hvd {
 namespace {
 
 bool IsSet(const char* name) { return !Setting(name).empty(); }
-
-std::string Before(absl::string_view text, const char* letters) {
-  return std::string(text.substr(0, text.find_first_of(letters)));
-}
 
 absl::StatusOr<Launch> Place(const char* rank, const char* size, const char* local_size) {
   Launch launch;
@@ -43,38 +36,6 @@ absl::StatusOr<Launch> FromTorchrun() {
   return launch;
 }
 
-// Of "head,gpu[2:7-9,12].lan@0(5)", where 2 is the width, it is "gpu07.lan". The first is mpirun's.
-std::string SecondOpenMpiNode(absl::string_view list) {
-  const auto take = [&](const char* ends) {
-    std::string text = Before(list, ends);
-    list.remove_prefix(text.size());
-    return text;
-  };
-  std::vector<std::string> names;
-  do {
-    const std::string prefix = take("[,@");
-    if (!absl::ConsumePrefix(&list, "[")) {
-      names.push_back(prefix);
-      continue;
-    }
-    const std::vector<std::string> numbers = absl::StrSplit(take("]"), absl::ByAnyChar(":,"));
-    absl::ConsumePrefix(&list, "]");
-    const std::string suffix = take(",@");
-    for (size_t i = 1; i < numbers.size(); ++i) {
-      int width = 0;
-      int64_t first = 0;
-      if (!absl::SimpleAtoi(numbers[0], &width) ||
-          !absl::SimpleAtoi(Before(numbers[i], "-"), &first)) {
-        return "";
-      }
-      for (int next = 0; next <= int{absl::StrContains(numbers[i], '-')}; ++next) {
-        names.push_back(absl::StrFormat("%s%0*d%s", prefix, width, first + next, suffix));
-      }
-    }
-  } while (names.size() < 2 && absl::ConsumePrefix(&list, ","));
-  return names.size() < 2 ? "" : names[1];
-}
-
 absl::StatusOr<Launch> FromOpenMpi() {
   HVD_ASSIGN_OR_RETURN(Launch launch, Place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                                             "OMPI_COMM_WORLD_LOCAL_SIZE"));
@@ -85,7 +46,8 @@ absl::StatusOr<Launch> FromOpenMpi() {
   const std::pair<std::string, std::string> uri =
       absl::StrSplit(Setting("OMPI_MCA_orte_hnp_uri"), absl::MaxSplits("tcp://", 1));
   if (!uri.second.empty()) {
-    launch.meeting_places = absl::StrSplit(Before(uri.second, ":"), ',');
+    const std::string addresses = uri.second.substr(0, uri.second.find(':'));
+    launch.meeting_places = absl::StrSplit(addresses, ',');
     absl::StrAppend(&launch.job, ".", launch.meeting_places[0]);
   } else if (const size_t start = name.find('-') + 1, end = name.rfind('-');
              start > 0 && end > start) {
@@ -119,17 +81,6 @@ absl::StatusOr<Launch> FromHydra() {
   launch.job = "mpirun." + agreed[1];
   launch.token = agreed[2];
   return launch;
-}
-
-// Of "rack[1-2]n[08,15],gpu3", it is "rack1n08".
-std::string FirstSlurmNode(absl::string_view list) {
-  std::string name = Before(list, "[,");
-  while (list.remove_prefix(Before(list, "[,").size()), absl::ConsumePrefix(&list, "[")) {
-    name += Before(list, "-,]");
-    list.remove_prefix(std::min(Before(list, "]").size() + 1, list.size()));
-    name += Before(list, "[,");
-  }
-  return name;
 }
 
 absl::StatusOr<Launch> FromSrun() {

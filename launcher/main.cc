@@ -16,6 +16,7 @@
 #include "launcher/system/child.h"
 #include "launcher/system/environment.h"
 #include "launcher/system/frames.h"
+#include "launcher/system/output.h"
 #include "launcher/system/python.h"
 #include "proto/types.h"
 
@@ -91,5 +92,5 @@ int main(int argc, char** argv) {
   for (int fd = 0; fd < 3; ++fd) {
     if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
-  return hvd::launcher::Main({argv, argv + argc});
+  return hvd::launcher::FlushOutput("hvdrun", hvd::launcher::Main({argv, argv + argc}));
 }

@@ -42,7 +42,12 @@ void Autotune::Scheduled(const Batch& batch) {
                              : absl::HashOf(request.set, bytes, nameless_by_size[bytes]++);
     const auto lines = tuner_.Scheduled(key, bytes, now);
     if (!lines) continue;
-    csv_ << *lines << std::flush;
+    if (csv_.is_open() && !(csv_ << *lines << std::flush)) {
+      log_.Write(LogLevel::kWarning,
+                 absl::StrCat(SystemError("Can't write the autotuner's log").message(),
+                              ". It ends here, and the job goes on"));
+      csv_.close();
+    }
     Apply();
   }
   if (!done()) return;

@@ -9,6 +9,7 @@
 #include "launcher/ctl/certificates.h"
 #include "launcher/ctl/jobs.h"
 #include "launcher/ctl/table.h"
+#include "launcher/system/output.h"
 #include "launcher/system/python.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
@@ -77,8 +78,9 @@ absl::Status PrintStatus(const Flags& flags) {
   } else {
     text = FormatOverview(overview);
   }
-  const bool written = std::fputs(text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0;
-  return written ? absl::OkStatus() : absl::UnavailableError("can't write the output");
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+  return absl::OkStatus();
 }
 
 int Finish(const absl::Status& status) {
@@ -123,4 +125,6 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace hvd::ctl
 
-int main(int argc, char** argv) { return hvd::ctl::Main(argc, argv); }
+int main(int argc, char** argv) {
+  return hvd::launcher::FlushOutput("hvdctl", hvd::ctl::Main(argc, argv));
+}

@@ -32,6 +32,10 @@ bool IsInterruptPending() {
 
 Console::Console(const Options& options) : options_(options) {}
 
+Console::~Console() {
+  if (lost_bytes_[0] > 0) Say(absl::StrCat(lost_bytes_[0], " bytes of stdout were lost"));
+}
+
 absl::Status Console::MakeOutputFolder() const {
   std::error_code error;
   if (!options_.output_folder.empty()) {
@@ -102,13 +106,25 @@ void Console::Print(bool is_stderr, absl::string_view text) {
     if (length >= 0) {
       text.remove_prefix(length);
     } else if (errno != EAGAIN && errno != EINTR) {
-      closed_[is_stderr] = errno == EPIPE;  // A full disk is no reason to stop training.
+      closed_[is_stderr] = errno == EPIPE;
+      if (!closed_[is_stderr]) NoteLoss(is_stderr, text.size(), errno);
       return;
     }
   }
 }
 
-// Opens the file each time, because a large job has more of them than may be open.
+// A full disk is no reason to stop training, so each later write is tried again.
+void Console::NoteLoss(bool is_stderr, size_t bytes, int error) {
+  const bool is_first = lost_bytes_[is_stderr] == 0;
+  lost_bytes_[is_stderr] += bytes;
+  if (!is_first) return;
+  const std::string what = absl::StrCat("can't write to ", StreamName(is_stderr));
+  // The other stream may be on another disk.
+  Print(!is_stderr, absl::StrCat("hvdrun: ", SystemError(what, error).message(),
+                                 "; the job goes on, and this output is lost\n"));
+}
+
+// Opens the file each time, because a large job has more files than may be open at once.
 void Console::Copy(int rank, bool is_stderr, absl::string_view text) {
   const auto [works, is_new] = copies_.try_emplace({rank, is_stderr}, true);
   if (!works->second || (!is_new && text.empty())) return;

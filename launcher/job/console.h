@@ -1,4 +1,4 @@
-// hvdrun's output: ranks' lines, whole and prefixed, and its own.
+// hvdrun's output: the ranks' lines, each whole and with a prefix, and hvdrun's own messages.
 #ifndef HVD_LAUNCHER_JOB_CONSOLE_H_
 #define HVD_LAUNCHER_JOB_CONSOLE_H_
 
@@ -19,9 +19,10 @@ namespace hvd::launcher {
 class Console {
  public:
   explicit Console(const Options& options);
+  ~Console();
 
   absl::Status MakeOutputFolder() const;
-  // Any piece of a worker's output. Lines are printed when they end.
+  // Takes any piece of a worker's output, and prints the lines that it completes.
   void Relay(int64_t worker, int rank, bool is_stderr, absl::string_view text);
   // Ends the worker's unfinished lines.
   void Flush(int64_t worker, int rank);
@@ -29,7 +30,7 @@ class Console {
 
   void Say(absl::string_view message);
   void Trace(absl::string_view message);
-  // Text that needs no prefix.
+  // Writes text as it is, with no prefix.
   void Print(bool is_stderr, absl::string_view text);
 
   // From now on, output that nobody reads is dropped instead of waited for.
@@ -47,12 +48,15 @@ class Console {
     std::deque<std::string> last_lines;
   };
 
+  void NoteLoss(bool is_stderr, size_t bytes, int error);
+  // Appends to the rank's file under --output-filename.
   void Copy(int rank, bool is_stderr, absl::string_view text);
 
   const Options& options_;
   std::map<int64_t, Source> sources_;
   std::map<std::pair<int, bool>, bool> copies_;  // Whether each file that was begun still works.
-  std::array<bool, 2> closed_ = {};
+  std::array<bool, 2> closed_ = {};              // For stdout and stderr, as is the next.
+  std::array<size_t, 2> lost_bytes_ = {};
   bool hurried_ = false;
 };
 

@@ -13,20 +13,20 @@ constexpr Flag kFlags[] = {
     {"version v", kSwitch, "print the version"},
     {"check-build cb", kSwitch, "list the frameworks and operations that are available"},
     {"verbose", kSwitch, "say what hvdrun does"},
-    {"config-file", kText, "a YAML file of settings; flags win over it"},
+    {"config-file", kPath, "a YAML file of settings; flags win over it"},
 
     {"num-proc np n", kPositive, "how many ranks; by default every slot"},
     {"hosts H", kText, "host:slots,host:slots,...; by default the allocation or this machine"},
-    {"hostfile", kText, "a file with 'host slots=N' on each line"},
+    {"hostfile", kPath, "a file with 'host slots=N' on each line"},
     {"rendezvous", kText, "use the hosts that are registered with this standing rendezvous"},
     {"list-hosts", kSwitch, "print the hosts and their slots, and start nothing"},
     {"launch-with", kText, "ssh or srun; by default srun for the hosts of a Slurm allocation"},
     {"ssh-port p", kPositive, "the port of sshd on the hosts"},
-    {"ssh-identity-file i", kText, "the private key for ssh"},
+    {"ssh-identity-file i", kPath, "the private key for ssh"},
     {"start-timeout", kPositive, "seconds for a host to answer (30)", "", "HOROVOD_START_TIMEOUT"},
     {"network-interface network-interfaces", kList, "each host uses the first of these that it has",
      "", "HOROVOD_GLOO_IFACE"},
-    {"output-filename", kText, "also copy output to this folder, as rank.N/stdout and stderr"},
+    {"output-filename", kPath, "also copy output to this folder, as rank.N/stdout and stderr"},
     {"prefix-output-with-timestamp prefix-timestamp", kSwitch, "put the time before each line"},
     {"mps", kSwitch, "run a private CUDA MPS daemon on each host"},
     {"tcp", kSwitch, "keep NCCL off InfiniBand", "", "NCCL_IB_DISABLE"},
@@ -46,7 +46,7 @@ constexpr Flag kFlags[] = {
      "HVD_COMPRESSION"},
     {"cache-capacity", kCount, "how many tensors negotiation remembers", "",
      "HOROVOD_CACHE_CAPACITY", "params.cache_capacity"},
-    {"timeline-filename", kText, "write a timeline to this file", "", "HOROVOD_TIMELINE",
+    {"timeline-filename", kPath, "write a timeline to this file", "", "HOROVOD_TIMELINE",
      "timeline.filename"},
     {"timeline-mark-cycles", kSwitch, "mark cycles in the timeline", "no-timeline-mark-cycles",
      "HOROVOD_TIMELINE_MARK_CYCLES", "timeline.mark_cycles"},
@@ -63,7 +63,7 @@ constexpr Flag kFlags[] = {
      "logging.with_timestamp"},
     {"autotune", kSwitch, "tune settings while the job runs", "no-autotune", "HOROVOD_AUTOTUNE",
      "autotune.enabled"},
-    {"autotune-log-file", kText, "write what was tried to this CSV file", "",
+    {"autotune-log-file", kPath, "write what was tried to this CSV file", "",
      "HOROVOD_AUTOTUNE_LOG", "autotune.log_file"},
     {"autotune-warmup-samples", kCount, "samples to discard first", "",
      "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", "autotune.warmup_samples"},
@@ -101,6 +101,7 @@ constexpr Flag kFlags[] = {
 const char* Placeholder(Flag::Kind kind) {
   if (kind == kSwitch) return "";
   if (kind == kPair) return " LO HI";
+  if (kind == kPath) return " PATH";
   return kind == kText || kind == kList || kind == kLogLevel ? " TEXT" : " N";
 }
 

@@ -1,4 +1,4 @@
-// hvdrun's command line and config file, as text.
+// hvdrun's flags, and how a command line is split into their values.
 #ifndef HVD_LAUNCHER_OPTIONS_FLAGS_H_
 #define HVD_LAUNCHER_OPTIONS_FLAGS_H_
 
@@ -15,6 +15,7 @@ struct Flag {
   enum class Kind : uint8_t {
     kSwitch,
     kText,
+    kPath,      // A leading ~ is expanded.
     kList,      // Repeats are joined by commas.
     kPair,      // Takes two words.
     kCount,     // A whole number from 0.
@@ -25,16 +26,17 @@ struct Flag {
     kLogLevel,
     kCompression,
   };
-  // With spaces between. The first is the key in Arguments::values.
+  // The flag's spellings, separated by spaces. The first is its key in Arguments::values.
   const char* names = "";
   Kind kind = Kind::kSwitch;
   const char* help = nullptr;  // Null for a flag that has no meaning in hvd.
-  const char* off_names = "";  // Those that turn a switch off.
-  const char* variable = "";   // What ranks get. A leading ! inverts a switch.
+  const char* off_names = "";  // The spellings that turn a switch off.
+  const char* variable = "";   // Carries the value to the ranks. A leading ! inverts a switch.
   const char* config_key = "";
 };
 
 std::span<const Flag> AllFlags();
+// The flag's first spelling.
 std::string KeyOf(const Flag& flag);
 std::string Usage();
 
@@ -46,8 +48,9 @@ struct Arguments {
 // `words` starts with the program's name. Not thread-safe.
 absl::StatusOr<Arguments> ParseArguments(std::vector<std::string> words);
 
-// Sets the values that `arguments` lacks. Returns the keys that it does not know.
-absl::StatusOr<std::vector<std::string>> ApplyConfig(const std::string& yaml, Arguments& arguments);
+// Returns the value as the flag's variable holds it. An error reads "must be ...", and the caller
+// puts the name of the flag or key in front.
+absl::StatusOr<std::string> CheckValue(const Flag& flag, const std::string& value);
 
 }  // namespace hvd::launcher
 

@@ -36,18 +36,18 @@ absl::StatusOr<int> ParseCount(absl::string_view text) {
 
 bool IsIpv6(absl::string_view text) {
   in6_addr address{};
-  text.remove_prefix(text.rfind('@') + 1);  // A user's name.
+  text.remove_prefix(text.rfind('@') + 1);  // Drops "user@".
   return inet_pton(AF_INET6, std::string(text.substr(0, text.find('%'))).c_str(), &address) == 1;
 }
 
-// A leading dash would make it an option of ssh.
+// ssh would take a name with a leading dash for an option.
 bool IsName(absl::string_view text) {
   return !text.empty() && text[0] != '-' && std::ranges::all_of(text, [](char letter) {
     return absl::ascii_isalnum(letter) || absl::StrContains("._-@%:", letter);
   }) && (!absl::StrContains(text, ':') || IsIpv6(text));
 }
 
-// At the commas outside brackets.
+// Splits at the commas that are outside brackets.
 Words SplitEntries(absl::string_view text) {
   Words entries;
   bool in_brackets = false;
@@ -96,7 +96,8 @@ absl::Status Expand(const std::string& done, absl::string_view rest, int slots, 
 absl::Status AddEntry(absl::string_view entry, int default_slots, HostList& hosts) {
   const std::string spaced = absl::StrReplaceAll(entry, {{"=", " "}});
   const Words words = absl::StrSplit(spaced, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-  // What follows the comma in "host,4" or "host, slots=4". "101:4" may be an alias of ssh's.
+  // "host,4" and "host, slots=4" leave an entry with no host after the comma. "101:4" is allowed,
+  // since 101 may be an alias in ssh's config.
   if (words.empty() || std::ranges::all_of(entry, absl::ascii_isdigit) ||
       absl::StripLeadingAsciiWhitespace(entry.substr(words[0].size())).substr(0, 1) == "=") {
     return Bad(entry, "names no host; write 'host slots=N', with no comma");

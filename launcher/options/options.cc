@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "launcher/options/config_file.h"
 #include "launcher/system/child.h"
 #include "launcher/system/environment.h"
 #include "platform/process.h"
@@ -32,46 +32,15 @@ absl::StatusOr<T> In(const std::string& source, absl::StatusOr<T> result) {
   return Misuse(source, ": ", result.status().message());
 }
 
-// The value as its variable holds it.
-absl::StatusOr<std::string> Check(const Flag& flag, const std::string& value) {
-  using enum Flag::Kind;
-  const auto expect = [&](bool valid, const char* what) -> absl::StatusOr<std::string> {
-    if (valid) return value;
-    return Misuse("--", KeyOf(flag), " must be ", what, ", not '", value, "'");
-  };
-  int whole = -1;
-  double number = -1;
-  const bool is_count = absl::SimpleAtoi(value, &whole) && whole >= 0;
-  const bool is_number = absl::SimpleAtod(value, &number) && number >= 0 && number < 1e12;
-  switch (flag.kind) {
-    case kSwitch:
-      return (value == "1") != (flag.variable[0] == '!') ? "1" : "0";
-    case kCount:
-      return expect(is_count, "a whole number from 0");
-    case kPositive:
-      return expect(is_count && whole > 0, "a whole number from 1");
-    case kFraction:
-      return expect(is_number && number <= 1, "from 0 to 1");
-    case kMebibytes:
-      if (is_number) return absl::StrCat(static_cast<int64_t>(number * (1 << 20)));
-      [[fallthrough]];
-    case kNumber:
-      return expect(is_number, "a number from 0");
-    case kLogLevel:
-      for (const char* level : {"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"}) {
-        if (absl::EqualsIgnoreCase(value, level)) return level;
-      }
-      return expect(false, flag.help);
-    case kCompression:
-      for (const char* method : {"none", "fp16", "bf16", "int8"}) {
-        if (absl::EqualsIgnoreCase(value, method)) return method;
-      }
-      return expect(false, "none, fp16, bf16 or int8");
-    default:
-      return value;
+void ExpandPaths(Arguments& arguments) {
+  for (const Flag& flag : AllFlags()) {
+    const auto given = arguments.values.find(KeyOf(flag));
+    if (flag.kind != Flag::Kind::kPath || given == arguments.values.end()) continue;
+    given->second = *CheckValue(flag, given->second);
   }
 }
 
+// Checks every value, and sets the variables that carry flags to the ranks.
 absl::Status ExportFlags(Arguments& arguments, Options& options) {
   std::vector<std::string> ignored;
   for (const Flag& flag : AllFlags()) {
@@ -79,14 +48,13 @@ absl::Status ExportFlags(Arguments& arguments, Options& options) {
     const std::string variable(absl::StripPrefix(flag.variable, "!"));
     const bool for_hvdrun =
         key == "start-timeout" || key == "elastic-timeout" || key == "network-interface";
-    if (const std::string value = Lookup(options.environment, variable);
-        for_hvdrun && !value.empty() && arguments.values.try_emplace(key, value).second) {
-      HVD_RETURN_IF_ERROR(In(variable, Check(flag, value)).status());
-    }
+    const std::string inherited = for_hvdrun ? Lookup(options.environment, variable) : "";
+    const bool inherits = !inherited.empty() && arguments.values.try_emplace(key, inherited).second;
     const auto given = arguments.values.find(key);
     if (given == arguments.values.end()) continue;
-    HVD_ASSIGN_OR_RETURN(const std::string value, Check(flag, given->second));
-    if (!variable.empty()) options.environment[variable] = value;
+    const absl::StatusOr<std::string> value = CheckValue(flag, given->second);
+    if (!value.ok()) return Misuse(inherits ? variable : "--" + key, " ", value.status().message());
+    if (!variable.empty()) options.environment[variable] = *value;
     if (flag.help == nullptr) ignored.push_back("--" + key);
   }
   if (!ignored.empty()) {
@@ -95,7 +63,7 @@ absl::Status ExportFlags(Arguments& arguments, Options& options) {
   return absl::OkStatus();
 }
 
-// For values that Check() has passed.
+// For values that CheckValue() has passed.
 std::optional<int> Number(const Arguments& arguments, const std::string& key) {
   int number = 0;
   if (!absl::SimpleAtoi(Lookup(arguments.values, key), &number)) return std::nullopt;
@@ -221,6 +189,7 @@ absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) 
   HVD_RETURN_IF_ERROR(
       AtMostOne(arguments, {"hosts", "hostfile", "host-discovery-script", "rendezvous"}));
   HVD_RETURN_IF_ERROR(AtMostOne(arguments, {"gloo", "mpi", "jsrun"}));
+  ExpandPaths(arguments);
   if (const std::string path = text("config-file"); !path.empty()) {
     HVD_ASSIGN_OR_RETURN(const std::string yaml, ReadFile(path));
     HVD_ASSIGN_OR_RETURN(const auto unknown, In(path, ApplyConfig(yaml, arguments)));

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "launcher/options/config_file.h"
 #include "launcher/system/environment.h"
 
 namespace hvd::launcher {
@@ -137,6 +138,28 @@ TEST_CASE("a map's own keys win over those that it merges") {
         Variables{{"HOROVOD_CACHE_CAPACITY", "3"}, {"HOROVOD_CYCLE_TIME", "2"}});
 }
 
+TEST_CASE("every YAML document counts") {
+  const auto options = Parse("-np 1 x", {},
+                             "---\nparams: {cache_capacity: 1}\n---\n---\n"
+                             "params: {cache_capacity: 1, cycle_time_ms: 2}\n'': 1\n...\n");
+  CHECK(options.value().environment ==
+        Variables{{"HOROVOD_CACHE_CAPACITY", "1"}, {"HOROVOD_CYCLE_TIME", "2"}});
+}
+
+TEST_CASE("a path may start with a home folder") {
+  setenv("HOME", "/home/me", 1);
+  const Options options =
+      Parse("-np 1 --output-filename=~/out -i ~root/key x", {},
+            "timeline: {filename: ~/t.json}\nautotune: {log_file: ~nobody-here/a~}")
+          .value();
+  CHECK(options.output_folder == "/home/me/out");
+  CHECK(options.ssh_flags == std::vector<std::string>{"-i", "/root/key"});
+  CHECK(options.environment == Variables{{"HOROVOD_AUTOTUNE_LOG", "~nobody-here/a~"},
+                                         {"HOROVOD_TIMELINE", "/home/me/t.json"}});
+  CHECK_THAT(Parse("-np 1 --hostfile=~/h x").status().ToString(), Contains("read /home/me/h"));
+  CHECK_THAT(Parse("-np 1 --config-file=~/c x").status().ToString(), Contains("read /home/me/c"));
+}
+
 TEST_CASE("misuse is named") {
   for (const auto& [line, error] : Cases{
            {"x", "with -np"},
@@ -166,7 +189,20 @@ TEST_CASE("misuse is named") {
            {"- a", "not a YAML map"},
            {"params: &p {<<: *p}", "<< takes one map"},
            {"autotune:\n  enabled: maybe", "line 2: autotune.enabled"},
-           {"params: {cache_capacity: -1}", "a whole number"},
+           {"\nparams: {cache_capacity: -1}",
+            "line 2: params.cache_capacity must be a whole number"},
+           {"params: {cache_capacity: [1]}", "params.cache_capacity must be a single value"},
+           {"controller: ssh", "line 1: controller must be gloo or mpi"},
+           {"stall_check:\n  shutdown_time_seconds:300",
+            "line 1: stall_check must hold keys, not 'shutdown_time_seconds:300'"},
+           {"stall_check:\n  shutdown_time_seconds = 300", "stall_check must hold keys"},
+           {"stall_check: {shutdown_time_seconds:300}",
+            "line 1: stall_check.shutdown_time_seconds:300 is not a key"},
+           {"stall_check:\n  - enabled: true", "stall_check must hold keys, not a list"},
+           {"autotune: true", "autotune must hold keys, not 'true'"},
+           {"controller:gloo", "line 1: this is not a YAML map"},
+           {"logging: {level: info}\n---\nlogging: {level: debug}",
+            "line 3: logging.level is 'debug', but an earlier YAML document has 'info' on line 1"},
        }) {
     CHECK_THAT(Parse("-np 1 x", {}, yaml).status().ToString(), Contains(error));
   }

@@ -65,6 +65,29 @@ def test_misuse_starts_nothing(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_output_that_a_full_disk_loses_is_reported():
+    def into_full_disk(redirection, *words):
+        return run_command(["sh", "-c", f'"$@" {redirection}/dev/full', "sh", *words], check=False)
+
+    job = ["hvdrun", "-np", 1, "sh", "-c", "echo one; echo two; echo three >&2"]
+    result = into_full_disk(">", *job)
+    assert result.returncode == 0
+    assert result.stderr.count("can't write to stdout: No space left on device") == 1
+    assert f"{2 * len('[0]<stdout>:one ')} bytes of stdout were lost" in result.stderr
+    assert "can't write to stderr: No space left" in into_full_disk("2>", *job).stdout
+    for command in (["hvdrun", "--list-hosts"], ["hvdrun", "--help"], ["hvdctl", "status"]):
+        result = into_full_disk(">", *command)
+        assert result.returncode == 1
+        assert f"{command[0]}: can't write to stdout: No space left" in result.stderr
+
+
+def test_a_bad_setting_is_named_with_its_file_and_key(tmp_path):
+    (tmp_path / "c.yaml").write_text("logging: {level: info}\n---\nparams:\n  cache_capacity: x\n")
+    result = hvdrun("-np", 1, "--config-file=~/c.yaml", "true", env={"HOME": tmp_path}, check=False)
+    assert result.returncode == 2
+    assert f"{tmp_path}/c.yaml: line 4: params.cache_capacity must be a whole" in result.stderr
+
+
 def test_config_file_reaches_ranks_and_the_token_stays_off_command_lines(tmp_path):
     (tmp_path / "c.yaml").write_text("params:\n  fusion_threshold_mb: 2\n  typo: 1\n")
     show = "echo $HOROVOD_FUSION_THRESHOLD $HVD_JOB_TOKEN $HOROVOD_GLOO_RENDEZVOUS_PORT; sleep 120"

@@ -58,7 +58,7 @@ def allreduce(options):
             ours = under_hvdrun(cluster, slots, "allreduce.py", "horovod")
             theirs = under_torch(cluster, slots, "allreduce.py", "gloo")
         wire = {size: wire_time(size, len(slots)) for size in SIZES}
-        times = {NAMES["hvd"]: ours, NAMES["gloo"]: theirs, "the wire": wire}
+        times = {"hvd": ours, NAMES["gloo"]: theirs, "the wire": wire}
         rows = [
             [name, *(duration(best[case]) if case in best else "" for case in LABELS)]
             for name, best in times.items()

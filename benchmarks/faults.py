@@ -15,38 +15,41 @@ import time
 from processes import process_tree
 from report import HERE, Target, duration, print_table
 
-PATIENCE = 10  # Seconds. torchrun gets longer to restart.
-LONG_PATIENCE = 60
+PATIENCE = 10  # Seconds to wait for a report.
+LONG_PATIENCE = 60  # Seconds to wait for a start or a restart.
 
-# For each fault: its label, the line that reports it, and hvd's limit in seconds.
+# For each fault: its label, the line that reports it, and hvd's limit in seconds, if any.
 FAULTS = {
     "kill": ("a rank is killed: error", "error at", 0.1),
     "agent": ("an agent is killed: error", r"\[0\].*error at", 0.1),
     "host": ("a host goes silent: error", "error at", 5),
-    "stop": ("a rank is stopped: warning", "stopped|error at", 5),
-    "deadlock": ("ranks block on different collectives: warning", r"job\.py:\d|error at", 2),
-    "recover": ("a rank is killed: the next step is done", "resumed at", 0.5),
+    "stop": ("a rank is stopped: warning or error", "stopped|error at", 5),
+    "deadlock": (
+        "ranks block on different collectives: warning or error",
+        r"job\.py:\d|error at",
+        2,
+    ),
+    "replace": ("a rank is killed: a step on two ranks again", "resumed at", None),
+    "shrink": ("a rank is killed: a step on the one that is left", "resumed at", 0.5),
 }
+RECOVERIES = {
+    # One second is the shortest cooldown before hvdrun uses the failed rank's host again.
+    "replace": ["--min-np", "2", "--blacklist-cooldown-range", "1", "1"],
+    "shrink": ["--min-np", "1"],
+}
+# torchrun has no agent on the data path, and restarts a node's ranks only all together.
+HVD_ALONE = {"agent", "shrink"}
 
 
 def command(launcher, fault):
     script = [HERE / "faulty_job.py", "horovod" if launcher == "hvdrun" else "ddp", fault]
     if launcher == "hvdrun":
-        elastic = ["--min-np", "1"] if fault == "recover" else []
-        return [
-            "hvdrun",
-            "-np",
-            "2",
-            "-H",
-            "localhost:1,127.0.0.1:1",
-            *elastic,
-            sys.executable,
-            *script,
-        ]
+        hosts = ["-np", "2", "-H", "localhost:1,127.0.0.1:1"]
+        return ["hvdrun", *hosts, *RECOVERIES.get(fault, []), sys.executable, *script]
     flags = [
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--max-restarts={int(fault == 'recover')}",
+        f"--max-restarts={int(fault in RECOVERIES)}",
     ]
     return [sys.executable, "-m", "torch.distributed.run", *flags, *script]
 
@@ -86,7 +89,7 @@ def seconds_to_report(launcher, fault):
             for event, pattern in patterns.items():
                 if re.search(pattern, line):
                     times.setdefault(event, at)
-            if "fault" in times and fault != "recover":
+            if "fault" in times and fault not in RECOVERIES:
                 deadline = times["fault"] + PATIENCE
     if "fault" not in times:
         sys.exit(f"the job under {launcher} did not reach its fault")
@@ -98,14 +101,15 @@ def faults(options):
     rows, targets = [], []
     for fault, (label, _, limit) in FAULTS.items():
         row = [label]
-        for launcher in ["hvdrun"] if fault == "agent" else ["hvdrun", "torchrun"]:
+        for launcher in ["hvdrun"] if fault in HVD_ALONE else ["hvdrun", "torchrun"]:
             times = [seconds_to_report(launcher, fault)]
-            while len(times) < options.runs and times[0] < 1:  # Longer ones are set by timers.
+            # A report that takes over a second comes from a timer, and does not vary.
+            while len(times) < options.runs and (times[0] < 1 or fault in RECOVERIES):
                 times.append(seconds_to_report(launcher, fault))
             seconds = statistics.median(times)
-            patience = LONG_PATIENCE if fault == "recover" else PATIENCE
+            patience = LONG_PATIENCE if fault in RECOVERIES else PATIENCE
             row.append(duration(seconds * 1e6) if seconds < math.inf else f"none in {patience} s")
-            if launcher == "hvdrun":
+            if launcher == "hvdrun" and limit:
                 targets.append(Target(f"{label} (seconds)", seconds, at_most=limit))
         rows.append([*row, ""][:3])
     print_table(["two ranks", "hvd, as two hosts", "torchrun, DDP on Gloo"], rows)

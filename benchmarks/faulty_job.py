@@ -3,6 +3,8 @@
 It prints "fault", "error" and "resumed" with the time of each. faults.py runs it.
 """
 
+import datetime
+import itertools
 import os
 import signal
 import sys
@@ -12,6 +14,8 @@ from pathlib import Path
 import torch
 
 FAULT_STEP = 50
+# DDP gets the time after which hvd gives up a silent host. Its own default is 30 minutes.
+TIMEOUT = datetime.timedelta(seconds=4)
 
 
 def say(event):
@@ -19,7 +23,7 @@ def say(event):
 
 
 def signal_agent(number):
-    """It has the same parent."""
+    """The agent is a child of the supervisor, as this rank is."""
     for path in Path(f"/proc/{os.getppid()}/task").glob("*/children"):
         for pid in path.read_text().split():
             if Path(f"/proc/{pid}/comm").read_text().strip() == "hvd-agent":
@@ -30,7 +34,7 @@ def cause(fault, other_collective):
     say("fault")
     if fault in ("agent", "host"):
         signal_agent(signal.SIGKILL if fault == "agent" else signal.SIGSTOP)
-    if fault in ("kill", "recover"):
+    if fault in ("kill", "replace", "shrink"):
         signal.raise_signal(signal.SIGKILL)
     if fault in ("stop", "host"):
         signal.raise_signal(signal.SIGSTOP)
@@ -62,7 +66,9 @@ def main(library, fault):
         import horovod.torch as hvd
 
         hvd.init()
-        victim, size = hvd.rank() == hvd.size() - 1, hvd.size()
+        victim = hvd.rank() == hvd.size() - 1
+        is_replacement = int(os.environ["HVD_WORKER_ID"]) >= hvd.size()
+        attempts = itertools.count()
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
         def at_fault_step():
@@ -70,7 +76,8 @@ def main(library, fault):
 
         @hvd.elastic.run
         def run(state):
-            train(model, optimizer, hvd.size() < size, at_fault_step, state.commit)
+            resumed = next(attempts) > 0 or is_replacement
+            train(model, optimizer, resumed, at_fault_step, state.commit)
 
         run(hvd.elastic.TorchState(model, optimizer))
     else:
@@ -80,7 +87,7 @@ def main(library, fault):
         restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
         store, rank, size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(restarts, store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
 
         def at_fault_step():
             return rank == size - 1 and cause(fault, lambda: dist.recv(torch.ones(1), 0))

@@ -14,11 +14,24 @@ LABELS = dict(
         [*SIZES, MANY], ["1 KiB", "64 KiB", "1 MiB", "16 MiB", "64 MiB", "200 x 4 KiB"], strict=True
     )
 )
-NAMES = {"hvd": "hvd", "gloo": "PyTorch's Gloo", "mpi": "Open MPI", "limit": "limit.cc"}
-COLOURS = {"hvd": "#0072b2", "gloo": "#d55e00", "mpi": "#009e73", "limit": "#777777"}
+NAMES = {
+    "hvd": "hvd, named",
+    "unnamed": "hvd, unnamed",
+    "gloo": "PyTorch's Gloo (TCP)",
+    "mpi": "Open MPI",
+    "limit": "limit.cc",
+}
+COLOURS = {
+    "hvd": "#0072b2",
+    "unnamed": "#56b4e9",
+    "gloo": "#d55e00",
+    "mpi": "#009e73",
+    "limit": "#777777",
+}
 MODELS = ["wide", "deep", "transformer"]
 
-# The least speed-up over each peer, and the most time as a multiple of the peer's.
+# Targets for named tensors. FASTER_THAN is the least speed-up over a peer, and WITHIN is the most
+# time as a multiple of the peer's.
 FASTER_THAN = {
     "gloo": {"1KiB": 8, "64KiB": 8, "1024KiB": 4, MANY: 100},
     "mpi": dict.fromkeys([*SIZES[1:], MANY], 1),
@@ -39,13 +52,14 @@ def allreduce(options):
     ranks = options.ranks
     measure = {
         "hvd": lambda: under("hvdrun", ranks, "allreduce.py", "horovod"),
+        "unnamed": lambda: under("hvdrun", ranks, "allreduce.py", "unnamed"),
         "gloo": lambda: under("torchrun", ranks, "allreduce.py", "gloo"),
         "mpi": lambda: under("mpirun", ranks, "allreduce.py", "mpi"),
         "limit": lambda: limit(ranks),
     }
-    if ranks > len(os.sched_getaffinity(0)):  # It never sleeps, so each rank needs a core.
+    if ranks > len(os.sched_getaffinity(0)):  # limit.cc spins, so each rank needs a core.
         del measure["limit"]
-    times = {peer: {} for peer in measure if peer == "hvd" or peer in options.peers}
+    times = {peer: {} for peer in measure if peer in ("hvd", "unnamed", *options.peers)}
     for _ in range(options.runs):  # The peers take turns, so that all see the same machine.
         for peer, best in times.items():
             for case, time in measure[peer]().items():

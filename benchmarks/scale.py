@@ -99,9 +99,11 @@ def model(options):
         negotiation=simulated["negotiation_ns"] / 1e9,
     )
     rows = [
-        [name, *(f"{scaling_model.efficiency(name, costs, both):.0%}" for both in (True, False))]
+        [name, *(f"{scaling_model.efficiency(name, costs, mps):.0%}" for mps in (False, True))]
         for name in scaling_model.IMAGES_PER_SECOND
     ]
     print(costs, end="\n\n")
-    print_table(["modelled efficiency", "overlapping backward", "after backward"], rows)
+    print_table(
+        ["modelled efficiency", "by default: after backward", "under MPS: overlapping"], rows
+    )
     return []

@@ -1,9 +1,10 @@
-"""Runs every linter and test, and ends with their total.
+"""Runs the linters and the tests of one tier, and ends with their total.
 
-pytest spends much of its time waiting, so it runs two files at once, and the rest fills the gaps at
-a low priority.
+pytest spends much of its time waiting, so it runs two files at once, and the builds and linters
+fill the gaps at a low priority.
 """
 
+import argparse
 import collections
 import re
 import subprocess
@@ -20,6 +21,16 @@ import lint
 from stage import ROOT
 
 NICE = ["nice", "-n", "10"]
+
+# For --quick: the files that cover the most for their time.
+QUICK_TESTS = [
+    "tests/client/test_conformance.py",
+    "tests/daemon",
+    "tests/launcher/test_hvdrun.py",
+    "tests/torch/test_torch_collectives.py",
+    "tests/torch/test_torch_training.py",
+]
+SLOW_LINTERS = {"clang-tidy"}
 
 Tally = collections.Counter[str]
 
@@ -57,29 +68,36 @@ def count_junit(report: Path) -> Tally:
     return Tally(next((kinds[x.tag] for x in case if x.tag in kinds), "passed") for case in cases)
 
 
-def pytest() -> Step:
+def pytest(arguments: list[str]) -> Step:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-ra", "--durations=25", f"--junitxml={report}"]
         # The cases of a table share one job, so a file stays with one worker.
-        command += ["--numprocesses=2", "--dist=loadfile"]
+        command += ["--numprocesses=2", "--dist=loadfile", *arguments]
         return run("pytest", command, lambda _: count_junit(report), live=True)
 
 
-def catch_and_linters() -> list[Step]:
-    subprocess.run(["bazel", "shutdown"], cwd=ROOT)  # Its compilers have the server's priority.
-    # Without the links, bazel-bin goes on naming the ordinary build, which pytest may be reading.
+def count_one(_: str) -> Tally:
+    return Tally(passed=1)
+
+
+def other_steps(quick: bool, extended: bool) -> list[Step]:
+    """All but pytest."""
+    # Compilers inherit the priority of Bazel's server, so a new one must start under nice.
+    subprocess.run(["bazel", "shutdown"], cwd=ROOT)
+    # --symlink_prefix keeps bazel-bin on the ordinary build, which pytest may be reading.
     test = [*NICE, "bazel", "test", "--keep_going", "--test_output=all", "--symlink_prefix=/"]
-    sanitized = [*test, "--build_tests_only", "--test_tag_filters=sanitize", "//tests/..."]
-    return [
-        run("Catch2", [*test, "//..."], count_catch),
-        run("Catch2 under ASan", [*sanitized, "--config=asan"], count_catch),
-        run("Catch2 under TSan", [*sanitized, "--config=tsan"], count_catch),
-        *(
-            run(name, [*NICE, *command], lambda _: Tally(passed=1))
-            for name, command in lint.linters().items()
-        ),
-    ]
+    steps = [run("Catch2", [*test, "//..."], count_catch)]
+    if not quick:
+        sanitized = [*test, "--build_tests_only", "--test_tag_filters=sanitize", "//tests/..."]
+        steps.append(run("Catch2 under ASan", [*sanitized, "--config=asan"], count_catch))
+        steps.append(run("Catch2 under TSan", [*sanitized, "--config=tsan"], count_catch))
+    for name, command in lint.linters().items():
+        if not (quick and name in SLOW_LINTERS):
+            steps.append(run(name, [*NICE, *command], count_one))
+    if extended:
+        steps.append(run("libFuzzer", [*NICE, sys.executable, "tools/fuzz.py"], count_one))
+    return steps
 
 
 def summary(tally: Tally) -> str:
@@ -88,9 +106,15 @@ def summary(tally: Tally) -> str:
 
 
 def main() -> bool:
+    parser = argparse.ArgumentParser(prog="./dev test", description=__doc__)
+    tiers = parser.add_mutually_exclusive_group()
+    tiers.add_argument("--quick", action="store_true")
+    tiers.add_argument("--extended", action="store_true")
+    tier = parser.parse_args()
     with ThreadPoolExecutor() as pool:
-        beside = pool.submit(catch_and_linters)
-        steps = [pytest(), *beside.result()]
+        others = pool.submit(other_steps, tier.quick, tier.extended)
+        selection = QUICK_TESTS if tier.quick else ["--extended"] if tier.extended else []
+        steps = [pytest(selection), *others.result()]
     for step in steps:
         if step.log:
             print(f"\n===== {step.name} =====\n{step.log}")

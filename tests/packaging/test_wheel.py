@@ -148,6 +148,7 @@ def test_a_training_process_loads_no_communication_library_of_ours(first_job):
         assert not re.search(rb"grpc_|N4gloo|ncclComm|MPI_Init", Path(path).read_bytes())
 
 
+@pytest.mark.extended
 def test_pytorch_can_change_without_reinstalling(installed, first_job):
     major, minor = first_job[0].split(".")[:2]
     installed.uv_install(f"torch<{major}.{minor}")
@@ -161,6 +162,7 @@ def test_the_commands_work_in_a_bare_environment(installed):
     run_command(["hvdctl", "doctor"], env=installed.bare)
 
 
+@pytest.mark.extended
 def test_pip_installs_from_git_where_cuda_is_too_old(repository, tmp_path):
     environment = Environment(tmp_path / "venv")
     nvcc = tmp_path / "nvcc"

@@ -77,7 +77,7 @@ class _Lifecycle:
                 return
             self.settings = settings
             runtime.start(settings.ranks)
-            # Registered anew, so that it runs before the exit handlers of all imports so far.
+            # Exit handlers run last in, first out, and shutdown() must precede the frameworks'.
             atexit.unregister(shutdown)
             atexit.register(shutdown)
             try:
@@ -100,6 +100,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
     `comm` picks the launcher's ranks that take part: a list of them, or an mpi4py communicator.
     `process_sets` is the same list of ProcessSet on every rank, or "dynamic".
+
+    A child process of a rank does not join: it only learns its parent's rank and size.
     """
     dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
     given = [] if dynamic or process_sets is None else list(process_sets)

@@ -1,22 +1,20 @@
 """A machine that shuts down sends SIGTERM to all its processes, not only to hvdrun's supervisor."""
 
 import contextlib
-import os
 from pathlib import Path
 
 from horovod.common import _native
+from horovod.common.children import ancestors
 
 _SUPERVISOR_FLAG = b"--supervise"
 
 
 def _find_supervisor() -> int | None:
-    """It is the parent, unless a script or another program stands between."""
-    pid = os.getppid()
+    """The supervisor is this rank's parent, or a further ancestor if a wrapper started the rank."""
     with contextlib.suppress(OSError):
-        while pid > 0:
+        for pid in ancestors():
             if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[1:2] == [_SUPERVISOR_FLAG]:
                 return pid
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return None
 
 

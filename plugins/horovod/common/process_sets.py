@@ -1,5 +1,6 @@
 """Subsets of the ranks that run collectives among themselves."""
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +29,7 @@ def world_ranks(communicator: Any) -> list[int]:
 class ProcessSet:
     """Some ranks, given as numbers or as an mpi4py communicator.
 
-    It is usable once it has been passed to init() or add_process_set().
+    A set is usable once it has been passed to init() or add_process_set().
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
@@ -104,17 +105,20 @@ class Registry:
             raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}: {ranks}")
         if duplicate := self.find(ranks):
             raise ValueError(f"a process set with these ranks exists already: {duplicate}")
-        op = runtime.session.run(
-            ADD_PROCESS_SET, None, None, None, GLOBAL_SET_ID, *NO_REDUCTION, 0, ranks
-        )
-        process_set.process_set_id = op.value()
-        self.sets[op.value()] = process_set
+        if runtime.in_child:  # A script that a loader's worker imports may make sets at its top.
+            set_id = next(free for free in itertools.count() if free not in self.sets)
+        else:
+            arguments = None, GLOBAL_SET_ID, *NO_REDUCTION, 0, ranks
+            set_id = runtime.session.run(ADD_PROCESS_SET, None, None, *arguments).value()
+        process_set.process_set_id = set_id
+        self.sets[set_id] = process_set
 
     def remove(self, process_set: ProcessSet) -> bool:
         set_id = process_set.process_set_id
         if set_id is None or set_id == GLOBAL_SET_ID or set_id not in self.sets:
             return False
-        runtime.session.run(REMOVE_PROCESS_SET, None, None, None, set_id)
+        if not runtime.in_child:
+            runtime.session.run(REMOVE_PROCESS_SET, None, None, None, set_id)
         self.sets.pop(set_id).process_set_id = process_set.process_set_id = None
         return True
 

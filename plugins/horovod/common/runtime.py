@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
-from horovod.common import _native, hooks, preemption
+from horovod.common import _native, children, hooks, preemption
 from horovod.common.exceptions import HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -34,6 +34,22 @@ class _NoSession:
     submit = run = wait_all = check = host_updates = address = _refuse
 
 
+class _ChildSession(_NoSession):
+    """The session of a rank's child process: it refuses collectives, and leaves the job alone."""
+
+    def __init__(self, parent: children.Notice) -> None:
+        super().__init__(
+            f"this process is a child of rank {parent.topology[0]} (pid {parent.pid}), which has "
+            "joined the job, so it can't take part in collectives. If it is a loader's worker "
+            'that imports your script, put the collectives under `if __name__ == "__main__":`.'
+        )
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    shutdown = start_timeline = stop_timeline = _ignore
+
+
 def env_flag(name: str) -> bool:
     """Horovod's boolean variables are integers above 0."""
     value = os.environ.get(name, "").strip() or "0"
@@ -53,7 +69,10 @@ class Runtime:
     def __init__(self) -> None:
         self.session = cast(_native.Session, _NoSession(_NOT_INITIALIZED))
         self._topology: Topology | None = None
-        # Adapters add to these, to follow the session's life.
+        self._publisher = children.Publisher()
+        self._parent: children.Notice | None = None
+        self._joined_pid: int | None = None
+        # Adapters add callbacks here, to reset what belongs to one session.
         self.after_start: list[Callable[[], None]] = []
         self.after_stop: list[Callable[[], None]] = []
 
@@ -62,25 +81,46 @@ class Runtime:
         return self._topology is not None
 
     @property
+    def in_child(self) -> bool:
+        """Whether the session is not this process's own, but that of an ancestor."""
+        return self.started and self._joined_pid != os.getpid()
+
+    @property
     def topology(self) -> Topology:
         if self._topology is None:
             raise ValueError(_NOT_INITIALIZED)
         return self._topology
 
     def start(self, ranks: Sequence[int]) -> None:
+        self._parent = children.find_parent_rank()
+        if self._parent:
+            self.session = cast(_native.Session, _ChildSession(self._parent))
+            self._topology, self._joined_pid = Topology(*self._parent.topology), None
+        else:
+            self._join(ranks)
+        for callback in self.after_start:
+            callback()
+
+    def _join(self, ranks: Sequence[int]) -> None:
         if is_elastic():
             preemption.leave_on_sigterm()
         self.session = _native.init(hooks, ranks)
-        self._topology = Topology(*self.session.topology())
+        self._topology, self._joined_pid = Topology(*self.session.topology()), os.getpid()
         if is_elastic():
             self._export_topology()
-        for callback in self.after_start:
-            callback()
+        self._publisher.announce_join(self._topology)
+
+    def follow_parent(self) -> None:
+        """A fork server outlives an elastic job's changes, so each of its forks looks again."""
+        if self._parent and self.started:
+            self._topology = Topology(*children.latest(self._parent).topology)
 
     def stop(self) -> None:
         if not self.started:
             return
         self.session.shutdown()
+        if not is_elastic():  # An elastic worker keeps its place between generations.
+            self._publisher.announce_leave()
         self._topology = None
         message = "Horovod has been shut down; use hvd.init() to start again."
         self.session = cast(_native.Session, _NoSession(message))
@@ -89,10 +129,11 @@ class Runtime:
 
     def _export_topology(self) -> None:
         if "HOROVOD_RANK" in os.environ:
-            # The first rank names this worker for good.
+            # A worker's id is its first rank, which must survive the renumbering below.
             os.environ.setdefault("HVD_WORKER_ID", os.environ["HOROVOD_RANK"])
         for field in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"):
             os.environ[f"HOROVOD_{field.upper()}"] = str(getattr(self.topology, field))
 
 
 runtime = Runtime()
+os.register_at_fork(after_in_child=runtime.follow_parent)

@@ -58,7 +58,7 @@ class _KernelSession:
     """Keeps alive the session that the kernels use."""
 
     def follow_runtime(self) -> None:
-        session = runtime.session if runtime.started else None
+        session = runtime.session if runtime.started and not runtime.in_child else None
         _native.hvd_tf_use_session(ctypes.c_void_p(session.address() if session else None))
         self.session = session
 
@@ -93,6 +93,8 @@ def run(
         raise tf.errors.InvalidArgumentError(None, None, f"{call.process_set} is not registered")
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     eager = tf.executing_eagerly()
+    if eager and runtime.in_child:
+        runtime.session.check()  # Raises an error that names the cause.
     label, traced_parts = call.name or "", 0
     if not eager:
         graph = tf.compat.v1.get_default_graph()

@@ -7,7 +7,7 @@ from typing import Any
 from horovod.common._native import Op
 from horovod.common.runtime import runtime
 
-# Each holds the operation, and either its result or a function that makes the result from it.
+# For each handle: the operation, and either its output or a function that makes the output.
 _pending: dict[int, tuple[Op | None, Any, Callable[[Op], Any] | None]] = {}
 _handles = itertools.count(1)
 runtime.after_start.append(_pending.clear)

@@ -9,7 +9,6 @@ from torch import Tensor
 from horovod.common._native import Op
 from horovod.common.constants import (
     ALLGATHER,
-    ALLREDUCE,
     ALLTOALL,
     BARRIER,
     BROADCAST,
@@ -20,32 +19,12 @@ from horovod.common.constants import (
 )
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import runtime
+from horovod.torch import differentiable, steps
+from horovod.torch.differentiable import Rules
 from horovod.torch.handles import track
-from horovod.torch.tensors import (
-    Collective,
-    gradient_name,
-    needs_gradient,
-    read_splits,
-    resolved,
-    result,
-    results,
-)
+from horovod.torch.tensors import read_splits, resolved, result, results
 
 Splits: TypeAlias = Tensor | Iterable[int] | None
-
-
-def _average(
-    tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
-) -> Sequence[Tensor]:
-    """For gradients, which may be differentiated in their turn."""
-
-    def average(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        outputs = [torch.empty_like(tensor) for tensor in inputs]
-        set_id = process_set.process_set_id
-        runtime.session.run(ALLREDUCE, list(map(resolved, inputs)), outputs, name, set_id)
-        return outputs
-
-    return Collective.apply(average, lambda again: _average(again, name, process_set), *tensors)
 
 
 def allgather(
@@ -67,21 +46,25 @@ def allgather_async(
 def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
-    def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        done = runtime.session.run(ALLGATHER, list(inputs), None, name, process_set.process_set_id)
-        return results(done, len(inputs))
+    group, set_id = list(map(resolved, tensors)), process_set.process_set_id
+    if not group:
+        return []
+    shapes = [tensor.shape for tensor in group]
 
-    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        everyone = allgather(torch.tensor([rows], device="cpu"), gradient_name(name), process_set)
+    def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return steps.allgather(inputs, name, set_id)
+
+    def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        rows = [shape[0] for shape in shapes]
+        (everyone,) = steps.allgather([torch.tensor([rows], device="cpu")], name, set_id)
         starts = everyone[: process_set.rank()].sum(0).tolist()
-        averages = _average(gradients, gradient_name(name), process_set)
+        averages = steps.allreduce(inputs, name, set_id)
         return [g.narrow(0, *span) for g, *span in zip(averages, starts, rows, strict=True)]
 
-    group = list(map(resolved, tensors))
-    if not needs_gradient(group):
-        return list(forward(group)) if group else []
-    rows = [len(tensor) if tensor.dim() else 0 for tensor in group]
-    return list(Collective.apply(forward, backward, *group))
+    def transposed(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return [whole / len(process_set.ranks) for whole in forward(inputs, name)]
+
+    return list(differentiable.run(Rules(forward, gradient, transposed), group, name, set_id))
 
 
 def grouped_allgather_async(
@@ -99,22 +82,23 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the root's tensor. `root_rank` is a global rank, even within a process set."""
+    set_id = process_set.process_set_id
 
-    def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        output, set_id = torch.empty_like(inputs[0]), process_set.process_set_id
-        runtime.session.run(BROADCAST, inputs[0], output, name, set_id, *NO_REDUCTION, root_rank)
+    def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        source = resolved(inputs[0])
+        output = torch.empty_like(source)
+        runtime.session.run(BROADCAST, source, output, name, set_id, *NO_REDUCTION, root_rank)
         return [output]
 
-    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        (average,) = _average(gradients, gradient_name(name), process_set)
-        if runtime.topology.rank == root_rank:
-            return [average]
-        return [average.masked_fill(average.new_ones((), dtype=torch.bool), 0)]
+    def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        (average,) = steps.allreduce(inputs, name, set_id)
+        return [average if runtime.topology.rank == root_rank else average.zero_()]
 
-    group = [resolved(tensor)]
-    return (
-        Collective.apply(forward, backward, *group) if needs_gradient(group) else forward(group)
-    )[0]
+    def transposed(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return [forward(inputs, name)[0] / len(process_set.ranks)]
+
+    rules = Rules(forward, gradient, transposed)
+    return differentiable.run(rules, [resolved(tensor)], name, set_id)[0]
 
 
 def broadcast_(
@@ -150,9 +134,9 @@ def broadcast_async_(
     return track(runtime.session.submit(BROADCAST, tensor, tensor, *arguments), tensor)
 
 
-def _exchanged(op: Op, splits: Splits) -> tuple[Tensor, Tensor]:
-    device = splits.device if isinstance(splits, Tensor) else "cpu"
-    return result(op), torch.tensor(op.received_splits(), dtype=torch.int32, device=device)
+def _splits_tensor(received: Sequence[int], given: Splits) -> Tensor:
+    device = given.device if isinstance(given, Tensor) else "cpu"
+    return torch.tensor(received, dtype=torch.int32, device=device)
 
 
 def alltoall(
@@ -161,24 +145,27 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Sends splits[i] rows to member i. Given splits, it also returns the received ones."""
-    arguments = name, process_set.process_set_id, *NO_REDUCTION, 0, read_splits(splits)
+    """Sends splits[i] rows to member i. With `splits`, also returns the received splits."""
+    tensor, sent, set_id = resolved(tensor), read_splits(splits), process_set.process_set_id
+    shape = tensor.shape
     received: list[int] = []
 
-    def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        done = runtime.session.run(ALLTOALL, inputs[0], None, *arguments)
-        received.extend(done.received_splits())
-        return _exchanged(done, splits)
+    def exchange(source: Tensor, name: str | None, rows: list[int] | None) -> Op:
+        arguments = name, set_id, *NO_REDUCTION, 0, rows
+        return runtime.session.run(ALLTOALL, resolved(source), None, *arguments)
 
-    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        sent, _ = alltoall(gradients[0], received, gradient_name(name), process_set)
-        unsent = shape[0] - len(sent)
-        return [torch.cat([sent, sent.new_zeros(unsent, *shape[1:])]) if unsent else sent]
+    def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        done = exchange(inputs[0], name, sent)
+        received[:] = done.received_splits()
+        return [result(done)]
 
-    group = [resolved(tensor)]
-    shape = tensor.shape
-    pair = Collective.apply(forward, backward, *group) if needs_gradient(group) else forward(group)
-    return pair[0] if splits is None else (pair[0], pair[1])
+    def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        rows = result(exchange(inputs[0], name, received))
+        unsent = shape[0] - len(rows)
+        return [torch.cat([rows, rows.new_zeros(unsent, *shape[1:])]) if unsent else rows]
+
+    (output,) = differentiable.run(Rules(forward, gradient, forward), [tensor], name, set_id)
+    return output if splits is None else (output, _splits_tensor(received, splits))
 
 
 def alltoall_async(
@@ -187,10 +174,12 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Synchronizing it always gives the output and the received splits."""
+    """synchronize() of the handle always gives the output and the received splits."""
     arguments = name, process_set.process_set_id, *NO_REDUCTION, 0, read_splits(splits)
     started = runtime.session.submit(ALLTOALL, resolved(tensor), None, *arguments)
-    return track(started, None, lambda done: _exchanged(done, splits))
+    return track(
+        started, None, lambda done: (result(done), _splits_tensor(done.received_splits(), splits))
+    )
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

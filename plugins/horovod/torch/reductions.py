@@ -1,7 +1,7 @@
 """allreduce and reducescatter, in all their forms."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,18 +10,11 @@ from horovod.common.constants import ALLREDUCE, REDUCESCATTER, Average, Sum
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import runtime
 from horovod.common.util import check_reducescatter_op, resolve_op
+from horovod.torch import differentiable, steps
 from horovod.torch.compression import Compression
+from horovod.torch.differentiable import Rules
 from horovod.torch.handles import track
-from horovod.torch.movement import grouped_allgather
-from horovod.torch.tensors import (
-    Collective,
-    gradient_name,
-    needs_gradient,
-    resolved,
-    result,
-    results,
-    start_sparse_allreduce,
-)
+from horovod.torch.tensors import resolved, result, results, start_sparse_allreduce
 
 
 def _compressed(
@@ -37,16 +30,20 @@ def _compressed(
     return [compression.decompress(out, ctx) for out, (_, ctx) in zip(outputs, pairs, strict=True)]
 
 
-def _allreduce(tensors: Sequence[Tensor], name: str | None, *settings: Any) -> Sequence[Tensor]:
-    if needs_gradient(tensors):
-        return Collective.apply(
-            lambda inputs: _allreduce(inputs, name, *settings),
-            lambda gradients: _allreduce(gradients, gradient_name(name), *settings),
-            *tensors,
-        )
-    outputs = [torch.empty_like(tensor) for tensor in tensors]
-    runtime.session.run(ALLREDUCE, list(map(resolved, tensors)), outputs, name, *settings)
-    return outputs
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("an allreduce has a second derivative only with Sum or Average")
+
+
+def _allreduce(
+    tensors: Sequence[Tensor], name: str | None, set_id: int | None, op: int, *factors: float
+) -> Sequence[Tensor]:
+    def reduce(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return steps.allreduce(inputs, name, set_id, op, *factors)
+
+    rules = Rules(reduce, reduce, reduce)
+    if op not in (Sum, Average):
+        rules = Rules(reduce, reduce, _refuse_second_derivative)
+    return differentiable.run(rules, tensors, name, set_id)
 
 
 def allreduce(
@@ -202,21 +199,20 @@ def _reducescatter(
     pre: float,
     post: float,
 ) -> Sequence[Tensor]:
-    def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        set_id = process_set.process_set_id
-        done = runtime.session.run(REDUCESCATTER, list(inputs), None, name, set_id, op, pre, post)
-        return results(done, len(inputs))
-
-    def backward(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        factor = pre * post * (len(process_set.ranks) if op == Sum else 1)
-        return grouped_allgather([g * factor for g in gradients], gradient_name(name), process_set)
-
     check_reducescatter_op(op)
-    return (
-        Collective.apply(forward, backward, *tensors)
-        if needs_gradient(tensors)
-        else forward(tensors)
-    )
+    set_id = process_set.process_set_id
+    factor = pre * post * (len(process_set.ranks) if op == Sum else 1)
+
+    def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return steps.reducescatter(inputs, name, set_id, op, pre, post)
+
+    def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return steps.allgather([each * factor for each in inputs], name, set_id)
+
+    def transposed(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
+        return [each * factor for each in steps.reducescatter(inputs, name, set_id, Sum)]
+
+    return differentiable.run(Rules(forward, gradient, transposed), tensors, name, set_id)
 
 
 def reducescatter(

@@ -1,7 +1,6 @@
 """PyTorch's tensors on their way into and out of libhvd."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from horovod.common.tensors import View, describe, dtype_code
 
 @describe.register(Tensor)
 def _describe(tensor: Tensor) -> View:
-    """Serves PyTorch before 2.10, and explains what DLPack has refused."""
+    """The fallback for PyTorch before 2.10. It also says why DLPack has refused a tensor."""
     if tensor.layout != torch.strided:
         raise ValueError("this collective needs a dense tensor: see sparse_allreduce_async()")
     dtype = dtype_code(str(tensor.dtype).removeprefix("torch."))
@@ -37,7 +36,7 @@ def _describe(tensor: Tensor) -> View:
 
 
 def resolved(tensor: Tensor) -> Tensor:
-    """The tensor, with its values really in its memory."""
+    """The tensor, with any lazy conjugation or negation carried out."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     return tensor.resolve_conj().resolve_neg()
@@ -83,24 +82,3 @@ def start_sparse_allreduce(
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
 
     return finish
-
-
-class Collective(torch.autograd.Function):
-    """Makes a collective differentiable, given it and its gradient as functions on lists."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.gradient = backward
-        return tuple(forward(tensors))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.gradient(gradients)
-
-
-def needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
-def gradient_name(name: str | None) -> str | None:
-    return f"{name}.grad" if name else None

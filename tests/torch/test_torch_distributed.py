@@ -5,6 +5,9 @@ import os
 import re
 import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from torch_support import (
     PAIR,
     UNEVEN,
     assert_equal,
+    assert_same_on_all_ranks,
     sample,
     samples,
     start,
@@ -24,7 +28,7 @@ from torch_support import (
 )
 
 import horovod.torch as hvd
-from harness import CaseTable, run, run_command
+from harness import CaseTable, run, run_command, wait_until
 
 
 def set_up():
@@ -269,6 +273,153 @@ def test_ddp_with_a_hook_that_chains_collectives():
     weight = train(model, own_rows()).module[0][0].weight.detach()
     assert_equal(hvd.broadcast(weight, 0), weight)
     torch.testing.assert_close(weight, train(network())[0][0].weight, atol=0.1, rtol=0)
+
+
+@table.case
+def test_chained_collectives_over_several_buckets():
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    def trained(waits):
+        def reduce(state, bucket):
+            buckets.add(bucket.index())
+            time.sleep(0.003 * ((bucket.index() + hvd.rank()) % 3))  # Varies who wins each race.
+            future = power.powerSGD_hook(state, bucket)
+            if waits:
+                future.wait()
+            return future
+
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(6))).to(DEVICE)
+        wrapped, buckets = DistributedDataParallel(model, bucket_cap_mb=0.25), set()
+        wrapped.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=2), reduce)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(8):
+            optimizer.zero_grad()
+            wrapped(sample(10 * step + hvd.rank(), (4, 256))).square().mean().backward()
+            optimizer.step()
+        assert len(buckets) > 3
+        return list(model.parameters())
+
+    overlapped = trained(waits=False)
+    assert_same_on_all_ranks(overlapped)
+    assert_equal(overlapped, trained(waits=True))
+
+
+def total_of(value, group=None):
+    dist.all_reduce(total := tensor([float(value)]), group=group)
+    return total.item() / dist.get_world_size(group)
+
+
+def future_of(value, group=None):
+    return dist.all_reduce(tensor([float(value)]), group=group, async_op=True).get_future()
+
+
+@table.case(late=[0, 1], source=["then", "collect_all", "nested"])
+def test_callbacks_match_whenever_they_run(late, source):
+    """The late rank runs each callback as it attaches it. The others run theirs on a thread."""
+    futures = []
+    for index in range(3):
+        time.sleep(0.02 * (hvd.rank() == late))
+        future = future_of(0)
+        if hvd.rank() == late:
+            future.wait()
+            future.add_done_callback(lambda _: None)  # As for a log.
+        if source == "collect_all":
+            future = torch.futures.collect_all([future])
+
+        def chain(_, index=index):
+            if source == "nested":
+                return future_of(-1).then(lambda _: total_of(index)).wait()
+            return total_of(index)
+
+        futures.append(future.then(chain).then(lambda done: total_of(done.value() + 10)))
+        mine = dist.all_reduce(value := tensor([100.0]), async_op=True)
+        futures.append(mine.get_future().then(lambda _, value=value: value.item() / hvd.size()))
+    assert torch.futures.wait_all(futures) == [10, 100, 11, 100, 12, 100]
+
+
+@table.case(layouts=[UNEVEN])
+def test_a_callback_may_use_another_group():
+    hosts, leaders = [dist.new_group([0, 1]), dist.new_group([2])], dist.new_group([0, 2])
+    for index in range(1 + (hvd.rank() < 2)):  # The hosts' groups make different numbers of calls.
+        future = future_of(index, hosts[hvd.rank() // 2])
+    if hvd.rank() != 1:
+        assert future.then(lambda _: total_of(hvd.rank(), leaders)).wait() == 1
+    future.wait()
+
+
+@table.case(layouts=[PAIR])
+def test_messages_from_callbacks():
+    def swap(index):
+        received, peer = tensor([-1]), 1 - hvd.rank()
+        for work in (dist.isend(tensor([index]), peer), dist.irecv(received, peer)):
+            work.wait()
+        return received.item()
+
+    starts = [torch.futures.Future() for _ in range(2)]
+    results = [each.then(lambda done: swap(done.value())) for each in starts]
+    with ThreadPoolExecutor(2) as pool:
+        for index in (hvd.rank(), 1 - hvd.rank()):
+            pool.submit(starts[index].set_result, index)
+            time.sleep(0.05)
+    assert torch.futures.wait_all(results) == [0, 1]
+
+
+@table.case
+def test_threads_with_a_group_each():
+    def work(index):
+        time.sleep(0.02 * ((index + hvd.rank()) % 3))
+        group = groups[index]
+        return {
+            future_of(0, group).then(lambda _: total_of(index, group)).wait() for _ in range(20)
+        }
+
+    groups = [dist.new_group() for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(3))) == [{0}, {1}, {2}]
+
+
+@table.case(layouts=[PAIR])
+def test_threads_that_share_a_group_must_take_turns():
+    refused = Path("refused")  # A file, since the group is busy.
+    if hvd.rank() == 1:
+        wait_until(refused.exists, "rank 0")
+        assert [total_of(1), total_of(2)] == [1, 2]
+        return
+    calls = dist.group.WORLD._channel._order.main.recent
+    with ThreadPoolExecutor(1) as pool:
+        blocked = pool.submit(total_of, 1)
+        wait_until(lambda: any(c.blocked_thread and not c.poll() for c in list(calls)), "the call")
+        with pytest.raises(ValueError, match="two threads"):
+            total_of(2)
+        refused.touch()
+        assert blocked.result() == 1
+    with pytest.warns(UserWarning, match="several threads"):
+        assert total_of(2) == 2
+
+
+@table.case(layouts=[PAIR])
+def test_training_goes_on_during_an_asynchronous_save():
+    from torch.distributed import checkpoint
+
+    saving = checkpoint.async_save({"w": tensor([1.0, 2.0])}, checkpoint_id="during")
+    time.sleep(0.5 * hvd.rank())
+    assert [total_of(index) for index in range(50)] == list(range(50))
+    saving.result()
+    checkpoint.load(loaded := {"w": tensor([0.0, 0.0])}, checkpoint_id="during")
+    assert loaded["w"].tolist() == [1, 2]
+
+
+@table.case(layouts=[UNEVEN])
+def test_groups_match_though_pytorch_numbers_them_differently():
+    if hvd.rank() < 2:
+        dist.new_group([0, 1], use_local_synchronization=True)
+    groups = [dist.new_group(), dist.new_group()]
+    assert len(set(hvd.allgather_object(groups[0].group_name))) == 2
+    futures = [future_of(index, group) for index, group in enumerate(groups)]
+    assert [future.wait()[0].item() for future in futures] == [0, hvd.size()]
+    if hvd.rank() == 2:  # FSDP2 and the checkpoints below rely on PyTorch's own numbers.
+        dist.new_group([2], use_local_synchronization=True)
 
 
 @table.case

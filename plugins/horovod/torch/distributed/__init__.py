@@ -9,6 +9,7 @@ from torch.distributed.rendezvous import _rendezvous_handlers
 
 from horovod.common import basics
 from horovod.torch.distributed.group import BACKEND, ProcessGroupHvd
+from horovod.torch.distributed.ordering import follow_callbacks
 
 
 class _NoStore(dist.Store):
@@ -22,7 +23,7 @@ class _NoStore(dist.Store):
     set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
 
 
-_no_store = _NoStore()  # PyTorch keeps only its C++ half alive.
+_no_store = _NoStore()  # A global, because PyTorch does not keep the Python object alive.
 _from_environment = _rendezvous_handlers["env"]
 
 
@@ -53,6 +54,7 @@ def _create_group(options: Any, _backend_options: Any) -> ProcessGroupHvd:
         )
     if ranks != sorted(ranks):
         raise NotImplementedError(f"a group's ranks must ascend, unlike {ranks}")
+    follow_callbacks()
     return ProcessGroupHvd(options.group_id, ranks, is_default=not options.global_ranks_in_group)
 
 

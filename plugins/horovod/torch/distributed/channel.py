@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from horovod.common._native import Op
+from horovod.common.agreement import fingerprint
 from horovod.common.constants import (
     BARRIER,
     BROADCAST,
@@ -18,11 +20,19 @@ from horovod.common.constants import (
 )
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
-from horovod.torch.distributed.work import Pending
+from horovod.torch.distributed.completer import completer
+from horovod.torch.distributed.ordering import Order, Track, in_callback
+from horovod.torch.distributed.pending import Pending
 
-# Names go round, because a repeated name takes the faster path. Their ".~" tells the agent so.
+# The main sequence reuses this many names in turn, because a repeated name takes the faster path.
+# A name that ends in ".~" and a number tells the agent that its tensors change.
 _NAMES = 64
+_OWN_GROUPS = "give each thread its own new_group()"
 _finding = threading.Lock()
+# The groups made so far, by process set. PyTorch's own count of groups differs between ranks after
+# use_local_synchronization, and on an elastic newcomer.
+_groups_made: collections.Counter[int] = collections.Counter()
+runtime.after_stop.append(_groups_made.clear)
 
 
 def _find_set(ranks: Collection[int]) -> int:
@@ -35,24 +45,61 @@ def _find_set(ranks: Collection[int]) -> int:
 
 
 def _settle(pending: Pending) -> None:
-    with contextlib.suppress(HorovodMismatchError):  # That is for its own caller to hear.
+    with contextlib.suppress(HorovodMismatchError):  # The Work's own wait() raises it.
         pending.wait()
+
+
+def _make_room(track: Track) -> None:
+    """Waits, if need be, until the next name is free."""
+    recent = track.recent
+    while recent and (recent[0].done or len(recent) == _NAMES):
+        _settle(recent.popleft())
+
+
+def _check_threads(track: Track) -> None:
+    """Threads that share a group must call in one order on all ranks, which no rank can verify."""
+    thread = threading.current_thread()
+    last = track.recent[-1] if track.recent else None
+    # The call would overlap another thread's blocking call, so nothing has put the two in order.
+    if last and last.blocked_thread not in (None, thread.ident) and not last.poll():
+        raise ValueError(
+            "two threads call collectives on one process group at the same time, so the ranks "
+            f"could match them in different orders: {_OWN_GROUPS}"
+        )
+    if isinstance(thread, threading._DummyThread) or track.label:
+        return  # Autograd's threads run while their caller waits, and callbacks have own tracks.
+    previous, track.thread = track.thread, thread
+    if previous not in (thread, threading.main_thread()):
+        warnings.warn(
+            "several threads call collectives on one process group. Unless they take turns in the "
+            f"same order on every rank, the wrong tensors are combined: {_OWN_GROUPS}",
+            stacklevel=1,
+        )
 
 
 class Channel:
     """The calls of one group. Groups with the same ranks share a process set."""
 
-    def __init__(self, name: str, ranks: Sequence[int]) -> None:
-        self._name = name
+    def __init__(self, ranks: Sequence[int]) -> None:
         self._session = runtime.session
         self._set_id = _find_set(ranks)
-        self._names = [f"group{name}.~{turn}" for turn in range(_NAMES)]
-        # Not yet seen to finish, oldest first.
-        self._recent: collections.deque[Pending] = collections.deque()
-        self._turn = 0
+        self._name = f"group{_groups_made[self._set_id]}"
+        _groups_made[self._set_id] += 1
+        self._names = [f"{self._name}.~{turn}" for turn in range(_NAMES)]
+        self._order = Order()
+        self._from_callbacks: list[Pending] = []  # For barrier().
         self._pair_ids: dict[frozenset[int], int] = {}
-        self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+
+    def _track(self) -> Track:
+        if in_callback():
+            completer.step_aside()
+        return self._order.track()
+
+    def _next_name(self, track: Track) -> str:
+        if track is self._order.main:
+            return self._names[track.calls % _NAMES]
+        return f"{self._name}.{track.label}.~{fingerprint(track.origin, track.calls)}"
 
     def start(
         self,
@@ -62,27 +109,32 @@ class Channel:
         *settings: Any,
         finish: Callable[[Op], object] | None = None,
     ) -> Pending:
-        with self._lock:
-            self._make_room()
-            turn = self._turn
-            op = self._session.submit(
-                kind, inputs, outputs, self._names[turn], self._set_id, *settings
-            )
-            self._turn = (turn + 1) % _NAMES
-            self._recent.append(pending := Pending(op, finish))
+        track = self._track()
+        with track.lock:
+            _check_threads(track)
+            _make_room(track)
+            name = self._next_name(track)
+            op = self._session.submit(kind, inputs, outputs, name, self._set_id, *settings)
+            track.calls += 1
+            track.recent.append(pending := Pending(op, finish))
+        if in_callback():
+            self._keep_for_barrier(pending)
         return pending
 
-    def barrier(self) -> Pending:
-        """As with Gloo and NCCL, it also finishes the calls that nobody has waited for."""
+    def _keep_for_barrier(self, pending: Pending) -> None:
         with self._lock:
-            earlier = list(self._recent)
-            return self.start(BARRIER, None, None, finish=lambda _: [*map(_settle, earlier)])
+            finished = [each for each in self._from_callbacks if each.poll()]
+            self._from_callbacks = [each for each in self._from_callbacks if each not in finished]
+            self._from_callbacks.append(pending)
+        for each in finished:
+            _settle(each)
 
-    def _make_room(self) -> None:
-        """Waits, if need be, until the next name is free."""
-        recent = self._recent
-        while recent and (recent[0].done or len(recent) == _NAMES):
-            _settle(recent.popleft())
+    def barrier(self) -> Pending:
+        """As with Gloo and NCCL, a barrier also finishes the calls that nobody has waited for."""
+        track = self._track()
+        with track.lock:
+            earlier = [*track.recent, *(self._from_callbacks if track is self._order.main else ())]
+            return self.start(BARRIER, None, None, finish=lambda _: [*map(_settle, earlier)])
 
     def transfer(
         self,
@@ -95,13 +147,16 @@ class Channel:
         """A message is a broadcast between two ranks."""
         if source == target:
             raise ValueError("a rank can't send to itself")
-        with self._lock:
-            pair = frozenset((source, target))
-            if pair not in self._pair_ids:
-                self._pair_ids[pair] = _find_set(pair)
-            number = self._messages[source, target, tag]
-            name = f"group{self._name}.send.{source}to{target}.tag{tag}.{number}"
-            arguments = name, self._pair_ids[pair], *NO_REDUCTION, source
+        pair, track = frozenset((source, target)), self._track()
+        if pair not in self._pair_ids:
+            self._pair_ids[pair] = _find_set(pair)
+        # Groups of different process sets share the pair's set, so the name must hold the set too.
+        name = f"{self._name}.set{self._set_id}.send.{source}to{target}.tag{tag}"
+        if track is not self._order.main:
+            name += f".{track.label}.{track.origin}"
+        with track.lock:
+            number = track.messages[source, target, tag]
+            arguments = f"{name}.{number}", self._pair_ids[pair], *NO_REDUCTION, source
             op = self._session.submit(BROADCAST, tensor, tensor, *arguments)
-            self._messages[source, target, tag] += 1
+            track.messages[source, target, tag] += 1
         return Pending(op, finish)

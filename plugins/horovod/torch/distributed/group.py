@@ -1,10 +1,11 @@
 """A torch.distributed process group whose collectives are hvd's."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ from horovod.torch.distributed.work import Work, never_compiled
 from horovod.torch.tensors import resolved, result, results
 
 BACKEND = "hvd"
+_Class = TypeVar("_Class", bound=type)
 
 _OPS = {
     "SUM": constants.Sum,
@@ -65,7 +67,7 @@ def _fill(outputs: Sequence[Tensor], values: Tensor) -> None:
 
 
 def _targets(outputs: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[Op], object] | None]:
-    """Flat tensors to receive into, and what then brings their values into `outputs`."""
+    """Flat tensors to receive into, and a function that copies them to `outputs`, if need be."""
     flat = [_flat(output) for output in outputs]
     pairs = [(o, f) for o, f in zip(outputs, flat, strict=True) if o.data_ptr() != f.data_ptr()]
 
@@ -81,15 +83,35 @@ def _check_received(op: Op, expected: list[int]) -> None:
         raise HorovodMismatchError(f"the ranks sent {received} elements, instead of {expected}")
 
 
+def _noting_blocking_calls(cls: _Class) -> _Class:
+    """Makes each method that takes `opts` tell its Work whether the call is a blocking one."""
+
+    def wrap(method: Callable[..., Work]) -> Callable[..., Work]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Work:
+            work = method(*args, **kwargs)
+            if not getattr(kwargs.get("opts", args[-1]), "asyncOp", True):
+                work.block_caller()
+            return work
+
+        return call
+
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and "opts" in inspect.signature(method).parameters:
+            setattr(cls, name, wrap(method))
+    return cls
+
+
 @never_compiled
+@_noting_blocking_calls
 class ProcessGroupHvd(dist.ProcessGroup):
-    """PyTorch has renamed several of these methods over time, so they have all their names."""
+    """Some methods have several names, because PyTorch's versions call them differently."""
 
     def __init__(self, name: str, ranks: list[int], is_default: bool) -> None:
         super().__init__(ranks.index(runtime.topology.rank), len(ranks))
         self._name, self._description = name, "undefined"
         self._ranks, self._is_default = ranks, is_default
-        self._channel = Channel(name, ranks)
+        self._channel = Channel(ranks)
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -113,14 +135,15 @@ class ProcessGroupHvd(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """Empty while PyTorch sets the group up, or it would attach hooks that need a C++ group."""
+        """Empty during set-up, when PyTorch would attach hooks that need a group in C++."""
         if self not in dist.distributed_c10d._world.pg_map:
             return []
         return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
 
     def shutdown(self) -> None:
-        """One rank's exit ends an hvd job, so it waits for ranks that still talk to each other."""
-        if self._is_default and runtime.started and sys.exc_info()[0] is None:
+        """Waits for the other ranks, since this rank's exit would end their collectives."""
+        is_rank = runtime.started and not runtime.in_child
+        if self._is_default and is_rank and sys.exc_info()[0] is None:
             self.barrier().wait()
 
     def barrier(self, opts: Any = None, **_: Any) -> Work:
@@ -178,7 +201,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         for row, source in zip(outputs, map(_flat, inputs), strict=True):
             sizes = [output.numel() for output in row]
             if len(set(sizes)) == 1:
-                sources.append(source[None])  # As one row, whose length all ranks must share.
+                sources.append(source[None])  # As one row, so that unequal lengths are an error.
             elif source.numel() == sizes[self.rank()]:
                 sources.append(source)
             else:
@@ -193,7 +216,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
 
     def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         targets, finish = _targets(_as_list(outputs))
-        # As rows, whose length all ranks must share.
+        # Each input is sent as one row, so that unequal lengths are an error.
         sources = [_flat(source)[None] for source in _as_list(inputs)]
         rows = [target.view(self.size(), len(target) // self.size()) for target in targets]
         return Work(self._channel.start(ALLGATHER, sources, rows, finish=finish), _as_list(outputs))

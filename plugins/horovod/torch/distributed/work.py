@@ -2,92 +2,26 @@
 
 import datetime
 import inspect
-import queue
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from horovod.common._native import Op
-from horovod.common.runtime import runtime
+from horovod.torch.distributed.completer import completer
+from horovod.torch.distributed.pending import Pending
 
 _Class = TypeVar("_Class", bound=type)
 
 
 def never_compiled(cls: _Class) -> _Class:
-    """Keeps torch.compile out of the methods, as it stays out of a back end written in C++."""
+    """Keeps torch.compile out of the methods, just as it never enters a back end in C++."""
     for name, method in inspect.getmembers(cls, inspect.isfunction):
         if name in vars(cls) and name != "__init__":
             setattr(cls, name, torch._disable_dynamo(method))
     return cls
-
-
-class Pending:
-    """An operation and what remains to be done after it. Once that is done, it holds no tensor."""
-
-    def __init__(self, op: Op, finish: Callable[[Op], object] | None) -> None:
-        self._op: Op | None = op
-        self._finish = finish
-        self._in_inference = torch.is_inference_mode_enabled()  # Another thread may finish it.
-        self._lock = threading.Lock()
-
-    @property
-    def done(self) -> bool:
-        return self._op is None
-
-    def poll(self) -> bool:
-        op = self._op
-        return op is None or op.poll()
-
-    def wait(self) -> None:
-        if (op := self._op) is None:
-            return
-        op.wait()
-        with self._lock:
-            if self._finish is not None:
-                with torch.inference_mode(self._in_inference), torch.no_grad():
-                    self._finish(op)
-            self._op = self._finish = None
-
-
-class _Completer:
-    """Completes futures in order. DDP waits for them in C++, where none of our code runs."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
-
-    def add(self, complete: Callable[[], None]) -> None:
-        if threading.current_thread() is self._thread:
-            complete()  # A future's callback may go on to wait for this one.
-            return
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="hvd-futures", daemon=True)
-                self._thread.start()
-            self._queue.put(complete)
-
-    def stop(self) -> None:
-        """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-        with self._lock:
-            if self._thread is not None:
-                self._queue.put(None)
-                self._thread.join()
-                self._thread = None
-
-    def _run(self) -> None:
-        while complete := self._queue.get():
-            complete()
-            del complete  # It holds tensors.
-
-
-completer = _Completer()
-runtime.after_stop.append(completer.stop)
 
 
 @never_compiled
@@ -96,6 +30,10 @@ class Work(dist.Work):
         super().__init__()
         self._pending, self._outputs, self._source = pending, outputs, source
         self._future: Any = None
+
+    def block_caller(self) -> None:
+        """Notes that PyTorch will wait for this work before it returns to the calling thread."""
+        self._pending.blocked_thread = threading.get_ident()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if timeout:

@@ -2,18 +2,20 @@ import copy
 import os
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch_support import PAIR, assert_equal
 
 import horovod.torch as hvd
 from harness import CaseTable, run
 from horovod.common.elastic import HostUpdateResult, ObjectState
-from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.common.exceptions import HorovodMismatchError, HostsUpdatedInterrupt
 from horovod.torch.elastic import ElasticSampler, TorchState
 from horovod.torch.elastic import state as handlers
 
@@ -58,7 +60,7 @@ def test_sync_takes_rank_zeros_state():
     model, optimizer = model_and_optimizer(hvd.rank())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1 + hvd.rank())
     state = TorchState(model, optimizer, scheduler=scheduler, epoch=5 + hvd.rank())
-    state.epoch = 100  # Not saved, so not sent.
+    state.epoch = 100  # sync() sends the last saved value, not this one.
     for call in (state.sync, state.restore):
         call()
         assert_equal(model.state_dict(), model_and_optimizer(0)[0].state_dict())
@@ -87,6 +89,230 @@ def test_assignment_saves_and_handlers_can_be_added():
     nn.init.zeros_(state.model.weight)
     state.restore()
     assert state.model.weight == weight and state.counter is counter and counter.count == 0
+
+
+@table.case(holder=[{}, {"epoch": 3, "best": [1]}], other=[{}, {"epoch": 0, "stale": 1}])
+def test_sync_takes_the_holders_attributes(holder, other):
+    state = ObjectState(hvd.broadcast_object, hvd.rank, **(other if hvd.rank() else holder), gone=1)
+    state.own = hvd.rank()
+    if hvd.rank() == 0:
+        state.added, state.log = {"loss": torch.ones(1)}, sys.stdout
+        del state.gone
+        state.save()
+    for call in (state.sync, state.restore):
+        call()
+        public = {k: v for k, v in vars(state).items() if k[0] != "_" and k != "log"}
+        assert public == {**holder, "own": hvd.rank(), "added": {"loss": 1}}
+        assert hasattr(state, "log") == (hvd.rank() == 0)
+
+
+class Growing(nn.Module):
+    """A model whose state changes form as it trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+        self.frozen = nn.Linear(2, 2).requires_grad_(False)
+        self.spare = nn.Linear(2, 2)
+        self.register_buffer("queue", torch.zeros(0, 2))
+        self.register_buffer("unset", None)
+        self.register_buffer("cleared", torch.ones(1))
+        self.register_buffer("cache", torch.tensor(hvd.rank()), persistent=False)
+        self.register_parameter("gain", None)
+        self.late, self.extra = None, None
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+    def forward(self, x):
+        return self.frozen(self.body(x))
+
+    def grow(self):
+        self(torch.randn(4, 3))
+        self.body.extend([nn.Tanh(), nn.Linear(2, 2)])
+        self.queue, self.unset, self.cleared = torch.randn(5, 2), torch.arange(3), None
+        self.gain, self.extra = nn.Parameter(torch.randn(2)), torch.randn(7)
+        del self.late, self.spare
+        self.register_buffer("late", torch.randn(2, dtype=torch.float64))
+
+
+def assert_same_as_on_rank_zero(value):
+    assert_equal(value, hvd.broadcast_object(value))
+
+
+@table.case(grown=[0, 1])
+def test_sync_and_restore_change_the_form_of_a_model(grown):
+    torch.manual_seed(hvd.rank())
+    model = Growing()
+    state = TorchState(model)
+    if hvd.rank() == grown:
+        model.grow()
+    elif grown == 1:
+        model(torch.randn(4, 3))
+    weight = model.body[0].weight
+    state.sync()
+    assert_same_as_on_rank_zero(dict(model.state_dict()))
+    assert_same_as_on_rank_zero(model.eval()(torch.ones(1, 3)).detach())
+    assert ("late" in model.state_dict()) == (grown == 0) and model.cache == hvd.rank()
+    assert model.body[0].weight is weight
+    if grown == 1:
+        committed = copy.deepcopy(dict(model.state_dict()))
+        model.late = None
+        model.grow()
+        state.restore()
+        assert_equal(dict(model.state_dict()), committed)
+        assert len(model.body) == 2
+
+
+@table.case
+def test_lazy_modules_that_have_not_run_anywhere():
+    state = TorchState(Growing())
+    with pytest.warns(UserWarning, match="lazy"):
+        state.sync()
+    state.model(torch.ones(2, 3))
+    state.restore()
+    assert_same_as_on_rank_zero(state.model.frozen.weight.detach())
+
+
+@table.case
+def test_a_layer_that_only_the_holder_has_pruned():
+    torch.manual_seed(hvd.rank())
+    model = nn.Sequential(nn.Linear(2, 2))
+    state = TorchState(model)
+    if hvd.rank() == 0:
+        prune.l1_unstructured(model[0], "weight", 2)
+    for call in (state.sync, state.restore):
+        call()
+        assert_same_as_on_rank_zero(model(torch.eye(2)).detach())
+
+
+def fine_tuning():
+    torch.manual_seed(hvd.rank())
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    plain = torch.optim.Adam(model[1].parameters(), lr=0.1)
+    optimizer = hvd.DistributedOptimizer(plain, model.named_parameters())
+    return TorchState(model, optimizer, scheduler=None, average=None), plain
+
+
+def thaw(state):
+    layer = state.model[0].requires_grad_()
+    state.optimizer.add_param_group({"params": layer.parameters(), "lr": 0.01})
+
+
+@table.case(thawed=[0])
+def test_sync_takes_the_holders_groups_and_later_objects(thawed):
+    state, plain = fine_tuning()
+    if hvd.rank() == thawed:
+        thaw(state)
+        for parameter in state.model.parameters():
+            plain.state[parameter] = {
+                "step": torch.tensor(3.0),
+                **{key: torch.rand_like(parameter) for key in ("exp_avg", "exp_avg_sq")},
+            }
+        state.scheduler = torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.5)
+        state.average = copy.deepcopy(state.model)
+        state.untracked = nn.Linear(1, 1)
+    state.save()
+    state.sync()
+    for _ in range(2):
+        step(state, hvd.rank())
+        if state.scheduler:
+            state.scheduler.step()
+        state.commit()
+    assert_same_as_on_rank_zero(snapshot(state))
+    rates = [group["lr"] for group in plain.param_groups]
+    if thawed == 0:
+        assert rates == [0.025, 0.0025] and plain.state[state.model[0].weight]["step"] == 5
+        assert_same_as_on_rank_zero([state.average.state_dict(), state.untracked.state_dict()])
+    else:
+        assert rates == [0.1] and state.scheduler is None and state.average is None
+
+
+@table.case
+def test_restore_drops_a_group_that_came_after_the_commit():
+    state, plain = fine_tuning()
+    state.sync()
+    step(state)
+    state.commit()
+    committed = snapshot(state)
+    for _ in range(2):
+        thaw(state)
+        step(state, hvd.rank())
+        assert_same_as_on_rank_zero(snapshot(state))
+        state.restore()
+        assert_equal(snapshot(state), committed)
+        assert len(plain.param_groups) == 1 and not state.model[0].weight.requires_grad
+
+
+@table.case
+def test_sync_replaces_an_optimizer_of_another_kind_unless_it_is_distributed():
+    model = nn.Linear(2, 2)
+    state = TorchState(model, torch.optim.Adam(model.parameters()))
+    if hvd.rank() == 0:
+        state.optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+        step(state)
+    state.sync()
+    step(state)
+    assert type(state.optimizer) is torch.optim.SGD
+    assert_same_as_on_rank_zero(snapshot(state))
+    if hvd.rank() == 0:
+        state.optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+    with pytest.raises(ValueError, match="DistributedOptimizer can't be sent"):
+        state.sync()
+
+
+@table.case
+def test_sync_gives_samplers_one_order():
+    sampler = ElasticSampler(range(10), seed=hvd.rank(), shuffle=hvd.rank() == 0)
+    sampler.record_batch(0, 2 - hvd.rank())
+    TorchState(sampler=sampler).sync()
+    order = list(range(10))
+    random.Random(0).shuffle(order)
+    assert list(sampler) == order[4:][hvd.rank() :: 2]
+
+
+@table.case
+def test_broadcast_parameters_matches_by_name():
+    rank = hvd.rank()
+    values = {name: torch.full([2], 10.0 * rank + ord(name)) for name in ("ba" if rank else "ab")}
+    hvd.broadcast_parameters(values, 0)
+    assert (values["a"][0], values["b"][0]) == (ord("a"), ord("b"))
+    with pytest.raises(HorovodMismatchError, match=r"rank 1 lacks \['a'\] .* \['b'\]"):
+        hvd.broadcast_parameters({"ab"[rank]: torch.ones(1)}, 0)
+    with pytest.raises(ValueError, match="two tensors are named a"):
+        hvd.broadcast_parameters([("a", torch.ones(1)), ("a", torch.ones(1))], 0)
+    lazy = nn.LazyLinear(2)
+    with pytest.raises(ValueError, match="no values on rank 0"):
+        hvd.broadcast_parameters(lazy.state_dict(), 0)
+    if rank == 0:
+        lazy(torch.ones(3))
+    hvd.broadcast_parameters(lazy.state_dict(), 0)
+    assert_same_as_on_rank_zero(lazy(torch.ones(3)).detach())
+
+
+@table.case(names=["wrapper", "model", "groups"])
+def test_broadcast_optimizer_state_matches_by_name(names):
+    model = nn.ParameterDict({name: torch.zeros(2) for name in "abc"})
+    named = list(model.named_parameters())[:: -1 if hvd.rank() else 1]
+    given = named if names == "groups" else [parameter for _, parameter in named]
+    optimizer = torch.optim.SGD(given, lr=1, momentum=0.9)
+    for name in "c" if hvd.rank() else "ba":  # State is made at a parameter's first gradient.
+        optimizer.state[model[name]]["momentum_buffer"] = torch.full([2], float(ord(name)))
+    if names == "wrapper":
+        optimizer = hvd.DistributedOptimizer(optimizer, named)
+    hvd.broadcast_optimizer_state(optimizer, 0, model if names == "model" else None)
+    found = {n: optimizer.state[p]["momentum_buffer"][0] for n, p in named if p in optimizer.state}
+    assert found == {"a": ord("a"), "b": ord("b")}
+
+
+@table.case(shapes=[[[3], [2]], [[2]]])
+def test_all_ranks_refuse_an_optimizer_that_does_not_fit(shapes):
+    parameters = [torch.zeros(shape) for shape in (shapes if hvd.rank() else [[2], [3]])]
+    with pytest.raises(ValueError if hvd.rank() else HorovodMismatchError, match="the root's"):
+        hvd.broadcast_optimizer_state(torch.optim.Adagrad(parameters), 0)
 
 
 @table.case
@@ -160,7 +386,10 @@ def count_to_twenty(signal_number):
     return starts, state.model.weight.tolist(), state.optimizer.state[state.model.weight]["step"]
 
 
-@pytest.mark.parametrize(("signal_number", "resumed"), [(signal.SIGKILL, 5), (signal.SIGTERM, 10)])
+@pytest.mark.parametrize(
+    ("signal_number", "resumed"),
+    [(signal.SIGKILL, 5), pytest.param(signal.SIGTERM, 10, marks=pytest.mark.extended)],
+)
 def test_rank_zero_is_lost(signal_number, resumed):
     first, second = run(
         count_to_twenty, signal_number, hosts="localhost:1,127.0.0.1:2", flags=["--min-np", "2"]
@@ -177,7 +406,12 @@ def one_epoch_with_a_resize(hosts_file, new_hosts):
     def train(state):
         state.sizes.append(hvd.size())
         for index, batch in enumerate(torch.utils.data.DataLoader(range(48), 2, sampler=sampler)):
+            if index == 1 and len(state.sizes) == 1:  # A newcomer has to catch up with this.
+                state.model.register_buffer("first", batch * 0 + 7)
+                state.scheduler = torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.9)
             step(state, batch.sum())
+            if state.scheduler:
+                state.scheduler.step()
             state.seen += hvd.allgather(batch).tolist()
             sampler.record_batch(index, 2)
             state.commit()
@@ -189,12 +423,16 @@ def one_epoch_with_a_resize(hosts_file, new_hosts):
                     time.sleep(0.05)
                     state.commit()
 
-    state = TorchState(*model_and_optimizer(hvd.rank()), sampler=sampler, seen=[], sizes=[])
+    values = {"sampler": sampler, "scheduler": None, "seen": [], "sizes": []}
+    state = TorchState(*model_and_optimizer(hvd.rank()), **values)
     train(state)
+    assert state.model.first.tolist() == [7, 7] and state.scheduler.optimizer is state.optimizer
     return state.sizes, state.seen, state.model.weight.tolist()
 
 
-@pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3)])
+@pytest.mark.parametrize(
+    ("before", "after"), [pytest.param(3, 2, marks=pytest.mark.extended), (2, 3)]
+)
 def test_no_sample_is_skipped_or_repeated(tmp_path, before, after):
     def hosts(count):
         return "".join(f"127.0.0.{number + 1}:1\n" for number in range(count))

@@ -1,16 +1,21 @@
 """Training that survives changes of its hosts: the part that all frameworks share."""
 
+import collections
 import copy
+import dataclasses
 import enum
 import functools
+import itertools
+import numbers
 import os
 import sys
-from array import array
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from horovod.common import basics
-from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, HOSTS_ADDED, HOSTS_REMOVED, Max
+from horovod.common.agreement import on_any_rank
+from horovod.common.constants import HOSTS_ADDED, HOSTS_REMOVED
 from horovod.common.exceptions import (
     HorovodInternalError,
     HorovodMemoryError,
@@ -30,10 +35,22 @@ class HostUpdateResult(enum.IntFlag):
     mixed = 3
 
 
-def _on_any_rank(name: str, *conditions: object) -> list[bool]:
-    flags = array("B", map(bool, conditions))
-    runtime.session.run(ALLREDUCE, flags, flags, name, GLOBAL_SET_ID, Max)
-    return list(map(bool, flags))
+class _Missing(enum.Enum):
+    """The saved value of an attribute that the program has deleted."""
+
+    ATTRIBUTE = 0
+
+
+def _is_data(value: Any) -> bool:
+    """Whether `value` is made of numbers, text and arrays, unlike a file or a data loader."""
+    if isinstance(value, dict):
+        return all(map(_is_data, value.items()))
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return all(map(_is_data, value))
+    if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        return _is_data(dict(getattr(value, "__dict__", {})))
+    scalars = numbers.Number | str | bytes | enum.Enum
+    return value is None or isinstance(value, scalars) or hasattr(type(value), "__array__")
 
 
 def _copy(values: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +83,7 @@ class State:
             callback()
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
-        """Makes the next check raise. The launcher's own updates need no such call."""
+        """Makes the next check_host_updates() raise. The launcher's updates need no such call."""
         self._host_updates |= HostUpdateResult(update_res)
 
     def commit(self) -> None:
@@ -83,7 +100,7 @@ class State:
     def check_host_updates(self) -> None:
         """A collective: raises HostsUpdatedInterrupt on all ranks, or on none."""
         pending = runtime.session.host_updates()
-        added, removed = _on_any_rank(
+        added, removed = on_any_rank(
             "elastic.host_updates",
             pending & HOSTS_ADDED or self._host_updates & HostUpdateResult.added,
             pending & HOSTS_REMOVED or self._host_updates & HostUpdateResult.removed,
@@ -106,7 +123,7 @@ class State:
 
 
 class ObjectState(State):
-    """Its keyword arguments become attributes, which are saved as deep copies."""
+    """A state whose keyword arguments become attributes, which are saved as deep copies."""
 
     def __init__(
         self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any
@@ -116,22 +133,50 @@ class ObjectState(State):
             raise ValueError(f"{taken} can't name a state's values: its methods have these names")
         self._saved_state = _copy(kwargs)
         vars(self).update(kwargs)
+        self._own_attributes = vars(self).keys() - kwargs.keys()
 
     def save(self) -> None:
-        self._saved_state = _copy({name: getattr(self, name) for name in self._saved_state})
+        values = {name: getattr(self, name, _Missing.ATTRIBUTE) for name in self._saved_state}
+        self._saved_state = _copy(values)
 
     def restore(self) -> None:
         self._set_attrs()
 
     def sync(self) -> None:
-        """Takes rank 0's last saved values."""
-        if self._saved_state:
-            self._saved_state = self._bcast_object(self._saved_state)
-            self._set_attrs()
+        """Takes rank 0's last saved values, and those of its added attributes that this rank lacks.
+
+        Attributes added after construction are not saved, and may be meant for one rank.
+        """
+        saved, added = self._bcast_object((self._saved_state, sorted(self._added_attributes())))
+        dropped = self._saved_state.keys() - saved.keys()
+        lacking = [name for name in added if name in dropped or not hasattr(self, name)]
+        values = self._take_added(added, lacking) if added else {}
+        for name in dropped:
+            vars(self).pop(name, None)
+        self._saved_state = saved
+        self._set_attrs()
+        for name in values.keys() & lacking:
+            setattr(self, name, values[name])
+
+    def _take_added(self, added: list[str], lacking: list[str]) -> dict[str, Any]:
+        """Rank 0's values of the attributes that some rank lacks, if they are plain data."""
+        needed = on_any_rank("elastic.added", *(name in lacking for name in added))
+        values = {name: vars(self).get(name) for name in itertools.compress(added, needed)}
+        return self._bcast_object({k: v for k, v in values.items() if _is_data(v)})
+
+    def _added_attributes(self) -> dict[str, Any]:
+        others = self._own_attributes | self._saved_state.keys()
+        return {k: v for k, v in vars(self).items() if k not in others and not k.startswith("_")}
+
+    def _save_value(self, name: str, value: Any) -> None:
+        self._saved_state.update(_copy({name: value}))
 
     def _set_attrs(self) -> None:
         for name, value in copy.deepcopy(self._saved_state).items():
-            setattr(self, name, value)
+            if value is _Missing.ATTRIBUTE:
+                vars(self).pop(name, None)
+            else:
+                setattr(self, name, value)
 
 
 def restart() -> None:
@@ -142,21 +187,23 @@ def restart() -> None:
 
 def _can_recover(error: HorovodInternalError) -> bool:
     if isinstance(error, HorovodMismatchError | HorovodMemoryError):
-        return False  # It would only happen again.
+        return False  # The same error would come again after a reset.
+    if runtime.in_child:
+        return False
     if is_elastic():
         return True
-    # A static job forms another generation only if all its ranks live, and all want one.
+    # A static job can restart only if all of its ranks are alive and have come here.
     try:
-        _on_any_rank("elastic.alive", True)
+        on_any_rank("elastic.alive", True)
     except HorovodInternalError:
         return False
     return True
 
 
 def _synchronize(state: State, needs_sync: bool) -> None:
-    # Ranks may arrive here by different routes, and newcomers always need the state.
+    # A survivor may think that hosts were only removed, while a newcomer needs the state.
     stateless_root = basics.rank() == 0 and env_flag(_NEWCOMER)
-    needs_sync, lost = _on_any_rank("elastic.needs_sync", needs_sync, stateless_root)
+    needs_sync, lost = on_any_rank("elastic.needs_sync", needs_sync, stateless_root)
     if lost:
         raise RuntimeError("the last worker that held the job's state was lost while sending it")
     if needs_sync:
@@ -187,7 +234,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Cal
                 needs_sync = True
             except HostsUpdatedInterrupt as interrupt:
                 if not state._interrupted_commit:
-                    state.save()  # Or sync() would mix saved values with newer weights.
+                    state.save()  # sync() sends saved values together with the present weights.
                 state._interrupted_commit = False
                 needs_sync = not interrupt.skip_sync
             reset()

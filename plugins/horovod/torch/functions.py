@@ -1,29 +1,29 @@
 """Makes the ranks' models and optimizers equal to the root's."""
 
-import io
-import pickle
-from collections.abc import Iterable, Mapping
-from typing import Any
+import collections
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from horovod.common.constants import BROADCAST, GLOBAL_SET_ID, NO_REDUCTION
-from horovod.common.objects import broadcast_object
+from horovod.common.agreement import Comparison, fingerprint, raise_together
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
-
-# Well below libhvd's limit on operations in flight.
-_BATCH = 4096
+from horovod.torch.pickling import broadcast_in_place, broadcast_value
 
 
-def _named(params: Any) -> list[tuple[str, Tensor]]:
+def _named(params: Any) -> dict[str, Tensor]:
     if isinstance(params, torch.nn.Module):
         params = params.state_dict()
     if isinstance(params, Mapping):
         params = params.items()
     elif isinstance(params, Tensor) or not isinstance(params, Iterable):
         raise ValueError(f"expected a state_dict, or named or plain tensors, not {type(params)}")
-    named = []
+    named: dict[str, Tensor] = {}
     for index, item in enumerate(params):
         name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
         name = f"parameter.{index}" if name is None else str(name)
@@ -31,92 +31,115 @@ def _named(params: Any) -> list[tuple[str, Tensor]]:
             raise ValueError(
                 f"{name} is a {type(tensor).__name__}, not a tensor: use broadcast_object() for it"
             )
-        named.append((name, tensor))
+        if named.setdefault(name, tensor) is not tensor:
+            raise ValueError(f"two tensors are named {name}: broadcast each model on its own")
     return named
+
+
+def _refuse_other_names(named: Mapping[str, Tensor], root_rank: int) -> None:
+    roots = broadcast_object(set(named), root_rank, "parameters.names")
+    mine = sorted(roots - set(named))[:10], sorted(set(named) - roots)[:10]
+    for rank, (missing, extra) in enumerate(allgather_object(mine, "parameters.differences")):
+        if missing or extra:
+            raise HorovodMismatchError(
+                f"broadcast_parameters(): compared with rank {root_rank}, "
+                f"rank {rank} lacks {missing} and has in addition {extra}"
+            )
+
+
+def _materialize(named: Mapping[str, Tensor], root_rank: int) -> None:
+    """Gives the tensors of lazy modules that have not run yet the root's shapes."""
+    mine = {name: (t.shape, t.dtype) for name, t in named.items() if not is_lazy(t)}
+    roots = broadcast_object(mine, root_rank, "parameters.shapes")
+    if unknown := sorted(set(named) - set(roots)):
+        raise ValueError(f"{unknown[:10]} have no values on rank {root_rank}: run the model once")
+    for name, tensor in named.items():
+        if is_lazy(tensor):
+            tensor.materialize(roots[name][0], dtype=roots[name][1])
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
     """Overwrites, in place, a state_dict or any iterable of tensors or of (name, tensor)."""
     named = _named(params)
-    if len(named) > _BATCH:  # The ranks' batches must hold the same names.
-        named.sort(key=lambda pair: pair[0])
-    session, settings = runtime.session, (GLOBAL_SET_ID, *NO_REDUCTION, root_rank)
-    for start in range(0, len(named), _BATCH):
-        batch = named[start : start + _BATCH]
-        session.wait_all([session.submit(BROADCAST, t, t, name, *settings) for name, t in batch])
+    summary = fingerprint(sorted(named)), any(map(is_lazy, named.values()))
+    names, (_, some_are_lazy) = Comparison("parameters.summary", summary).ranges()
+    if names[0] != names[1]:
+        _refuse_other_names(named, root_rank)
+    if some_are_lazy:
+        _materialize(named, root_rank)
+    broadcast_in_place(named.items(), root_rank)
 
 
-def _pickle_without_tensors(value: Any, parameters: list[Tensor]) -> tuple[bytes, list[Tensor]]:
-    """Parameters become their positions. Dense tensors become layouts, and are set aside."""
-    import cloudpickle
+class _Member(NamedTuple):
+    """Describes a parameter in an optimizer's group."""
 
-    positions = {id(parameter): index for index, parameter in enumerate(parameters)}
-    tensors: list[Tensor] = []
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return None
-            if id(item) in positions:
-                return "parameter", positions[id(item)]
-            # The receiver's GPU is that of a parameter which shares this tensor's GPU here.
-            near = (i for i, parameter in enumerate(parameters) if parameter.device == item.device)
-            neighbour = None if item.is_cpu else next(near, 0)
-            if item.layout != torch.strided:
-                return "sparse", neighbour, cloudpickle.dumps(item.cpu())
-            tensors.append(item)
-            # Fused optimizers rely on state that is laid out like its parameter.
-            strides = torch.empty_like(item, device="meta").stride()
-            return "dense", neighbour, tuple(item.shape), strides, item.dtype
-
-    file = io.BytesIO()
-    Pickler(file).dump(value)
-    return file.getvalue(), tensors
+    name: str | None
+    shape: tuple[int, ...] | None  # None if the optimizer has no state for the parameter.
 
 
-def _unpickle_with_blanks(data: bytes, parameters: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    tensors: list[Tensor] = []
+def _members(optimizer: Any, model: torch.nn.Module | None) -> list[list[_Member]]:
+    names = dict(getattr(optimizer, "_parameter_names", {}))
+    for group in optimizer.param_groups:
+        names.update(zip(group["params"], group.get("param_names", ()), strict=False))
+    if model is not None:
+        names.update((parameter, name) for name, parameter in model.named_parameters())
+    return [
+        [
+            _Member(names.get(p), tuple(p.shape) if optimizer.state.get(p) else None)
+            for p in group["params"]
+        ]
+        for group in optimizer.param_groups
+    ]
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, record: Any) -> Tensor:
-            kind, position, *details = record
-            if kind == "parameter":
-                return parameters[position]
-            device = "cpu" if position is None else parameters[position].device
-            if kind == "sparse":
-                return pickle.loads(details[0]).to(device)
-            shape, strides, dtype = details
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            return tensors[-1]
 
-    return Unpickler(io.BytesIO(data)).load(), tensors
+def _in_roots_order(
+    groups: Sequence[dict[str, Any]], mine: list[list[_Member]], roots: list[list[_Member]]
+) -> list[Tensor]:
+    """This rank's parameters, matched with the root's by name if they have the same names."""
+    sizes, root_sizes = list(map(len, mine)), list(map(len, roots))
+    if sizes != root_sizes:
+        raise ValueError(f"the optimizer's groups have {sizes} parameters, the root's {root_sizes}")
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    names, root_names = ([m.name for m in itertools.chain(*each)] for each in (mine, roots))
+    if len(set(names)) == len(names) and collections.Counter(names) == collections.Counter(
+        root_names
+    ):
+        for index, (own, theirs) in enumerate(zip(mine, roots, strict=True)):
+            if {m.name for m in own} != {m.name for m in theirs}:
+                raise ValueError(
+                    f"the optimizer's group {index} has other parameters than the root's"
+                )
+        by_name = dict(zip(names, parameters, strict=True))
+        parameters = [by_name[name] for name in root_names]
+    for index, (parameter, root) in enumerate(
+        zip(parameters, itertools.chain(*roots), strict=True)
+    ):
+        if root.shape is not None and not is_lazy(parameter) and parameter.shape != root.shape:
+            raise ValueError(
+                f"the optimizer's parameter {root.name or index} has the shape "
+                f"{list(parameter.shape)}, the root's {list(root.shape)}"
+            )
+    return parameters
 
 
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
-    """Gives every rank the root's state and hyperparameters. `model` is not needed."""
+    """Gives every rank the root's state and hyperparameters. `model` only supplies names."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
-    groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    is_root = runtime.started and runtime.topology.rank == root_rank
-    data, tensors = b"", list[Tensor]()
-    if is_root:
+    groups, mine = optimizer.param_groups, _members(optimizer, model)
+    roots = broadcast_object(mine, root_rank, "optimizer_state.groups")
+    with raise_together("optimizer_state.fits"):
+        known: dict[Any, Tensor] = dict(enumerate(_in_roots_order(groups, mine, roots)))
+    if runtime.topology.rank == root_rank:
         settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-        data, tensors = _pickle_without_tensors((settings, dict(optimizer.state)), parameters)
-    sizes = [len(group["params"]) for group in groups]
-    root_sizes, data = broadcast_object((sizes, data), root_rank, "optimizer_state")
-    if sizes != root_sizes:
-        raise ValueError(
-            f"the optimizer's groups have {sizes} parameters here, "
-            f"but {root_sizes} on rank {root_rank}"
-        )
-    if not is_root:
-        optimizer.state.clear()  # First, so that two copies never exist at once.
-        (settings, state), tensors = _unpickle_with_blanks(data, parameters)
-    broadcast_parameters(((f"optimizer_state.{i}", t) for i, t in enumerate(tensors)), root_rank)
-    if not is_root:
-        optimizer.state.update(state)
-        for group, values in zip(groups, settings, strict=True):
-            group.update(values)
+        broadcast_value((settings, dict(optimizer.state)), root_rank, "optimizer_state", known)
+        return
+    optimizer.state.clear()  # First, so that two copies never exist at once.
+    settings, state = broadcast_value(None, root_rank, "optimizer_state", known)
+    optimizer.state.update(state)
+    for group, values in zip(groups, settings, strict=True):
+        if set(values.get("param_names", ())) == set(group.get("param_names", ())):
+            values.pop("param_names", None)  # This rank's may be in another order.
+        group.update(values)

@@ -8,5 +8,5 @@ from horovod.torch.elastic.state import TorchState
 __all__ = ["ElasticSampler", "TorchState", "run"]
 
 if is_elastic():
-    # The first optimizer would load it, for seconds, after init() has made the other ranks pause.
+    # Making an optimizer imports this, which takes seconds. After init(), all ranks would wait.
     import torch._dynamo  # noqa: F401

@@ -45,7 +45,7 @@ class ElasticSampler(Sampler):
 
     @property
     def remaining_indices(self) -> list[int]:
-        """As of the last reset. Shuffling a large dataset is slow, so it waits until here."""
+        """As of the last reset(). Computed on demand, since shuffling a large dataset is slow."""
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)

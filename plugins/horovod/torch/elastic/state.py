@@ -1,89 +1,41 @@
 """The state of a PyTorch job: models, optimizers, samplers and plain values."""
 
-import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from horovod.common.basics import rank
 from horovod.common.elastic import ObjectState
-from horovod.common.objects import broadcast_object
+from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
+from horovod.torch.elastic.handlers import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+)
 from horovod.torch.elastic.sampler import ElasticSampler
-from horovod.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from horovod.torch.pickling import broadcast_value
 
-
-class StateHandler:
-    """Saves, restores and synchronizes one value in place."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def save(self) -> None:
-        raise NotImplementedError
-
-    def restore(self) -> None:
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        raise NotImplementedError
-
-    def set_value(self, value: Any) -> None:
-        self.value = value
-        self.save()
-
-
-class StateDictHandler(StateHandler):
-    """For any value with state_dict() and load_state_dict()."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self.save()
-
-    def save(self) -> None:
-        self._saved = copy.deepcopy(self.value.state_dict())
-
-    def restore(self) -> None:
-        # What is loaded may be kept and changed, and the commit may be needed again.
-        self.value.load_state_dict(copy.deepcopy(self._saved))
-
-    def sync(self) -> None:
-        self.value.load_state_dict(broadcast_object(self.value.state_dict(), name="elastic.state"))
-
-
-class ModelStateHandler(StateDictHandler):
-    def restore(self) -> None:
-        # Loading copies tensors, but hands a module's extra state over as it is.
-        extra = {k: v for k, v in self._saved.items() if not isinstance(v, torch.Tensor)}
-        self.value.load_state_dict(self._saved)
-        self._saved.update(copy.deepcopy(extra))
-
-    def sync(self) -> None:
-        state = self.value.state_dict()
-        extra = {k: v for k, v in state.items() if not isinstance(v, torch.Tensor)}
-        broadcast_parameters({k: v for k, v in state.items() if k not in extra}, root_rank=0)
-        if extra:
-            state.update(broadcast_object(extra, name="elastic.extra_state"))
-            self.value.load_state_dict(state)
-
-
-class OptimizerStateHandler(StateDictHandler):
-    def restore(self) -> None:
-        super().restore()
-        self.value.zero_grad()  # After a failure the gradients are undefined.
-
-    def sync(self) -> None:
-        broadcast_optimizer_state(self.value, root_rank=0)
-
-
-class SamplerStateHandler(StateDictHandler):
-    pass
-
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateDictHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
 
 _registry: list[tuple[type, type[StateHandler]]] = [
-    (torch.nn.Module, ModelStateHandler),
-    (torch.optim.Optimizer, OptimizerStateHandler),
+    (Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
 ]
 
@@ -96,14 +48,40 @@ def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) ->
     _registry[:] = list(registry)
 
 
-def _make_handler(value: Any) -> StateHandler | None:
+def _handler_type(value: Any) -> type[StateHandler] | None:
     for value_type, handler in _registry:
         if isinstance(value, value_type):
-            return handler(value)
+            return handler
     # A copy of a scheduler or a GradScaler would be cut off from the optimizer and the program.
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return StateDictHandler(value)
+        return StateDictHandler
     return None
+
+
+def _stage(value: Any) -> int:
+    """Optimizers refer to modules' parameters, and schedulers to optimizers, so they come later."""
+    return 0 if isinstance(value, Module) else 1 if isinstance(value, Optimizer) else 2
+
+
+class _Entry(NamedTuple):
+    """Describes to the other ranks one of rank 0's attributes that is not a plain value."""
+
+    stage: int
+    classes: list[str]  # The names of the value's class and its bases.
+    has_handler: bool
+    is_distributed_optimizer: bool
+
+    @staticmethod
+    def of(value: Any, has_handler: bool) -> "_Entry":
+        classes = [each.__name__ for each in type(value).__mro__]
+        wrapped = type(value).__module__ == "horovod.torch.optimizer"
+        return _Entry(_stage(value), classes, has_handler, wrapped)
+
+    def loads_into(self, value: Any) -> bool:
+        if self.stage == 0:
+            return isinstance(value, Module)
+        own = _Entry.of(value, True).classes
+        return own[0] in self.classes or self.classes[0] in own
 
 
 class TorchState(ObjectState):
@@ -111,38 +89,126 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         values = {"model": model, "optimizer": optimizer, **kwargs}
-        handlers = {name: _make_handler(value) for name, value in values.items()}
-        self._handlers = {name: handler for name, handler in handlers.items() if handler}
+        self._handlers: dict[str, StateHandler] = {
+            name: make(value) for name, value in values.items() if (make := _handler_type(value))
+        }
         plain = {name: value for name, value in values.items() if name not in self._handlers}
         super().__init__(broadcast_object, rank, **plain)
         vars(self).update(values)
+        self._save_groups(self._handlers.values())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_handlers", ()):
-            self._handlers[name].set_value(value)
-        elif name in vars(self).get("_saved_state", ()) and (handler := _make_handler(value)):
-            self._handlers[name] = handler
-            del self._saved_state[name]
+        if name in vars(self).get("_handlers", ()) or name in vars(self).get("_saved_state", ()):
+            self._track(name, value)
         super().__setattr__(name, value)
 
-    def save(self) -> None:
+    def _track(self, name: str, value: Any) -> None:
+        """Gives `name` the handler that suits its new value, or makes it a plain value."""
+        handler = self._handlers.get(name)
+        if handler and value is not None and _stage(value) == _stage(handler.value):
+            handler.set_value(value)
+        elif make := _handler_type(value):
+            self._handlers[name] = make(value)
+            self._saved_state.pop(name, None)
+        elif handler:
+            del self._handlers[name]
+            self._save_value(name, value)
+        if name in self._handlers:
+            self._save_groups([self._handlers[name]])
+
+    def _modules(self, names: Iterable[str]) -> dict[str, Module]:
+        values = {name: self._handlers[name].value for name in names}
+        return {name: value for name, value in values.items() if isinstance(value, Module)}
+
+    def _parameters(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {
+            key: parameter
+            for name, module in self._modules(sorted(names)).items()
+            for key, parameter in module.named_parameters(name, remove_duplicate=False)
+        }
+
+    def _save_groups(self, handlers: Iterable[StateHandler]) -> None:
+        for handler in handlers:
+            if isinstance(handler, OptimizerStateHandler):
+                handler.save_groups(self._parameters(self._handlers))
+
+    def _save_handlers(self) -> None:
+        self._save_groups(self._handlers.values())
         for handler in self._handlers.values():
             handler.save()
+
+    def save(self) -> None:
+        self._save_handlers()
         super().save()
 
     def restore(self) -> None:
-        for handler in self._handlers.values():
+        for handler in sorted(self._handlers.values(), key=lambda each: _stage(each.value)):
+            if isinstance(handler, OptimizerStateHandler):
+                handler.restore_groups(self._parameters(self._handlers))
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        for _, handler in sorted(self._handlers.items()):
-            handler.sync()
+        entries: dict[str, _Entry] = broadcast_object(self._entries(), name="elastic.attributes")
+        lacking = [name for name, entry in entries.items() if self._lacks(name, entry)]
+        needed = set().union(*allgather_object(lacking, "elastic.lacking"))
+        if refused := sorted(name for name in needed if entries[name].is_distributed_optimizer):
+            raise ValueError(
+                f"a DistributedOptimizer can't be sent, and some rank lacks state.{refused[0]} or "
+                f"has no {entries[refused[0]].classes[0]} there: make it before the training starts"
+            )
+        synced: list[str] = []
+        for name in sorted(entries, key=lambda name: (entries[name].stage, name in needed, name)):
+            if name in needed:
+                handler = self._handlers.get(name)
+                value = handler.value if handler else vars(self).get(name)
+                value = broadcast_value(value, 0, "elastic.attribute", self._known(synced))
+                if name in lacking:
+                    self._adopt(name, value, entries[name])
+            if entries[name].has_handler:
+                self._sync_handler(self._handlers[name], synced)
+                synced.append(name)
         runtime.session.check()
+        for name in self._handlers.keys() - set(synced):  # Rank 0 has a plain value there, or none.
+            setattr(self, name, None)
         super().sync()
         # Nothing can fail from here on, so the saved state is always that of a single commit.
-        for handler in self._handlers.values():
-            handler.save()
+        self._save_handlers()
+
+    def _added_attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in super()._added_attributes().items() if k not in self._handlers}
+
+    def _entries(self) -> dict[str, _Entry]:
+        entries = {name: _Entry.of(each.value, True) for name, each in self._handlers.items()}
+        for name, value in self._added_attributes().items():
+            if isinstance(value, Module | Optimizer | LRScheduler | ElasticSampler):
+                entries[name] = _Entry.of(value, False)
+        return entries
+
+    def _lacks(self, name: str, entry: _Entry) -> bool:
+        if not entry.has_handler:
+            return name in self._handlers or name in self._saved_state or not hasattr(self, name)
+        return name not in self._handlers or not entry.loads_into(self._handlers[name].value)
+
+    def _known(self, synced: list[str]) -> dict[Hashable, object]:
+        """The objects that every rank has, to which a value that is sent may refer."""
+        known: dict[Hashable, object] = {name: self._handlers[name].value for name in synced}
+        for name, module in self._modules(synced).items():
+            known.update(module.named_modules(prefix=name))
+        known.update(self._parameters(synced).items())
+        return known
+
+    def _adopt(self, name: str, value: Any, entry: _Entry) -> None:
+        self._handlers.pop(name, None)
+        self._saved_state.pop(name, None)
+        vars(self)[name] = value
+        if entry.has_handler:
+            self._track(name, value)
+
+    def _sync_handler(self, handler: StateHandler, synced: list[str]) -> None:
+        if isinstance(handler, OptimizerStateHandler):
+            handler.sync_groups(self._parameters(synced))
+        handler.sync()
 
     def reset(self) -> None:
         for handler in self._handlers.values():

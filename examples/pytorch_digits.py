@@ -57,7 +57,7 @@ def build_model() -> nn.Module:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, data: TensorDataset, device: torch.device) -> float:
-    """Each rank tests its share, and all learn the total."""
+    """Each rank tests its share of the images, and all get the overall accuracy."""
     images, labels = (part.to(device) for part in data[hvd.rank() :: hvd.size()])
     correct = (model.eval()(images).argmax(1) == labels).sum()
     return hvd.allreduce(correct, name="correct", op=hvd.Sum).item() / len(data)

@@ -98,7 +98,7 @@ def main() -> None:
         optimizer.zero_grad()
         loss = loss_of(model, training[torch.randint(len(training), [options.batch_size])])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # It sees the averaged gradients.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # Clips the averaged gradients.
         optimizer.step()
         scheduler.step()
         if step % 10 == 0:

@@ -7,7 +7,7 @@
 namespace hvd::python {
 namespace {
 
-// Leaves the exception of a signal handler set on the thread that waits in hvd_init().
+// Runs Python's signal handlers while hvd_init() waits. If one raises, its exception stays set.
 int CheckSignals(void* /*context*/) {
   const PyGILState_STATE gil = PyGILState_Ensure();
   const bool interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;

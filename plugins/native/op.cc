@@ -81,7 +81,7 @@ Op::~Op() {
 bool WaitForAll(Session& session, std::span<Op* const> ops) {
   hvd_status outcome = HVD_OK;
   std::string message;
-  // The last goes first: once it is done, the others mostly are.
+  // Wait for the last operation first: once it is done, the earlier ones usually are too.
   std::span<Op* const> left = ops;
   const auto wait_a_slice = [&] {
     for (; !left.empty(); left = left.first(left.size() - 1)) {
@@ -100,7 +100,7 @@ bool WaitForAll(Session& session, std::span<Op* const> ops) {
   }
   for (Op* op : ops) {
     if (op->submission.gpu_tensor) {
-      // After an error, the abandoned operations' streams get ordered before their tensors go.
+      // Left unfinished, so that Session::Reap() orders its stream before its tensors are freed.
       if (outcome != HVD_OK) continue;
       if (!OrderCurrentStream(session, op->submission)) return false;
     }

@@ -22,7 +22,8 @@ inline Ref Share(PyObject* object) { return Ref(Py_NewRef(object)); }
 
 template <typename Function>
 auto WithoutGil(Function function) {
-  // No destructor takes the GIL back: at exit, taking it unwinds the stack of a daemon thread.
+  // Not a scope guard: at exit, retaking the GIL unwinds a daemon thread's stack, and that would
+  // abort the process inside a destructor.
   PyThreadState* thread = PyEval_SaveThread();
   auto result = function();
   PyEval_RestoreThread(thread);

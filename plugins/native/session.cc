@@ -54,7 +54,7 @@ bool ReadSettings(std::span<PyObject* const> args, hvd_request& request) {
          read(kRootRank, request.root_rank) && read(kJoinDevice, request.join_device);
 }
 
-// Reads None, a tensor or a list of them. Returns what keeps their memory alive.
+// Reads None, a tensor or a list of them. Returns an object that keeps their memory alive.
 Ref ReadTensors(TensorReader& reader, PyObject* tensors, TensorViews& views) {
   if (tensors == Py_None) return Share(tensors);
   if (!PyList_CheckExact(tensors)) return reader.Append(tensors, views) ? Share(tensors) : nullptr;
@@ -84,7 +84,7 @@ Ref Start(PyObject* self, std::span<PyObject* const> args, uint32_t flags) {
 
   std::vector<int64_t> values;
   if (args.size() > kValues && args[kValues] != Py_None) {
-    values.reserve(1);  // An empty list is not the same as none.
+    values.reserve(1);  // data() must not be null for an empty list, as null means no list.
     if (!AppendNumbers(args[kValues], values)) return nullptr;
     request.values = values.data();
     request.value_count = static_cast<int32_t>(values.size());

@@ -18,7 +18,7 @@ struct Submission {
   std::shared_ptr<hvd_op> op;
   Ref inputs;
   Ref outputs;
-  Ref gpu_tensor;  // One of the inputs, if they are on a GPU: it tells the current stream.
+  Ref gpu_tensor;  // An input on a GPU, if any. Describing it again gives the current stream.
   void* stream = nullptr;
 };
 
@@ -35,7 +35,7 @@ struct Session {
   Ref hooks;
   Ref op_type;
   TensorReader reader;
-  // Operations that lost their Op before they finished.
+  // Unfinished operations whose Op was dropped. They keep their tensors alive.
   std::vector<Submission> abandoned;
 };
 

@@ -14,7 +14,7 @@ struct Route {
   std::atomic<pid_t> supervisor{0};
 };
 
-// A signal handler can be given no context.
+// Global, because a signal handler takes no context argument.
 Route& TheRoute() {
   static constinit Route route;
   return route;

@@ -5,8 +5,9 @@
 
 namespace hvd::python {
 
-// From now on SIGTERM goes on to `supervisor`. It still ends this process if the supervisor sent
-// it, which Python's handlers could not tell. Does nothing if the signal is handled or ignored.
+// Installs a handler that passes SIGTERM on to `supervisor`. A SIGTERM from the supervisor still
+// ends this process; a Python handler could not see the sender. Does nothing if the program handles
+// or ignores SIGTERM.
 void ForwardSigtermTo(pid_t supervisor);
 
 }  // namespace hvd::python

@@ -64,7 +64,7 @@ void DeleteUnconsumed(PyObject* capsule) {
 bool TensorReader::Append(PyObject* object, TensorViews& views) {
   if (PyCapsule_CheckExact(object)) return AppendCapsule(object, views);
   if (TryExchange(object, views)) return true;
-  // The description either copes with the tensor, or explains what is wrong with it.
+  // Python's describe() either handles this tensor, or raises an error that says why not.
   PyErr_Clear();
   return AppendDescribed(object, views);
 }

@@ -241,7 +241,7 @@ def test_handles():
     if hvd.rank() == 0:
         handle = hvd.allreduce_async_(parameter, name="late", op=hvd.Sum)
         assert not hvd.poll(handle)
-    hvd.barrier()  # It overtakes the allreduce.
+    hvd.barrier()  # The barrier completes while rank 0's allreduce still waits.
     if hvd.rank() != 0:
         handle = hvd.allreduce_async_(parameter, name="late", op=hvd.Sum)
     while not hvd.poll(handle):
@@ -301,7 +301,7 @@ def test_random_orders(seed):
                 expected,
             )
         )
-    for _ in range(4):  # Later rounds meet the caches.
+    for _ in range(4):  # Repeated names take the faster paths.
         started = [(call(), expected) for call, expected in own.sample(calls, len(calls))]
         for handle, expected in own.sample(started, len(started)):
             assert_equal(hvd.synchronize(handle), expected)
@@ -535,7 +535,7 @@ def test_a_name_in_flight_is_refused():
 @table.case(layouts=[PAIR])
 def test_the_limit_on_operations_in_flight():
     limit, one = 32768, torch.ones(1)
-    full = Path("full")  # A file, since the job has no room for a barrier.
+    full = Path("full")  # A file signals this, since a barrier would pass the limit.
     if hvd.rank() == 1:
         wait_until(full.exists, "rank 0")
     handles = [hvd.allreduce_async(one, name=f"many.{i}") for i in range(limit)]

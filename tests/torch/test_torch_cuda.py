@@ -102,7 +102,7 @@ def test_gradients_from_several_streams():
             stream.wait_stream(main)
             with torch.cuda.stream(stream):
                 scaled = weight * (step * (2 * hvd.rank() + 1))
-                if weight is weights[-1]:  # Its hook runs first, and its kernels last.
+                if weight is weights[-1]:  # This hook runs first, but its stream ends last.
                     scaled.register_hook(lambda _: delay_the_stream())
                 losses.append(scaled.sum())
             main.wait_stream(stream)

@@ -21,6 +21,7 @@ def test_the_demo_learns_the_digits(checkout):
 
 
 @pytest.mark.gpu
+@pytest.mark.extended
 def test_resnet50_learns_its_batch(checkout):
     pytest.importorskip("torchvision")
     small = ["--steps", 2, "--warmup-steps", 1, "--batch-size", 4, "--image-size", 32]
@@ -30,6 +31,7 @@ def test_resnet50_learns_its_batch(checkout):
 
 
 @pytest.mark.gpu
+@pytest.mark.extended
 def test_the_elastic_example_survives_a_kill(checkout):
     pytest.importorskip("sklearn")
     example = checkout / "examples/pytorch_elastic.py"
@@ -41,6 +43,7 @@ def test_the_elastic_example_survives_a_kill(checkout):
         assert numbers(r"held-out accuracy: ([\d.]+)%", job.wait().stdout)[0] > 95
 
 
+@pytest.mark.extended
 def test_distilgpt2_learns_a_text(checkout, tmp_path):
     text = tmp_path / "a text.txt"
     text.write_text("The ring passes each slice on, and the tree adds pairs.\r\n" * 12, "utf-8-sig")
@@ -49,4 +52,4 @@ def test_distilgpt2_learns_a_text(checkout, tmp_path):
     before, after = numbers(r"perplexity \w+: ([\d.]+)", output)
     assert after < before / 2
     assert (tmp_path / "tuned/model.safetensors").exists()
-    (tmp_path / "tuned/model.safetensors").unlink()  # pytest keeps its folders.
+    (tmp_path / "tuned/model.safetensors").unlink()  # It is large, and pytest keeps tmp_path.

@@ -202,12 +202,13 @@ def test_nothing_spins():
     restart()
     hvd.barrier()
     before = cpu_seconds()
-    time.sleep(1.5 * (1 + hvd.rank()))  # Both idle, then rank 0 waits.
+    time.sleep(1.5 * (1 + hvd.rank()))  # Both ranks idle; then rank 0 waits in the barrier.
     hvd.barrier()
     assert cpu_seconds() - before < 0.1
 
 
 @table.case(layouts=[UNEVEN])
+@pytest.mark.extended
 def test_init_can_be_repeated_across_hosts():
     for _ in range(5):
         restart()
@@ -241,6 +242,7 @@ def train_a_little():
 
 
 @pytest.mark.root
+@pytest.mark.extended
 def test_training_across_network_namespaces():
     with Cluster(2) as cluster:
         result = cluster.run(train_a_little, hosts=cluster.host_list(2, 1))

@@ -15,7 +15,7 @@ class Op:
         """A DLPack capsule for a result that libhvd allocated. It may outlive this object."""
 
     def output_layout(self, index: int, /) -> tuple[int, tuple[int, ...], int, int]:
-        """That result's address, shape, dtype and device. It is valid while this object lives."""
+        """The address, shape, dtype and device of that result, valid while this Op lives."""
 
     def received_splits(self) -> tuple[int, ...]: ...
     def value(self) -> int: ...
@@ -44,14 +44,14 @@ class Session:
         """
 
     run = submit
-    """Takes the same arguments, and waits. It is faster than submit() and wait()."""
+    """Like submit() followed by wait(), but faster."""
 
     def wait_all(self, ops: Iterable[Op], /) -> None:
         """Waits until all have finished, then raises the first one's failure."""
 
     def shutdown(self) -> None: ...
     def check(self) -> None:
-        """Raises unless the session is alive, which vouches for all results so far."""
+        """Raises if the session has failed. If it returns, all results so far are valid."""
 
     def start_timeline(self, path: bytes, mark_cycles: bool, /) -> None: ...
     def stop_timeline(self) -> None: ...
@@ -62,7 +62,7 @@ class Session:
 
 def init(hooks: ModuleType, ranks: Iterable[int], /) -> Session: ...
 def forward_sigterm(supervisor: int, /) -> None:
-    """From now on passes SIGTERM to that process, unless it sent it or the program handles it."""
+    """Passes SIGTERM on to the supervisor, unless the supervisor sent it. See sigterm.h."""
 
 def version() -> str: ...
 def cuda_built() -> bool: ...

@@ -18,7 +18,7 @@ _FRAMEWORKS = {
 
 
 def _examine(name: str) -> tuple[str, bool]:
-    """Returns a label, which says what is wrong with an installed framework, and if it works."""
+    """Returns the framework's label, with any import error in it, and whether it works."""
     if not find_spec(_FRAMEWORKS[name]):
         return name, False
     # Each in a process of its own, since frameworks can crash when imported together.

@@ -59,7 +59,7 @@ def _describe_array(numbers: "array.array[Any]") -> View:
 
 @describe.register
 def _describe_bytes(data: bytes) -> View:
-    """Only for inputs."""
+    """Bytes are immutable, so they may serve only as inputs."""
     address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
     return View(address, (len(data),), None, DTYPES["uint8"])
 
@@ -76,7 +76,7 @@ def output_memory(op: Op, index: int = 0, itemsize: int = 1) -> memoryview:
 
 
 def output_array(op: Op, index: int = 0) -> Any:
-    """That result as a NumPy array. NumPy knows bfloat16 once ml_dtypes has been imported."""
+    """output_memory() as a NumPy array. For bfloat16, import ml_dtypes first."""
     import numpy as np
 
     _, shape, code, _ = op.output_layout(index)

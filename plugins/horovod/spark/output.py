@@ -1,4 +1,4 @@
-"""Brings the ranks' output to the driver as it appears. Only holders of the key are heard."""
+"""Brings the ranks' output to the driver as it appears. A task must prove that it has the key."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ class OutputServer(socketserver.ThreadingTCPServer):
 
     @property
     def failure(self) -> str:
-        """A rank that was told of another's failure may well be the first to exit."""
+        """The likeliest cause. A rank that only heard of another's failure may exit first."""
         return min(self._failures, key=lambda text: "HorovodInternalError" in text, default="")
 
     def finish_request(self, request: Any, client_address: Any) -> None:

@@ -21,7 +21,7 @@ class Member {
 
   Collectives& collectives() { return *collectives_; }
 
-  // The numbers are such that no order of operations rounds.
+  // The inputs are chosen so that the result is exact in any order of operations.
   void CheckAllreduce(DType dtype, ReduceOp op, int64_t count) {
     const DType part = dtype == DType::kComplex64    ? DType::kFloat32
                        : dtype == DType::kComplex128 ? DType::kFloat64
@@ -80,7 +80,7 @@ class Member {
     ExpectSameEverywhere(data);
   }
 
-  // Sums that round, NaNs, and zeros of both signs.
+  // All sites must get the same bits, even from sums that round, NaNs, and zeros of both signs.
   void CheckSameBits(ReduceOp op, int64_t count) {
     Bytes data = RandomBytes(4 * count, group_.position);
     for (int64_t i = 0; i + 1 < count; i += 3) {
@@ -169,7 +169,7 @@ class Member {
     return data;
   }
 
-  // About bytes / size(), and sometimes nothing.
+  // The size of one site's share: 0, 1 or 2 times bytes / size().
   int64_t Uneven(int64_t bytes, int index) const {
     return (bytes + size() - 1) / size() * ((index + bytes) % 3);
   }
@@ -202,7 +202,7 @@ void CheckResults(const Site& site, Backend& backend, int64_t large_bytes) {
     all.CheckSameBits(ReduceOp::kMin, bytes / 4);
   }
 
-  // Overlapping groups, used in turn. Sites outside one run ahead.
+  // Overlapping groups, used in turn. Sites that are outside a group run ahead of its members.
   std::vector<Member> groups;
   const std::vector<std::function<bool(int)>> memberships = {[](int at) { return at % 2 == 0; },
                                                              [](int at) { return at % 4 != 0; }};
@@ -216,7 +216,7 @@ void CheckResults(const Site& site, Backend& backend, int64_t large_bytes) {
   }
 }
 
-// Runs `call` on all sites but the last, which it therefore waits for, until it is aborted.
+// Runs `call` on all sites but the last. The call waits for that site, so only an abort ends it.
 void ExpectAbortEnds(const Site& site, Backend& backend,
                      const std::function<absl::Status()>& call) {
   if (site.index + 1 < site.count) {

@@ -1,5 +1,5 @@
-// What collectives.h promises, checked for any back end. To join, write a BackendFactory and call
-// CheckConformance() in a test case.
+// What collectives.h promises, checked for any back end. A back end's test writes a BackendFactory
+// and calls CheckConformance() in a test case.
 #ifndef HVD_TESTS_BACKENDS_CONFORMANCE_H_
 #define HVD_TESTS_BACKENDS_CONFORMANCE_H_
 

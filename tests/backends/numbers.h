@@ -1,4 +1,4 @@
-// Slow and plain arithmetic on elements of any real type, against which the fast kind is checked.
+// Slow and plain arithmetic on elements of any real type, against which the kernels are checked.
 #ifndef HVD_TESTS_BACKENDS_NUMBERS_H_
 #define HVD_TESTS_BACKENDS_NUMBERS_H_
 

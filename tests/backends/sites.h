@@ -19,14 +19,14 @@ struct Site {
 
   // Waits for all sites, without the back end.
   void Meet(const std::string& name) const;
-  // All sites, or those for which `is_member` holds. Their weights are uneven.
+  // All sites, or those for which `is_member` holds. The sites get different weights.
   Group MakeGroup(const std::string& name, const std::function<bool(int)>& is_member = {}) const;
 };
 
 enum class Isolation { kThreads, kProcesses };
 
-// Returns how many sites reached the end of `body`. Catch2's macros work on one thread only, so it
-// uses Expect() and Must(), which print the failure and abort: other sites would wait for ever.
+// Returns how many sites reached the end of `body`. Catch2's macros work on one thread only, so
+// `body` uses Expect() and Must(). Those abort on a failure, or other sites would wait for ever.
 int RunSites(int count, Isolation isolation, const std::function<void(const Site&)>& body);
 
 void Expect(bool condition, const std::string& what, int line = __builtin_LINE());

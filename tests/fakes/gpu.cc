@@ -68,7 +68,8 @@ class FakeGpu final : public Gpu {
     });
   }
   void Run(std::span<const Move> given) override {
-    // As with a kernel's arguments, the caller's may be gone by the time that they are used.
+    // Copies the moves, as CUDA copies a kernel's arguments: the caller's may be gone before they
+    // run.
     auto views = std::make_shared<std::deque<TensorView>>();
     std::vector<Move> moves(given.begin(), given.end());
     for (Move& move : moves) {
@@ -137,7 +138,7 @@ hvd::GpuDriver* hvd_make_gpu_driver() { return new hvd::fake::FakeDriver; }
 // What a framework would do with the GPU.
 void* fake_stream_create() { return new hvd::fake::Stream; }
 void fake_stream_synchronize(void* stream) { hvd::fake::StreamOf(stream).Synchronize(); }
-// The copy comes late, which shows up any work that fails to wait for it.
+// Delays the copy, so that work which fails to wait for it reads the wrong data.
 void fake_stream_copy(void* stream, void* to, const void* from, size_t bytes, int delay_micros) {
   hvd::fake::StreamOf(stream).Add([=] {
     std::this_thread::sleep_for(std::chrono::microseconds(delay_micros));

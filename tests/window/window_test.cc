@@ -72,7 +72,7 @@ TEST_CASE("garbage in a ring or a handshake stays within bounds") {
   size_t most_read = 0;
   int accepted = 0, invalid = 0;
   for (int round = 0; round < 5000; ++round) {
-    // The counters come first.
+    // Overwrites the ring's counters, which lie in its first two cache lines.
     for (auto& word : std::span(reinterpret_cast<uint64_t*>(ring.get()), 32)) {
       word = random() >> random() % 64 & ~uint64_t{0xfe};
     }

@@ -20,8 +20,8 @@ struct Traffic {
   int64_t bytes = 0;
 };
 
-// It buffers nothing and insists on Connect() and on equal sizes: the least that a Transport may
-// offer. The sites of each job get a network of their own.
+// Makes the strictest Transports that transport.h allows: they buffer nothing, and insist on
+// Connect() and on equal sizes. The sites of each job get a network of their own.
 class MemoryNetworks {
  public:
   std::unique_ptr<Transport> Join(const Site& site, Traffic* traffic = nullptr);

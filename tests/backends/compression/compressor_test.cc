@@ -9,7 +9,7 @@
 namespace hvd {
 namespace {
 
-// Five sites make a ragged two-dimensional ring, and three a plain one.
+// Five sites make a two-dimensional ring with rows of unequal length, and three a plain ring.
 void OnSites(int count, const std::function<void(int, Collectives&, const Traffic&)>& body) {
   MemoryNetworks networks;
   REQUIRE(count == RunSites(count, Isolation::kThreads, [&](const Site& site) {
@@ -88,7 +88,7 @@ TEST_CASE("error feedback delivers what 8 bits round away, however a tensor is c
   OnSites(sites, [&](int, Collectives& all, const Traffic&) {
     constexpr int64_t kCount = 1500;
     constexpr int kSteps = 200;
-    constexpr float kSmall = 0.001F;  // An eighth of the least that its block can hold.
+    constexpr float kSmall = 0.001F;  // An eighth of its block's rounding step.
     for (const absl::string_view name : {"gradient", ""}) {
       Compressor compressor(Compression::kInt8);
       std::vector<double> totals(kCount);

@@ -54,7 +54,7 @@ struct Scene {
   }
 
   int Below(int bound) { return static_cast<int>(random() % bound); }
-  // Elements with values, mostly at an address that allows wide packs.
+  // Reserves and fills `count` elements, usually at an address that allows wide packs.
   std::byte* Take(int64_t count) {
     const DType part = dtype == DType::kComplex64    ? DType::kFloat32
                        : dtype == DType::kComplex128 ? DType::kFloat64

@@ -89,7 +89,7 @@ TEST_CASE("an abort ends a connect to a stopped host, which gets an error when i
           const auto backend = Must(MakeGlooBackend(options, site.store));
           if (site.index == 1) {
             Must(site.store.Set("pid", std::to_string(getpid())));
-            // If it listens, it finds a connection that was reset before it could be accepted.
+            // If this site is the pair's listener, it finds a connection that its peer has reset.
             Expect(absl::IsUnavailable(backend->Open(site.MakeGroup("all")).status()), "an error");
             return;
           }

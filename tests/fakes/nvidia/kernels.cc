@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-// Last, since it defines CUDA's keywords away.
+// Included last, because its headers define CUDA's keywords as empty macros.
 #include "backends/cuda/kernels.cu"
 
 namespace hvd::fake {

@@ -99,7 +99,7 @@ Result ncclCommGetAsyncError(Nccl::Comm handle, Result* state) {
 Result ncclGroupStart() { return Result::kSuccess; }
 Result ncclGroupEnd() { return Result::kInProgress; }
 
-// hvd moves nothing but bytes with these four.
+// hvd passes only the byte type to ncclSend, ncclRecv, ncclBroadcast and ncclAllGather.
 Result ncclSend(const void* from, size_t bytes, Type, int peer, Nccl::Comm handle, void* stream) {
   Comm& comm = Begin(handle, stream);
   comm.sends.emplace_back([=, &comm] { comm.Send(peer, from, bytes); });

@@ -18,7 +18,7 @@ constexpr std::array kHalves = {DType::kFloat16, DType::kBfloat16};
 constexpr std::array kFloats = {DType::kFloat16, DType::kBfloat16, DType::kFloat32,
                                 DType::kFloat64};
 
-// Any bits at all, so with NaNs, infinities and subnormals, mixed with numbers of ordinary size.
+// Random bit patterns, which include NaNs, infinities and subnormals, mixed with ordinary numbers.
 Bytes Awkward(DType dtype, int64_t count, uint64_t seed) {
   Bytes data = RandomBytes(count * SizeOf(dtype), seed);
   for (int64_t i = 0; IsFloat(dtype) && i < count; i += 2) {
@@ -165,7 +165,7 @@ TEST_CASE("weighted sums match the reference on every instruction set") {
     for (int64_t i = 0; i < kCount; ++i) {
       const double x = Get(dtype, a, i);
       const double y = Get(dtype, b, i);
-      // The first term often lies on a tie, from which the tiny second one must move it.
+      // 1.5 * x often lies halfway between two values, and then the tiny second term must decide.
       Put(dtype, blended, i, 1.5 * x + 1e-12 * y);
       Put(dtype, merged, i, 0.3F * static_cast<float>(x) + 0.7F * static_cast<float>(y));
     }

@@ -18,7 +18,7 @@ from horovod.common.objects import allgather_object, broadcast_object
 def look():
     place = [hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size()]
     place += [hvd.cross_rank(), hvd.cross_size(), hvd.is_homogeneous()]
-    return place
+    return [*place, hvd.global_process_set.size()]
 
 def try_collective():
     try:
@@ -214,3 +214,22 @@ def test_the_workers_of_a_data_loader(tmp_path):
             report(hvd.rank(), allgather_object(hvd.rank()))
     """
     assert reports(run(write(tmp_path, source), timeout=300).stdout) == whole_job(2)
+
+
+@pytest.mark.extended
+def test_a_child_that_uses_tensorflow(tmp_path):
+    source = """
+        import horovod.tensorflow
+
+        hvd.init()
+
+        def reduce():
+            try:
+                horovod.tensorflow.allreduce([1.0])
+            except hvd.HorovodInternalError as error:
+                return "child of rank 0" in str(error)
+
+        if __name__ == "__main__":
+            report(in_child("spawn", reduce), float(horovod.tensorflow.allreduce([1.0])[0]))
+    """
+    assert reports(run(write(tmp_path, source), np=1, timeout=300).stdout) == [[True, 1]]

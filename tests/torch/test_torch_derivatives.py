@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_support import CASE_TIMEOUT, DEVICE, UNEVEN, assert_job_goes_on, start
 
 import horovod.torch as hvd
@@ -244,6 +245,22 @@ def test_ranks_may_make_their_models_differently(difference):
             torch.testing.assert_close(output, ComposedBatchNorm(3, affine=False)(noise(0, 6, 3)))
     if not odd and difference == "more layers":
         Branches()  # So that the cases below find equal counts.
+
+
+@table.case(reentrant=[False, True])
+def test_sync_batch_norm_under_activation_checkpoints(reentrant):
+    def gradient(norm, rows):
+        block = nn.Sequential(norm(3), nn.Tanh(), norm(3)).to(DEVICE, torch.float64)
+        x = noise(0, 7, 3)[rows].requires_grad_()
+        y = checkpoint(
+            block, checkpoint(block, x, use_reentrant=reentrant), use_reentrant=reentrant
+        )
+        (y * noise(1, 7, 3)[rows]).sum().backward()
+        return x.grad
+
+    rows = slice(hvd.rank(), None, SIZE)
+    expected = gradient(nn.BatchNorm1d, slice(None))[rows]
+    torch.testing.assert_close(gradient(hvd.SyncBatchNorm, rows), expected)
 
 
 @table.case

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -187,6 +188,18 @@ def test_a_layer_that_only_the_holder_has_pruned():
     for call in (state.sync, state.restore):
         call()
         assert_same_as_on_rank_zero(model(torch.eye(2)).detach())
+
+
+@table.case
+def test_the_model_handler_serves_a_type_that_is_no_module():
+    layer = nn.Linear(2, 2)
+    nn.init.constant_(layer.weight, hvd.rank() + 1)
+    value = SimpleNamespace(state_dict=layer.state_dict, load_state_dict=layer.load_state_dict)
+    handler = handlers.ModelStateHandler(value)
+    handler.sync()
+    assert layer.weight[0, 0] == 1
+    handler.restore()
+    assert layer.weight[0, 0] == hvd.rank() + 1
 
 
 def fine_tuning():

@@ -91,8 +91,15 @@ class _Lifecycle:
             runtime.stop()
             registry.close()
 
+    def after_fork(self) -> None:
+        """A fork server outlives an elastic job's changes, so each of its forks looks again."""
+        if runtime.started:
+            runtime.follow_parent()
+            global_process_set.ranks = list(range(runtime.topology.size))
+
 
 _lifecycle = _Lifecycle()
+os.register_at_fork(after_in_child=_lifecycle.after_fork)
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:

@@ -111,8 +111,8 @@ class Runtime:
         self._publisher.announce_join(self._topology)
 
     def follow_parent(self) -> None:
-        """A fork server outlives an elastic job's changes, so each of its forks looks again."""
-        if self._parent and self.started:
+        """In a rank's child, takes that rank's present topology."""
+        if self._parent:
             self._topology = Topology(*children.latest(self._parent).topology)
 
     def stop(self) -> None:
@@ -136,4 +136,3 @@ class Runtime:
 
 
 runtime = Runtime()
-os.register_at_fork(after_in_child=runtime.follow_parent)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from horovod.common.basics import rank
 from horovod.common.objects import allgather_object, broadcast_object
@@ -62,9 +63,14 @@ def _without(state: Any, keys: Iterable[str]) -> Any:
 
 
 class ModelStateHandler(StateDictHandler):
+    @property
+    def _module(self) -> Module:
+        """A program may register this handler for a type that only has a module's state_dict."""
+        return self.value if isinstance(self.value, Module) else Module()
+
     def _describe(self) -> tuple[Any, layout.Layout]:
         state = self.value.state_dict()
-        described = layout.describe(self.value, state)
+        described = layout.describe(self._module, state)
         return _without(state, described.lazy), described
 
     def _load(self, state: Any, wanted: layout.Layout) -> None:
@@ -73,14 +79,14 @@ class ModelStateHandler(StateDictHandler):
     def save(self) -> None:
         state, described = self._describe()
         self._saved, self._layout = copy.deepcopy(state), described
-        self._submodules = dict(self.value.named_modules(remove_duplicate=False))
+        self._submodules = dict(self._module.named_modules(remove_duplicate=False))
 
     def restore(self) -> None:
         _, mine = self._describe()
         if mine.needs_other_submodules(self._layout):
-            layout.arrange_submodules(self.value, self._layout, self._submodules)
+            layout.arrange_submodules(self._module, self._layout, self._submodules)
             _, mine = self._describe()
-        layout.fit_tensors(self.value, mine, self._layout, exact=False)
+        layout.fit_tensors(self._module, mine, self._layout, exact=False)
         # Loading copies parameters and buffers, but hands a module's extra state over as it is.
         state = copy.copy(self._saved)
         state.update(copy.deepcopy(_without(self._saved, self._layout.tensors)))
@@ -98,7 +104,7 @@ class ModelStateHandler(StateDictHandler):
         if self._sync_submodules(mine, wanted):
             state, mine = self._describe()
         if rank() != 0:
-            layout.fit_tensors(self.value, mine, wanted, exact=True)
+            layout.fit_tensors(self._module, mine, wanted, exact=True)
             state = self.value.state_dict()
         broadcast_in_place(((key, state[key]) for key in wanted.tensors), root_rank=0)
         # The rest is extra state, sparse tensors, and what hooks have put into the state_dict.
@@ -122,7 +128,7 @@ class ModelStateHandler(StateDictHandler):
             sent = broadcast_value(sent, 0, "elastic.submodules", {"": self.value})
         if not mine.needs_other_submodules(wanted):
             return False
-        layout.arrange_submodules(self.value, wanted, {path: sent[path] for path in unfit})
+        layout.arrange_submodules(self._module, wanted, {path: sent[path] for path in unfit})
         return True
 
 

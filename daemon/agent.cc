@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/exchange/library_environment.h"
 #include "platform/local_socket.h"
+#include "platform/resource_limits.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 
@@ -169,6 +170,8 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
   }
   const Variables settings = SettingsOf(hello);
   HVD_RETURN_IF_ERROR(Settings::Parse(settings).status());
+  // For links and segments. A connection that can't be accepted would look like a silent host.
+  HVD_RETURN_IF_ERROR(RequireSpareDescriptors(32));
   HVD_RETURN_IF_ERROR(Register(hello));
 
   std::erase_if(hello.cpus, [](int cpu) { return cpu < 0 || cpu >= CPU_SETSIZE; });

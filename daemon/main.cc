@@ -1,4 +1,4 @@
-// hvd-agent. hvdrun or init() starts it; people need not.
+// The program hvd-agent, which hvdrun or init() starts.
 #include <fcntl.h>
 #include <getopt.h>
 #include <sys/resource.h>
@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "daemon/agent.h"
 #include "daemon/node/services.h"
+#include "platform/limit_guard.h"
 #include "window/device/loader.h"
 
 namespace hvd {
@@ -35,7 +36,8 @@ int PrintNcclVersion() {
   return 0;
 }
 
-// Sheds what came from the rank that started the agent. Only the new process returns.
+// Leaves the session and the open files of the rank that started the agent. Forks, and returns only
+// in the child.
 void Detach(int listener) {
   if (const pid_t child = fork(); child != 0) _exit(child < 0 ? 1 : 0);
   setsid();
@@ -53,9 +55,9 @@ int Serve(int listener, bool supervised) {
   {
     Agent agent(Fd(listener), Fd(supervised ? STDIN_FILENO : -1));
     agent.Run();
-    alarm(10);  // Not even a stuck driver may keep the agent beyond its job.
+    alarm(10);  // Ends the process if the agent's destructor hangs in a GPU driver.
   }
-  // The libraries' exit handlers only free what the kernel is about to.
+  // Skips the libraries' exit handlers, which only free what the kernel frees anyway.
   _exit(0);
 }
 
@@ -67,6 +69,7 @@ int main(int argc, char** argv) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  hvd::GuardAgainstLimits();
   if (const auto exit_code = hvd::RunService(argc == 2 ? argv[1] : "")) return *exit_code;
   const std::array<option, 6> options = {{{"listen-fd", required_argument, nullptr, 'l'},
                                           {"supervised", no_argument, nullptr, 's'},

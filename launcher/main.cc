@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 
@@ -18,6 +19,8 @@
 #include "launcher/system/frames.h"
 #include "launcher/system/output.h"
 #include "launcher/system/python.h"
+#include "platform/limit_guard.h"
+#include "platform/resource_limits.h"
 #include "proto/types.h"
 
 namespace hvd::launcher {
@@ -76,6 +79,12 @@ int Main(const std::vector<std::string>& words) {
   const absl::StatusOr<Options> options = MakeOptions(*arguments, OwnEnvironment());
   if (!options.ok()) return Misused(options.status());
   if (arguments->values.contains("list-hosts")) return ListHosts(*options);
+  // Each host takes three pipes and a connection. gRPC would wait for ever to accept that
+  // connection.
+  const int hosts = std::min(static_cast<int>(options->hosts.size()), options->max_size);
+  if (const absl::Status spare = RequireSpareDescriptors(24 + 4 * hosts); !spare.ok()) {
+    return Misused(spare);
+  }
   if (options->exchange_fd) {
     fcntl(*options->exchange_fd, F_SETFD, FD_CLOEXEC);
     prctl(PR_SET_PDEATHSIG, SIGTERM);  // Nobody would want the results.
@@ -92,5 +101,6 @@ int main(int argc, char** argv) {
   for (int fd = 0; fd < 3; ++fd) {
     if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
+  hvd::GuardAgainstLimits();
   return hvd::launcher::FlushOutput("hvdrun", hvd::launcher::Main({argv, argv + argc}));
 }

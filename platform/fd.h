@@ -34,12 +34,9 @@ class Fd {
   int fd_ = -1;
 };
 
-// The failure of the system call just made, as "<action>: <reason>".
-inline absl::Status SystemError(const std::string& action, int error = errno) {
-  const bool exhausted = error == ENOMEM || error == ENOSPC;
-  return {exhausted ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kUnavailable,
-          action + ": " + std::generic_category().message(error)};
-}
+// The failure of the system call just made, as "<action>: <reason>". If a `ulimit` may be the
+// cause, the message names it.
+absl::Status SystemError(const std::string& action, int error = errno);
 
 }  // namespace hvd
 

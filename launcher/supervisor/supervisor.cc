@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -119,6 +120,10 @@ class Supervisor {
     Fd result;
     if (site_.setup.has_input()) {
       input = FileInMemory(site_.setup.input());
+      if (struct stat file{};
+          fstat(input.get(), &file) != 0 || file.st_size != site_.setup.input().size()) {
+        return SystemError("can't hold the function and its arguments");
+      }
       HVD_ASSIGN_OR_RETURN(result, OpenOutput(start.worker(), wire::Event::Output::RESULT));
       program.inherited_fd = result.get();
       variables["HVD_RESULT_FD"] = absl::StrCat(result.get());

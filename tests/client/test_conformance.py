@@ -14,7 +14,7 @@ from harness.abi import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, DTYPES, REDUC
 from harness.cases import Layout
 
 ONE_HOST, UNEVEN = "localhost:3", "localhost:2,127.0.0.1:1,127.0.0.2:1"
-# Small tensors then take many steps.
+# With windows this small, even small tensors take many steps.
 TINY = {"HVD_SLICE_BYTES": 256, "HVD_CHUNK_BYTES": 1024, "HVD_GPU_CHUNK_BYTES": 2048}
 
 
@@ -27,7 +27,12 @@ def gpu_layouts(memory, marks, no_nccl, **env):
         Layout(f"{memory}-no-nccl", "localhost:2,127.0.0.1:2", env | TINY | no_nccl, marks),
         Layout(f"{memory}-forced", "localhost:1", env | {"HVD_FORCE_EXCHANGE": 1}, marks)
         if on_real_gpu
-        else Layout(f"{memory}-two-gpus", ONE_HOST, env | {"HVD_TEST_GPUS": "101"}, marks),
+        else Layout(
+            f"{memory}-two-gpus",
+            ONE_HOST,
+            env | {"HVD_TEST_GPUS": "101"},
+            (*marks, pytest.mark.extended),
+        ),
     ]
 
 
@@ -200,7 +205,7 @@ def test_a_tensor_of_many_chunks():
 
 @table.case
 def test_random_orders_and_changing_shapes():
-    """Repeats bring standing plans into being, and changes of shape revoke them."""
+    """A repeated name gets a standing plan, and a change of shape revokes the plan."""
     order = random.Random(job().rank)
     for turn in range(8):
         lengths = {f"t{index}": 1 + index * 41 + turn // 4 * (index % 2) for index in range(12)}

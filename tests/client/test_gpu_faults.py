@@ -1,6 +1,7 @@
-"""Holding, aborts and errors on GPUs. With HVD_TEST_DEVICE=cuda some run on a real one too."""
+"""Held requests, aborts and errors on GPUs. HVD_TEST_DEVICE=cuda adds a real one."""
 
 import ctypes
+import itertools
 import os
 import signal
 import time
@@ -27,7 +28,7 @@ ROUTES = {
 
 
 def reduce_until_it_fails(count=4096):
-    """Prints the error, once the GPU has shown that it can still be used."""
+    """Prints the error, and the result of a copy through the GPU, which must still work."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     job, ones = abi.Session(), np.ones(count, np.float32)
     try:
@@ -48,9 +49,17 @@ def pid_of(job, rank):
     return int(dict(job.wait_for_output(r"running (\d) (\d+) \.", 2))[str(rank)])
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("victim", ["rank", "agent"])
+def deaths():
+    """In CI the fake GPU runs every case, and the real CUDA library over a fake driver runs one."""
+    for memory, route, victim in itertools.product(MEMORIES, ROUTES, ["rank", "agent"]):
+        repeats = memory.id == "fake-driver" and (route, victim) != ("nccl", "rank")
+        marks = [*memory.marks, *[pytest.mark.extended] * repeats]
+        yield pytest.param(
+            *memory.values, route, victim, id=f"{victim}-{route}-{memory.id}", marks=marks
+        )
+
+
+@pytest.mark.parametrize(("memory", "route", "victim"), list(deaths()))
 def test_a_death_frees_the_survivors_streams(memory, route, victim):
     hosts, env = ROUTES[route]
     # Hundreds of steps for each collective, so that the death finds streams waiting.
@@ -128,7 +137,7 @@ def test_without_mps_a_collective_is_held():
 
 
 def submit_and_stop():
-    """Rank 1 is stopped outright after it submits, so only what it had sent by then is known."""
+    """Rank 1 stops right after it submits, so a request that it held back would never be sent."""
     job = abi.Session()
     operation = job.submit(abi.ALLREDUCE, np.ones((8 << 20) + job.rank, np.float32), name="x")
     print("running", job.rank, os.getpid(), ".")

@@ -1,4 +1,4 @@
-"""A real Slurm with two nodes, which is all that hvdrun may use to reach them."""
+"""A real Slurm with two nodes, and no ssh, so hvdrun must reach them through srun."""
 
 import contextlib
 import shutil

@@ -12,7 +12,6 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kMaxPacketBytes = 192 << 10;
 constexpr size_t kMaxFds = 4;
 
 struct Address {
@@ -87,7 +86,8 @@ absl::StatusOr<pid_t> TrustedPeer(const Fd& socket) {
   return peer.pid;
 }
 
-absl::Status SendPacket(const Fd& socket, absl::string_view bytes, std::span<const int> fds) {
+absl::StatusOr<bool> TrySendPacket(const Fd& socket, absl::string_view bytes,
+                                   std::span<const int> fds) {
   if (bytes.size() > kMaxPacketBytes || fds.size() > kMaxFds) {
     return absl::InvalidArgumentError(absl::StrCat(
         "a handshake of ", bytes.size(), " bytes exceeds the limit of ", kMaxPacketBytes));
@@ -106,10 +106,18 @@ absl::Status SendPacket(const Fd& socket, absl::string_view bytes, std::span<con
     header->cmsg_len = CMSG_LEN(fds.size_bytes());
     std::memcpy(CMSG_DATA(header), fds.data(), fds.size_bytes());
   }
-  if (sendmsg(socket.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) {
-    return SystemError("can't write to the agent's socket");
+  if (sendmsg(socket.get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0) return true;
+  if (errno == EAGAIN || errno == ETOOMANYREFS) return false;
+  if (errno == EMSGSIZE) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a handshake of ", bytes.size(), " bytes exceeds this host's net.core.wmem_default"));
   }
-  return absl::OkStatus();
+  return SystemError("can't write to the agent's socket");
+}
+
+absl::Status SendPacket(const Fd& socket, absl::string_view bytes, std::span<const int> fds) {
+  HVD_ASSIGN_OR_RETURN(const bool sent, TrySendPacket(socket, bytes, fds));
+  return sent ? absl::OkStatus() : SystemError("can't write to the agent's socket");
 }
 
 absl::StatusOr<Packet> ReceivePacket(const Fd& socket) {

@@ -28,11 +28,18 @@ absl::StatusOr<ucred> PeerOf(const Fd& socket);
 // The process at the other end, or kPermissionDenied if it is another user's.
 absl::StatusOr<pid_t> TrustedPeer(const Fd& socket);
 
+// Within the kernel's default buffer for a socket, which is 208 KiB.
+inline constexpr size_t kMaxPacketBytes = 192 << 10;
+
 struct Packet {
   std::string bytes;
   std::vector<Fd> fds;
 };
-// Never blocks.
+// Never blocks. Returns false if the kernel has no room for now: the socket's buffer is full, or
+// this user has as many descriptors in flight as `ulimit -n` allows.
+absl::StatusOr<bool> TrySendPacket(const Fd& socket, absl::string_view bytes,
+                                   std::span<const int> fds);
+// Like TrySendPacket(), but a lack of room is an error.
 absl::Status SendPacket(const Fd& socket, absl::string_view bytes, std::span<const int> fds = {});
 // kUnavailable once the other end has closed. Blocks if the socket does.
 absl::StatusOr<Packet> ReceivePacket(const Fd& socket);

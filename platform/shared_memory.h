@@ -28,7 +28,8 @@ class SharedMemory {
   int64_t bytes() const { return bytes_; }
   // For passing the segment to other processes. -1 unless the segment came from Create().
   int fd() const { return fd_.get(); }
-  void CloseFd() { fd_.Close(); }
+  // The mapping outlasts the descriptor.
+  Fd TakeFd() { return std::move(fd_); }
 
  private:
   Fd fd_;

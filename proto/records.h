@@ -65,20 +65,20 @@ struct Geometry {
   }
 };
 
-// If OK, it comes with the descriptors of the host's segment and of the agent's signal. A packet
-// with that of the global set's segment follows.
+// The agent's answer to a Hello. Unless it is a refusal, three descriptors come with it: the host's
+// segment, the agent's signal and the table of hosts (window/host_table.h). The next packet has the
+// descriptor of the global set's segment.
 struct Welcome {
   Outcome outcome;  // First, so that every version can read a refusal.
   int64_t generation = 0;
-  int rank = 0;
-  std::vector<int> host_of_rank;
+  int rank = 0, size = 0;
   Geometry geometry;
   bool crowded = false;  // The host has more ranks than processors.
   int agent_pid = 0;
-  int64_t silence_ms = 0;  // After which an agent that does not tick is given up.
+  int64_t silence_ms = 0;  // A rank gives up on an agent that has not ticked for this long.
 
   static void Fields(auto& self, auto& visit) {
-    visit(self.outcome, self.generation, self.rank, self.host_of_rank, self.geometry, self.crowded,
+    visit(self.outcome, self.generation, self.rank, self.size, self.geometry, self.crowded,
           self.agent_pid, self.silence_ms);
   }
 };
@@ -159,10 +159,13 @@ struct Pace {
 struct Batch {
   std::vector<Item> items;
   Pace pace;
+  // No bytes move: the batch only tells the members the size of one large result. Each allocates
+  // its outputs, and submits the collective again with `outputs_reserved`.
+  bool sizes_only = false;
 
   const Request& first() const { return *items.front().request; }
   bool IsValid() const { return !items.empty(); }
-  static void Fields(auto& self, auto& visit) { visit(self.items, self.pace); }
+  static void Fields(auto& self, auto& visit) { visit(self.items, self.pace, self.sizes_only); }
 };
 
 struct Refusal {

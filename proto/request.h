@@ -9,19 +9,12 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "proto/limits.h"
 #include "proto/types.h"
 
 namespace hvd {
 
 inline constexpr int kGlobalSet = 0;
-inline constexpr int kMaxNameBytes = 1024;
-inline constexpr int kMaxDims = 32;
-inline constexpr int kMaxGroupTensors = 8192;
-inline constexpr int kMaxInFlight = 32768;
-inline constexpr int kMaxProcessSets = 1024;
-inline constexpr int kMaxAlltoallRanks = 512;
-// For one rank's tensor. Small enough that the bytes of a gathered tensor fit into 64 bits.
-inline constexpr int64_t kMaxTensorElements = int64_t{1} << 40;
 
 using Dims = absl::InlinedVector<int64_t, 4>;
 
@@ -47,6 +40,10 @@ struct Signature {
   int root = 0;  // A global rank.
   absl::InlinedVector<TensorSpec, 1> tensors;
   std::vector<int> values;  // The ranks of a set to add, or the id of one to remove.
+  // For results of kLargeResultBytes or more. `outputs_reserved` marks the answer to a batch that
+  // is `sizes_only`. If any rank has `unallocated_bytes`, the root refuses the collective.
+  bool outputs_reserved = false;
+  int64_t unallocated_bytes = 0;
 
   int64_t bytes() const;
   bool Reduces() const { return TraitsOf(kind).reduces; }
@@ -61,7 +58,7 @@ struct Signature {
   bool IsValid() const;
   static void Fields(auto& self, auto& visit) {
     visit(self.kind, self.op, self.on_device, self.needs_every_rank, self.prescale, self.postscale,
-          self.root, self.tensors, self.values);
+          self.root, self.tensors, self.values, self.outputs_reserved, self.unallocated_bytes);
   }
 };
 

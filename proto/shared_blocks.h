@@ -46,6 +46,7 @@ struct RankBlock {
   // The program has been handed an error because the generation ended. If the process then exits
   // with an error too, that exit is a consequence and not a cause.
   std::atomic<bool> told_of_end;
+  std::atomic<uint32_t> packets_taken;  // From the rank's socket, the welcome included.
   // For reports, and read without ordering: running totals, and the names last submitted.
   alignas(kCacheLine) std::atomic<uint64_t> submitted;
   std::atomic<uint64_t> submitted_bytes, waited_nanos;

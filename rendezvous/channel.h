@@ -21,7 +21,8 @@ inline std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target,
   // The rendezvous may start after its clients.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // No limit but Protocol Buffers' own 2 GiB: a generation lists up to kMaxRanks hosts.
+  arguments.SetMaxReceiveMessageSize(-1);
   std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
   if (!pem.empty()) {
     const Credentials own(pem);

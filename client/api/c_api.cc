@@ -1,15 +1,17 @@
 // The C ABI, over Session.
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <filesystem>
 #include <memory>
+#include <new>
 #include <string>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "client/api/describe.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/launch_info.h"
-#include "client/runtime/prepare.h"
 #include "client/runtime/session.h"
 #include "hvd/hvd.h"
 #include "platform/status_macros.h"
@@ -62,6 +64,15 @@ hvd_status ReportOn(const std::shared_ptr<Session>& session, const absl::Status&
     link.segment().rank(link.topology().local_rank).told_of_end = true;
   }
   return code;
+}
+
+// No exception may cross the C ABI.
+absl::Status CatchOutOfMemory(const char* action, const auto& call) {
+  try {
+    return call();
+  } catch (const std::bad_alloc&) {
+    return SystemError(action, ENOMEM);
+  }
 }
 
 // Fields that the caller's version of a structure lacks are zero.
@@ -125,7 +136,7 @@ const char* hvd_last_error() { return hvd::LastError().c_str(); }
 int hvd_cuda_built() { return access(hvd::GpuLibraryPath().c_str(), R_OK) == 0; }
 
 int hvd_nccl_version() {
-  // Another process asks, so that this one never loads NCCL.
+  // The agent's program loads NCCL to find out, so that the training process never does.
   int version = 0;
   const bool known =
       hvd_cuda_built() &&
@@ -134,7 +145,8 @@ int hvd_nccl_version() {
 }
 
 hvd_status hvd_init(const hvd_init_options* options, hvd_session** session) {
-  return Report(hvd::Init(options, session));
+  return Report(
+      hvd::CatchOutOfMemory("can't join the job", [&] { return hvd::Init(options, session); }));
 }
 
 void hvd_shutdown(hvd_session* session) { session->session->Shutdown(); }
@@ -161,6 +173,10 @@ uint32_t hvd_host_updates(const hvd_session* session) {
 
 hvd_status hvd_start_timeline(hvd_session* session, const char* path, int mark_cycles) {
   if (!path || !*path) return Report(absl::InvalidArgumentError("the timeline needs a path"));
+  if (std::strlen(path) >= PATH_MAX) {
+    return Report(absl::InvalidArgumentError(
+        absl::StrCat("the timeline's path must have fewer than ", PATH_MAX, " bytes")));
+  }
   std::error_code ignored;
   return Report(session->session->ChangeTimeline(
       {std::filesystem::absolute(path, ignored), mark_cycles != 0}));
@@ -171,7 +187,8 @@ hvd_status hvd_stop_timeline(hvd_session* session) {
 }
 
 hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {
-  return ReportOn(session->session, hvd::Submit(session->session, request, op));
+  const auto submit = [&] { return hvd::Submit(session->session, request, op); };
+  return ReportOn(session->session, hvd::CatchOutOfMemory("can't submit a collective", submit));
 }
 
 hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms) {

@@ -31,7 +31,7 @@ std::string AgentPath() {
   return Setting("HVD_AGENT", FolderOf(reinterpret_cast<void*>(&AgentPath)) + "/../bin/hvd-agent");
 }
 
-// `passed` holds this process's descriptors, by the numbers that they get.
+// `passed` maps each descriptor number in the child to a descriptor of this process.
 absl::StatusOr<pid_t> Spawn(std::vector<const char*> arguments, const std::map<int, int>& passed,
                             char* const* environment) {
   const std::string path = AgentPath();
@@ -88,7 +88,7 @@ absl::Status StartRendezvous(const std::vector<std::string>& assignments) {
     Wait(pid).IgnoreError();
     return absl::UnavailableError("the rendezvous did not start");
   }
-  fcntl(life.writer.get(), F_DUPFD_CLOEXEC, 0);  // Closed by the end of this process alone.
+  fcntl(life.writer.get(), F_DUPFD_CLOEXEC, 0);  // Stays open until this process ends.
   return absl::OkStatus();
 }
 

@@ -10,14 +10,14 @@
 
 namespace hvd {
 
-// A job's agent, which takes ranks from `listener`.
+// Starts a job's agent, which takes ranks from `listener`.
 absl::Status StartAgent(const Fd& listener);
 
-// A rendezvous that lasts as long as this process, and then as long as it is in use.
-// `assignments`, like NAME=value, describe it.
+// Starts a rendezvous, which lasts until this process has ended and no agent uses it any more.
+// `assignments`, each NAME=value, are its environment.
 absl::Status StartRendezvous(const std::vector<std::string>& assignments);
 
-// Runs it with one argument and returns what it prints.
+// Runs the program with one argument and returns what it prints.
 absl::StatusOr<std::string> AskAgentProgram(const char* argument);
 
 }  // namespace hvd

@@ -26,8 +26,9 @@ std::string Converse(const std::string& command) {
   return answer;
 }
 
-// mpirun kills the job if a rank that has spoken ends without this. MPI_Finalize() says it too and
-// closes the socket, so this must come after all exit handlers: it is made when the library loads.
+// mpirun kills the job if a rank that has used PMI exits without "cmd=finalize". A program may
+// still call MPI_Finalize() from an exit handler, so this must run after all of those. An object
+// that is constructed when the library loads is destroyed last.
 struct Farewell {
   ~Farewell() {
     if (speaker == getpid() && HydraProxy()) Converse("cmd=finalize");
@@ -41,7 +42,7 @@ std::optional<pid_t> HydraProxy() {
   ucred peer{};
   socklen_t length = sizeof(peer);
   if (getsockopt(PmiSocket(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) return std::nullopt;
-  // The number may have passed to another socket.
+  // The program may have closed PMI_FD, and reused its number for another socket.
   const std::string name = ReadFile(absl::StrCat("/proc/", peer.pid, "/comm")).value_or("");
   return absl::StartsWith(name, "hydra_pmi_proxy") ? std::optional(peer.pid) : std::nullopt;
 }
@@ -49,7 +50,7 @@ std::optional<pid_t> HydraProxy() {
 std::optional<std::string> AgreeThroughHydra(const std::string& proposal) {
   if (!HydraProxy()) return std::nullopt;
   farewell.speaker = getpid();
-  Converse("cmd=publish_name service=hvd port=" + proposal);  // Refused for all but the first.
+  Converse("cmd=publish_name service=hvd port=" + proposal);  // Only one rank's succeeds.
   const std::pair<std::string, std::string> found =
       absl::StrSplit(Converse("cmd=lookup_name service=hvd"), " port=");
   if (found.second.empty()) return std::nullopt;

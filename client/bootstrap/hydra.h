@@ -9,9 +9,10 @@
 
 namespace hvd {
 
-// The process that started this machine's ranks. Both are empty if this one has no such socket.
+// The process that started this machine's ranks. Empty if this process has no PMI socket to it.
 std::optional<pid_t> HydraProxy();
-// The first `proposal` that any rank of the job has made. It must have no space or '='.
+// The first `proposal` that any rank of the job has made, or nothing without a PMI socket. A
+// proposal must have no space or '='.
 std::optional<std::string> AgreeThroughHydra(const std::string& proposal);
 
 }  // namespace hvd

@@ -16,6 +16,7 @@
 #include "client/bootstrap/launchers.h"
 #include "client/bootstrap/meeting.h"
 #include "client/bootstrap/patience.h"
+#include "platform/local_socket.h"
 #include "platform/process.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
@@ -68,6 +69,18 @@ absl::Status Narrow(std::span<const int32_t> subset, Hello& hello) {
   return absl::OkStatus();
 }
 
+absl::Status CheckFitsOnePacket(const Hello& hello) {
+  const size_t bytes = wire::Encode(hello).size();
+  if (bytes <= kMaxPacketBytes) return absl::OkStatus();
+  std::pair<size_t, std::string> largest(hello.subset.size(), "the list of ranks given to init()");
+  for (const auto& [name, value] : hello.variables)
+    largest = std::max(largest, {value.size(), name});
+  return absl::InvalidArgumentError(
+      absl::StrCat("the variables and ranks that init() sends to the agent take ", bytes,
+                   " bytes; the limit is ", kMaxPacketBytes, ". The largest is ", largest.second,
+                   ", with ", largest.first, " bytes"));
+}
+
 }  // namespace
 
 absl::StatusOr<Hello> HelloFromEnvironment(std::optional<std::span<const int32_t>> subset,
@@ -81,11 +94,13 @@ absl::StatusOr<Hello> HelloFromEnvironment(std::optional<std::span<const int32_t
     HVD_ASSIGN_OR_RETURN(hello.worker, NumberSetting("HVD_WORKER_ID", 0, INT_MAX));
   }
   if (subset) HVD_RETURN_IF_ERROR(Narrow(*subset, hello));
-  HVD_RETURN_IF_ERROR(IsSupervised() ? FollowSupervisor(hello)
-                                     : ArrangeMeeting(launch, interrupted, hello));
   hello.elastic = Setting("HOROVOD_ELASTIC") == "1";
   hello.cpus = AllowedCpus();
   hello.variables = SettingsForAgent();
+  // Before any waiting. SendPacket() checks again, once the job's id and keys have been added.
+  HVD_RETURN_IF_ERROR(CheckFitsOnePacket(hello));
+  HVD_RETURN_IF_ERROR(IsSupervised() ? FollowSupervisor(hello)
+                                     : ArrangeMeeting(launch, interrupted, hello));
   return hello;
 }
 

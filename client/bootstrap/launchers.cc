@@ -15,6 +15,7 @@
 #include "platform/routes.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
+#include "proto/limits.h"
 
 namespace hvd {
 namespace {
@@ -23,7 +24,7 @@ bool IsSet(const char* name) { return !Setting(name).empty(); }
 
 absl::StatusOr<Launch> Place(const char* rank, const char* size, const char* local_size) {
   Launch launch;
-  HVD_ASSIGN_OR_RETURN(launch.size, NumberSetting(size, 1, INT_MAX));
+  HVD_ASSIGN_OR_RETURN(launch.size, NumberSetting(size, 1, kMaxRanks));
   HVD_ASSIGN_OR_RETURN(launch.rank, NumberSetting(rank, 0, launch.size - 1));
   launch.one_machine = NumberSetting(local_size, 1, INT_MAX).value_or(1) == launch.size;
   return launch;
@@ -53,9 +54,9 @@ absl::StatusOr<Launch> FromOpenMpi() {
              start > 0 && end > start) {
     launch.meeting_places = {name.substr(start, end - start)};  // "prterun-HOST-PID@1"
   }
-  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the next. Only the other
-  // machines are given the list; an address that they have too, such as Docker's bridge, leads
-  // nowhere.
+  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the second node of the list.
+  // Only machines other than mpirun's get the list. They must skip any address of mpirun's that
+  // they have themselves, such as that of Docker's bridge.
   if (const std::string next = SecondOpenMpiNode(Setting("OMPI_MCA_orte_node_regex"));
       !next.empty()) {
     std::erase_if(launch.meeting_places, IsThisMachine);
@@ -107,7 +108,7 @@ std::string DrawSecret() {
   return absl::BytesToHexString(bytes);
 }
 
-// The innermost first, since launchers are started by each other.
+// One launcher may start another, as srun starts torchrun. The innermost kinds are tried first.
 absl::StatusOr<Launch> DetectLaunch() {
   if (IsSet("HOROVOD_RANK") || IsSet("HOROVOD_SIZE")) {
     return Place("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE");

@@ -11,7 +11,7 @@
 
 namespace hvd {
 
-// Texts are empty where the launcher does not tell.
+// A string is empty if the launcher does not provide it.
 struct Launch {
   int rank = 0;
   int size = 1;
@@ -19,7 +19,7 @@ struct Launch {
   std::string job;
   std::string token;
   std::string host;
-  // Where to look for the rendezvous. The ranks of that machine start it, or else rank 0 does.
+  // Where to look for the rendezvous. A rank on that machine starts it, unless `rank_zero_serves`.
   std::vector<std::string> meeting_places;
   bool rank_zero_serves = false;
 };
@@ -27,7 +27,7 @@ struct Launch {
 // Rank 0 of 1 if there is no launcher.
 absl::StatusOr<Launch> DetectLaunch();
 
-// An id for the job that belongs to that process.
+// A job id made from the process that all the job's ranks have in common.
 std::string NameAfterProcess(const char* kind, pid_t pid);
 // Random, in hexadecimal. platform/crypto.h would bring OpenSSL into the training process.
 std::string DrawSecret();

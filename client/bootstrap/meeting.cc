@@ -46,7 +46,8 @@ int PortOf(const std::string& job) {
   return kFirstPort + static_cast<int>(hash % kPortCount);
 }
 
-// Hosts that share the home folder agree on it, even if they all come to make it at once.
+// Reads ~/.hvd/key, and makes it if need be. link() lets only one draft win, so hosts that share
+// the home folder get the same key even if they all make one at once.
 absl::StatusOr<std::string> ReadUserKey() {
   if (Setting("HOME").empty()) return absl::NotFoundError("HOME is not set");
   const std::string folder = Setting("HOME") + "/.hvd";
@@ -83,7 +84,7 @@ absl::Status ChooseToken(Hello& hello) {
   return absl::OkStatus();
 }
 
-// Taking a socket's name for good elects one of the machine's ranks.
+// The first rank to bind this abstract socket starts the machine's rendezvous. It never unbinds.
 absl::Status ServeOnce(const Hello& hello, const std::string& address) {
   const absl::StatusOr<Fd> office = ListenLocal(AgentSocketName(hello.job, "/rendezvous"));
   if (!office.ok())
@@ -106,7 +107,8 @@ absl::StatusOr<std::string> Reach(const std::vector<std::string>& names, int por
   std::vector<std::string> addresses;
   for (const std::string& name : names) {
     std::vector<std::string> found = AddressesOf(name);
-    // Many machines resolve their own name to loopback, where their agent would wait for others.
+    // Many machines resolve their own name to loopback. The agent listens on the address from which
+    // it reaches the rendezvous, and other hosts could not connect there.
     if (!found.empty() && IsLoopbackName(found[0]) && !IsLoopbackName(name)) {
       for (std::string& address : OutwardAddresses()) found.push_back(std::move(address));
       std::stable_partition(found.begin(), found.end(), std::not_fn(IsLoopbackName));
@@ -155,7 +157,7 @@ absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& i
   HVD_RETURN_IF_ERROR(ChooseToken(hello));
   Patience patience(interrupted);
   for (;; std::this_thread::sleep_for(kRetryPeriod)) {
-    // Asked each time, because a new pod's name takes a moment to resolve.
+    // Decided afresh each time, because a new pod's name takes a moment to resolve.
     const bool serves = launch.rank_zero_serves && !directed
                             ? launch.rank == 0
                             : std::ranges::all_of(names, IsThisMachine);

@@ -10,8 +10,8 @@
 
 namespace hvd {
 
-// Fills in the job, its token and its rendezvous. Starts that if it falls to this rank, and waits
-// until it answers.
+// Fills in the job, its token and its rendezvous. Starts the rendezvous if this rank is the one to,
+// and waits until the rendezvous answers.
 absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& interrupted,
                             Hello& hello);
 

@@ -16,14 +16,14 @@ constexpr int kReplySeconds = 30;
 
 absl::StatusOr<Ticket> Ask(const NodeRequest& request, std::span<const int> fds) {
   const std::string path = Setting("HVD_NODE_SOCKET", kNodeSocket);
-  // Anybody could take a name that is not a path.
+  // Any user could bind an abstract name, so only a path is trusted.
   if (!path.starts_with('/')) return absl::NotFoundError("no node agent is wanted");
   const auto failure = [&](absl::string_view what) {
     return absl::UnavailableError(absl::StrCat("the node agent at ", path, " ", what));
   };
   HVD_ASSIGN_OR_RETURN(const Fd socket, ConnectLocal(path));
   HVD_RETURN_IF_ERROR(SendPacket(socket, wire::Encode(request), fds));
-  // Each signal cuts one of these waits short.
+  // Many short waits, since a signal cuts a wait short.
   for (int waits = 0; !WaitReadable(socket, 100); ++waits) {
     if (waits > 10 * kReplySeconds) return failure("does not answer; see journalctl -u hvd-agent");
   }

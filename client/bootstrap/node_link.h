@@ -9,7 +9,7 @@
 namespace hvd {
 
 absl::StatusOr<Ticket> AskNodeForTicket(TicketRequest request);
-// Also kNotFound if the node leaves it to the rank, as it does for root.
+// Also gives kNotFound if the rank must start the agent itself, as root's ranks must.
 absl::Status AskNodeForAgent(const Hello& hello, const Fd& listener);
 
 }  // namespace hvd

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
-#include "client/runtime/prepare.h"
+#include "client/runtime/outputs.h"
 #include "platform/status_macros.h"
 #include "window/host_mover.h"
 #include "window/transfer.h"
@@ -14,7 +14,7 @@
 namespace hvd {
 namespace {
 
-// Reports the job once the last of its tensors has let go of it.
+// Shared by the chains of a job's tensors. Its destructor reports that the job is done.
 struct Completion {
   explicit Completion(AdasumJob job) : job(std::move(job)) {}
   ~Completion() { job.on_done(status); }
@@ -25,14 +25,15 @@ struct Completion {
 
   const AdasumJob job;
   std::mutex mutex;
-  absl::Status status;
+  absl::Status status;  // Guarded by `mutex`.
 };
 
 double Weight(double ab, double squared_norm) {
   return squared_norm < std::sqrt(DBL_MIN) ? 1 : 1 - ab / (2 * squared_norm);
 }
 
-// Takes one tensor through the steps, each started by the end of the one before.
+// Takes one tensor through the steps. Each step's callback submits the next, so only one thread at
+// a time uses a chain.
 class Chain : public std::enable_shared_from_this<Chain> {
  public:
   Chain(std::shared_ptr<Completion> completion, int index)
@@ -108,7 +109,8 @@ class Chain : public std::enable_shared_from_this<Chain> {
         {.scale = {.factor = signature_.postscale}, .output = {&job_.op->operands[index_].output}});
   }
 
-  // Between the rank's tensor and `buffer_`. A tensor on a GPU passes through a contiguous copy.
+  // Copies the rank's input into `buffer_`, or `buffer_` into its output. A tensor on a GPU passes
+  // through a contiguous copy there.
   absl::Status MoveWhole(Move move) {
     const bool reads = move.input.view != nullptr;
     if (count_ == 0 || (!reads && !move.output.view->data)) return absl::OkStatus();

@@ -15,12 +15,13 @@
 #include "client/bootstrap/patience.h"
 #include "platform/local_socket.h"
 #include "platform/status_macros.h"
+#include "window/host_table.h"
 
 namespace hvd {
 namespace {
 
-// Binding the name elects the rank that starts the agent. It connects first, so that the agent
-// never finds itself without a rank.
+// The first rank to bind the socket's name starts the agent. That rank connects before it does,
+// since an agent with no rank exits.
 absl::StatusOr<Fd> ConnectOrStart(const std::string& name, const Hello& hello) {
   absl::StatusOr<Fd> socket = ConnectLocal(name);
   if (!absl::IsNotFound(socket.status())) return socket;
@@ -38,7 +39,7 @@ absl::StatusOr<Fd> Connect(const Hello& hello) {
   const std::string name = AgentSocketName(
       hello.subset.empty() ? hello.job : hello.job + "/" + hello.subset, hello.host);
   absl::StatusOr<Fd> socket = ConnectOrStart(name, hello);
-  // The winner of the election may be between its bind() and its listen().
+  // Another rank may have bound the name, and not yet be listening.
   for (int tries = 0; absl::IsAlreadyExists(socket.status()) && tries < 2000; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
     socket = ConnectOrStart(name, hello);
@@ -47,8 +48,7 @@ absl::StatusOr<Fd> Connect(const Hello& hello) {
   return socket;
 }
 
-hvd_topology TopologyOf(const Welcome& welcome) {
-  const std::vector<int>& hosts = welcome.host_of_rank;
+hvd_topology TopologyOf(const Welcome& welcome, const std::vector<int>& hosts) {
   const int host = hosts[welcome.rank];
   std::vector<int> sizes(std::ranges::max(hosts) + 1);
   for (const int each : hosts) ++sizes[each];
@@ -70,11 +70,12 @@ hvd_topology TopologyOf(const Welcome& welcome) {
 
 }  // namespace
 
-AgentLink::AgentLink(std::string host, Fd socket, Welcome welcome)
+AgentLink::AgentLink(std::string host, Fd socket, Welcome welcome, std::vector<int> host_of_rank)
     : host_(std::move(host)),
       socket_(std::move(socket)),
       welcome_(std::move(welcome)),
-      topology_(TopologyOf(welcome_)),
+      host_of_rank_(std::move(host_of_rank)),
+      topology_(TopologyOf(welcome_, host_of_rank_)),
       agent_(welcome_.agent_pid) {}
 
 absl::StatusOr<std::unique_ptr<AgentLink>> AgentLink::Join(
@@ -95,6 +96,7 @@ absl::StatusOr<std::unique_ptr<AgentLink>> AgentLink::Join(
     packet = ReceivePacket(socket);
   }
   if (!packet.ok()) {
+    if (!IsHungUp(socket)) return packet.status();
     return absl::UnavailableError(
         absl::StrCat("the agent on host ", hello.host,
                      " ended before the job had formed: ", packet.status().message()));
@@ -102,26 +104,35 @@ absl::StatusOr<std::unique_ptr<AgentLink>> AgentLink::Join(
   Welcome welcome;
   const bool whole = wire::Decode(packet->bytes, welcome);
   HVD_RETURN_IF_ERROR(welcome.outcome.status());
-  if (!whole || packet->fds.size() != 2) {
+  if (!whole || packet->fds.size() != 3) {
     return absl::UnavailableError("the agent's welcome is malformed");
   }
-  std::unique_ptr<AgentLink> link(new AgentLink(hello.host, std::move(socket), std::move(welcome)));
+  HVD_ASSIGN_OR_RETURN(std::vector<int> hosts, ReadHostTable(packet->fds[2], welcome.size));
+  std::unique_ptr<AgentLink> link(
+      new AgentLink(hello.host, std::move(socket), std::move(welcome), std::move(hosts)));
   HVD_ASSIGN_OR_RETURN(
       auto memory,
       SharedMemory::Map(packet->fds[0], HostSegment::Bytes(link->topology_.local_size)));
   link->segment_ = std::make_unique<HostSegment>(std::move(memory), std::move(packet->fds[1]));
+  link->AcknowledgePacket();
   return link;
+}
+
+void AgentLink::AcknowledgePacket() const {
+  own_block().packets_taken.fetch_add(1);
+  RaiseSignal(segment_->agent_signal());
 }
 
 absl::StatusOr<Fd> AgentLink::ReceiveDescriptor() const {
   HVD_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(socket_));
+  AcknowledgePacket();
   if (packet.fds.size() != 1) return absl::UnavailableError("the agent sent no descriptor");
   return std::move(packet.fds[0]);
 }
 
 absl::StatusOr<std::shared_ptr<const SetSegment>> AgentLink::ReceiveSet(
     std::vector<int> ranks) const {
-  const std::vector<int>& hosts = welcome_.host_of_rank;
+  const std::vector<int>& hosts = host_of_rank_;
   auto set = std::make_shared<SetSegment>(
       Placement::OnHosts(std::move(ranks), hosts, hosts[welcome_.rank]), welcome_.geometry, hosts);
   HVD_ASSIGN_OR_RETURN(const Fd descriptor, ReceiveDescriptor());

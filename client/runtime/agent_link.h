@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "hvd/hvd.h"
@@ -14,10 +15,11 @@
 
 namespace hvd {
 
-// What a rank holds of its agent and of one generation. None of it changes after Join().
+// What a rank holds of its agent and of one generation. Nothing in this object changes after
+// Join(), so any thread may use it. Receiving descriptors needs the executor's turn.
 class AgentLink {
  public:
-  // Starts the agent if nobody has, and waits for the generation to form.
+  // Starts the agent if none is running, and waits for the generation to form.
   static absl::StatusOr<std::unique_ptr<AgentLink>> Join(const Hello& hello,
                                                          const std::function<bool()>& interrupted);
 
@@ -40,11 +42,15 @@ class AgentLink {
   void HangUp() const;
 
  private:
-  AgentLink(std::string host, Fd socket, Welcome welcome);
+  AgentLink(std::string host, Fd socket, Welcome welcome, std::vector<int> host_of_rank);
+
+  // Lets the agent send another packet.
+  void AcknowledgePacket() const;
 
   const std::string host_;
   const Fd socket_;
   const Welcome welcome_;
+  const std::vector<int> host_of_rank_;
   const hvd_topology topology_;
   const WatchedProcess agent_;
   std::unique_ptr<HostSegment> segment_;

@@ -7,15 +7,16 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "client/runtime/prepare.h"
+#include "client/runtime/background_thread.h"
 #include "platform/status_macros.h"
 #include "window/device/loader.h"
 
 namespace hvd {
 namespace {
 
-// Where the agent's kernels run beside the trainer's, a batch goes as soon as it is worth a launch.
-// Elsewhere they would take turns with backward, so all is held until somebody waits.
+// Under MPS the agent's kernels run beside the trainer's, so requests go as soon as they are worth
+// a launch. Otherwise those kernels would interrupt backward, so requests are held until a caller
+// waits.
 absl::StatusOr<int64_t> HoldBytes(const Gpu& gpu) {
   bool overlap = gpu.overlaps_processes();
   if (const char* text = std::getenv("HVD_GPU_OVERLAP");
@@ -34,10 +35,12 @@ absl::StatusOr<int64_t> DeviceWork::Prepare(Op& op, void* stream) {
     HVD_ASSIGN_OR_RETURN(const auto driver, LoadGpuDriver());
     HVD_ASSIGN_OR_RETURN(auto gpu, driver->OpenOrdinal(op.device_ordinal));
     HVD_ASSIGN_OR_RETURN(hold_bytes_, HoldBytes(*gpu));
+    HVD_ASSIGN_OR_RETURN(releaser_, StartBackgroundThread([this](const std::stop_token& stop) {
+                           ReleaseWaitsAtTheEnd(stop);
+                         }));
     gpu_ = std::move(gpu);
     ordinal_ = op.device_ordinal;
     ledger_.Send(UseDevice{gpu_->uuid()});
-    releaser_ = std::jthread([this](const std::stop_token& stop) { ReleaseWaitsAtTheEnd(stop); });
     in_use_ = true;
     link_.own_block().progress_bell.Ring();
   }
@@ -102,7 +105,7 @@ absl::StatusOr<std::vector<Work>> DeviceWork::Advance() {
 }
 
 absl::Status DeviceWork::Queue(SetOnDevice& set, Work& work) {
-  // The last event of each stream stands for its earlier ones.
+  // Waiting for the latest event of each stream covers that stream's earlier events.
   std::map<void*, const DevicePart*> latest;
   for (const OpPtr& op : work.ops) {
     if (!op) continue;
@@ -142,8 +145,8 @@ void DeviceWork::ReleaseWaits() {
   }
 }
 
-// A program that waits for the GPU inside the driver, as cudaFree does, can block all other calls
-// to it. So this thread makes none.
+// A program that waits for the GPU inside the driver, as cudaFree does, can block every other call
+// to the driver. So this thread only writes to the counters in host memory.
 void DeviceWork::ReleaseWaitsAtTheEnd(const std::stop_token& stop) {
   for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
     if (link_.HasEnded()) ReleaseWaits();

@@ -27,19 +27,19 @@ class DeviceWork {
   // Only once in_use().
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
 
-  // The rest is for the thread that carries out the schedule.
+  // The other methods are for the thread that has the executor's turn.
   absl::Status ChooseDevices(const ProcessSet& set, const DevicesChosen& devices);
-  // Windows come in the order in which their sets chose devices.
+  // Takes the agent's next GPU window. Windows come in the order in which their sets chose devices.
   absl::Status MapWindow();
   bool has_nccl(int set) const { return sets_.at(set)->have_nccl; }
   void Add(int set, Work work);
   void RemoveSet(int set);
-  // Queues what it can on the GPU, and returns that.
+  // Queues waiting work on the GPU, up to the first set that has no window yet. Returns that work.
   absl::StatusOr<std::vector<Work>> Advance();
   bool has_waiting() const { return !waiting_.empty(); }
   // Whether the GPU has done all that it was given.
   absl::StatusOr<bool> Poll();
-  // Ends every wait on other processes, and returns once our stream has run dry.
+  // Releases the stream from its waits for other processes, and returns once the stream is idle.
   void Drain();
 
  private:
@@ -58,20 +58,21 @@ class DeviceWork {
   const AgentLink& link_;
   Ledger& ledger_;
 
-  std::mutex mutex_;  // For choosing the GPU, and for `events_`.
+  std::mutex mutex_;  // Guards this group. Of it, only `events_` changes once `in_use_` is set.
   std::shared_ptr<Gpu> gpu_;
   int ordinal_ = HVD_CPU;
   int64_t hold_bytes_ = 0;
   uint64_t events_ = 0;
   std::atomic<bool> in_use_{false};
 
+  // Guarded by the executor's turn.
   std::map<int, std::shared_ptr<SetOnDevice>> sets_;
   std::deque<std::shared_ptr<SetOnDevice>> without_window_;
   std::vector<std::shared_ptr<SetOnDevice>> removed_;  // Until the GPU is done with them.
   std::deque<std::pair<std::shared_ptr<SetOnDevice>, Work>> waiting_;
-  bool queued_ = false;  // Since the stream was last seen dry.
+  bool queued_ = false;  // Whether work was queued since the stream was last seen idle.
 
-  std::mutex windows_mutex_;
+  std::mutex windows_mutex_;  // Guards `windows_`, which the thread `releaser_` reads.
   std::vector<std::pair<std::weak_ptr<const SetSegment>, Window>> windows_;
   std::jthread releaser_;
 };

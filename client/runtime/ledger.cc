@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "client/runtime/prepare.h"
 #include "platform/status_macros.h"
 #include "platform/timer.h"
 
@@ -45,6 +44,7 @@ RankRecord TimesOf(const Op& op, const ProcessSet& set) {
 }  // namespace
 
 absl::StatusOr<NameEntry*> Ledger::Enter(const OpPtr& op) {
+  mutex_.CheckHeld();
   HVD_RETURN_IF_ERROR(closed_);
   Request& request = op->request;
   const auto found = sets_.find(request.set);
@@ -59,7 +59,7 @@ absl::StatusOr<NameEntry*> Ledger::Enter(const OpPtr& op) {
   HVD_RETURN_IF_ERROR(FitToSet(set.placement(), *op));
   if (!request.signature.needs_every_rank) {
     if (joined_ && set.id == kGlobalSet) return Refuse(*op, "this rank is inside join()");
-    if (in_flight() >= kMaxInFlight) {
+    if (callers_in_flight_ >= kMaxInFlight) {
       return Refuse(*op, absl::StrCat("the limit of ", kMaxInFlight,
                                       " collectives in flight has been reached"));
     }
@@ -71,6 +71,7 @@ absl::StatusOr<NameEntry*> Ledger::Enter(const OpPtr& op) {
                   "a collective of that name is already in flight on this rank; "
                   "wait for it, or use another name");
   }
+  if (!request.signature.needs_every_rank) ++callers_in_flight_;
   entry.in_flight = op;
   op->entry = &entry;
   op->set = found->second;
@@ -101,7 +102,20 @@ absl::Status Ledger::Submit(const OpPtr& op, Manner manner) {
   return absl::OkStatus();
 }
 
+void Ledger::SubmitAgain(Op& op) {
+  auto request = std::make_shared<Request>(op.request);
+  request->signature.outputs_reserved = true;
+  request->signature.unallocated_bytes = op.unallocated_bytes;
+  request->signature.needs_every_rank = true;  // A member may have called join() meanwhile.
+  {
+    const std::lock_guard lock(mutex_);
+    op.stage = Op::Stage::kSubmitted;
+  }
+  Send(Item{std::move(request), op.rows});
+}
+
 bool Ledger::TryPlan(const OpPtr& op, NameEntry& entry, bool will_wait) {
+  mutex_.CheckHeld();
   const Item* item = entry.plan_item.get();
   ProcessSet& set = *op->set;
   if (!item || item->request->signature != op->signature() ||
@@ -147,6 +161,7 @@ void Ledger::Release(std::chrono::milliseconds age) {
 }
 
 void Ledger::ReleaseLocked() {
+  mutex_.CheckHeld();
   if (held_.empty()) return;
   for (const OpPtr& op : held_) unsent_.Push(RecordOf(*op));
   held_.clear();
@@ -171,10 +186,17 @@ void Ledger::Flush() {
 }
 
 void Ledger::FlushLocked() {
-  // Set first, since the agent may wake the progress thread for the rest before Write() returns.
+  mutex_.CheckHeld();
+  // Set before writing: the agent may wake the progress thread for the rest before Write() returns.
   has_unsent_ = true;
   link_.own_block().submissions.Write(unsent_);
   has_unsent_ = !unsent_.unread().empty();
+}
+
+std::shared_ptr<const ProcessSet> Ledger::FindSet(int id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = sets_.find(id);
+  return found == sets_.end() ? nullptr : found->second;
 }
 
 OpPtr Ledger::Namesake(const Op& op) const {
@@ -214,6 +236,7 @@ void Ledger::Retire(Op& op) {
     unsent_.Push(TimesOf(op, *set));
     FlushLocked();
   }
+  if (!op.signature().needs_every_rank) --callers_in_flight_;
   op.entry->in_flight = nullptr;
   if (!op.entry->plan_item) set->names.erase(op.request.name);
   if (in_flight_.fetch_sub(1) == 1) {

@@ -10,6 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "client/runtime/agent_link.h"
 #include "client/runtime/process_set.h"
+#include "platform/checked_mutex.h"
 
 namespace hvd {
 
@@ -21,20 +22,24 @@ class Ledger {
 
   struct Manner {
     bool will_wait = false;
-    // For tensors on a GPU: keep the request back until this many bytes are, or until Release().
+    // For tensors on a GPU: hold requests back until they come to this many bytes, or Release().
     int64_t hold_bytes = 0;
   };
   // Meets the other members at a standing plan if there is one, and otherwise tells the agent.
   absl::Status Submit(const OpPtr& op, Manner manner);
-  // Sends the requests that are held back, if the first of them is at least that old.
+  // Answers a batch that is `sizes_only`, with whether the operation's outputs could be allocated.
+  void SubmitAgain(Op& op);
+  // Sends the requests that are held back, if the oldest has been held for `age`.
   void Release(std::chrono::milliseconds age = {});
   void Send(const RankRecord& record);
   // Goes on writing what did not fit into the ring.
   void Flush();
 
+  // Null if there is no such set, or this rank is not a member.
+  std::shared_ptr<const ProcessSet> FindSet(int id) const;
   // The operation in flight that has the same name, or null.
   OpPtr Namesake(const Op& op) const;
-  // These hand over an operation that is now scheduled, or null if there is none.
+  // Claim() and ClaimAtPlan() mark a submitted operation as scheduled, and return it, or null.
   OpPtr Claim(int set, const std::string& name);
   OpPtr ClaimAtPlan(ProcessSet& set, uint32_t plan);
   // Frees the operation's name.
@@ -43,10 +48,10 @@ class Ledger {
   void Grant(const PlanGranted& grant);
   void Recall(const PlanRecalled& recall);
   void AddSet(int id, std::shared_ptr<ProcessSet> set);  // Null if this rank is not a member.
-  // These return the operations that will now never be scheduled.
+  // RemoveSet() and Close() return the operations that will never be scheduled.
   std::vector<OpPtr> RemoveSet(int id);
   std::vector<OpPtr> Close(const absl::Status& reason);
-  // After Close(): all that are still in flight.
+  // After Close(): returns every operation that is still in flight.
   std::vector<OpPtr> Abandon();
 
   void EndJoin();
@@ -67,13 +72,16 @@ class Ledger {
   static void Collect(ProcessSet& set, Op::Stage up_to, std::vector<OpPtr>& ops);
 
   const AgentLink& link_;
-  mutable std::mutex mutex_;
+
+  mutable CheckedMutex mutex_;  // Guards the rest, and the writing end of the submission ring.
   absl::flat_hash_map<int, std::shared_ptr<ProcessSet>> sets_;
   std::vector<std::shared_ptr<ProcessSet>> removed_sets_;  // While they have work in flight.
   FrameQueue unsent_;
   std::vector<OpPtr> held_;
   int64_t held_bytes_ = 0;
   std::chrono::steady_clock::time_point held_since_;
+  // What kMaxInFlight limits. Adasum's steps and changes of process sets do not count.
+  int callers_in_flight_ = 0;
   bool joined_ = false;
   absl::Status closed_;
   // Written under the lock, and read without it.

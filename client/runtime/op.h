@@ -25,62 +25,69 @@ struct OwnedTensor {
   std::shared_ptr<std::byte> data;
 };
 
-// What an operation on a GPU needs besides.
+// The fields that only GPU operations use.
 struct DevicePart {
   std::shared_ptr<Gpu> gpu;
   void* submit_stream = nullptr;
   void* result_stream = nullptr;  // The stream on which the results were last ordered.
-  uint64_t sequence = 0;          // Of `inputs_ready` among this rank's events.
+  uint64_t sequence = 0;          // How many events this rank had recorded with `inputs_ready`.
   GpuEvent inputs_ready, results_ready;
 };
 
 }  // namespace hvd
 
-// One collective of this rank. The submitting thread fills it in, the ledger owns `stage` and
-// `entry`, and the thread that carries out the schedule writes the results before it sets kDone.
+// One collective of this rank. Each group of fields says who may write it.
 struct hvd_op {
   static constexpr uint32_t kDone = 1;
-  static constexpr uint32_t kUrgent = 2;   // It is counted in the host's demand.
+  static constexpr uint32_t kUrgent = 2;   // Counted in the host's demand.
   static constexpr uint32_t kBlocked = 4;  // The agent has been told that a thread waits for it.
   enum class Stage { kSubmitted, kAtPlan, kScheduled };
 
   bool done() const { return flags.load() & kDone; }
   const hvd::Signature& signature() const { return request.signature; }
 
-  hvd::Request request;  // An empty name asks the ledger for the next number.
+  // The submitting thread's, until Ledger::Submit() accepts the operation.
+  hvd::Request request;  // If the name is empty, the ledger numbers the operation.
   std::vector<int64_t> rows;
   std::optional<int64_t> rows_to_share;  // In an alltoall without splits.
-  absl::InlinedVector<hvd::Operand, 1> operands;
-  std::vector<int64_t> output_rows;  // Of the caller's outputs, where other ranks decide them.
+  std::vector<int64_t> output_rows;      // Of the caller's outputs, where other ranks decide them.
   bool allocates_outputs = false;
   int device_ordinal = HVD_CPU;
-  std::unique_ptr<hvd::DevicePart> device;
-  std::function<void(hvd_op&)> on_done;
+  std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.
+  std::weak_ptr<hvd::Session> session;
 
+  // Guarded by the ledger's lock.
   Stage stage = Stage::kSubmitted;
   hvd::NameEntry* entry = nullptr;
-  std::shared_ptr<hvd::ProcessSet> set;  // Until it is done.
+  std::shared_ptr<hvd::ProcessSet> set;  // Until the operation is done.
   std::shared_ptr<const hvd::Item> plan_item;
+  int64_t submitted_at = 0, scheduled_at = 0;  // Only for a timeline.
 
-  int64_t submitted_at = 0, scheduled_at = 0;     // Only for a timeline.
-  std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.
-  bool starts_batch = false;
-
-  bool in_adasum = false;
+  // The submitting thread's at first, then guarded by the executor's turn. Once kDone is set, the
+  // caller may read them.
+  absl::InlinedVector<hvd::Operand, 1> operands;
+  std::unique_ptr<hvd::DevicePart> device;
+  std::function<void(hvd_op&)> on_done;
+  bool starts_batch = false, in_adasum = false, outputs_provided = false;
+  int64_t unallocated_bytes = 0;  // The size of the output that could not be allocated.
   absl::Status status;
-  std::vector<hvd::OwnedTensor> outputs;  // After `device`, which freeing them may need.
+  std::vector<hvd::OwnedTensor> outputs;  // Declared after `device`, which freeing them may need.
   std::vector<int64_t> received_splits;
   int64_t value = 0;
-  std::atomic<uint32_t> flags{0};
 
-  std::weak_ptr<hvd::Session> session;
-  std::shared_ptr<hvd_op> callers_reference;  // Until hvd_op_free().
+  std::atomic<uint32_t> flags{0};             // Any thread's.
+  std::shared_ptr<hvd_op> callers_reference;  // The caller's, until hvd_op_free().
 };
 
 namespace hvd {
 
 using Op = hvd_op;
 using OpPtr = std::shared_ptr<Op>;
+
+// `error`, with the operation's name before its message.
+absl::Status ErrorAbout(const Op& op, const absl::Status& error);
+// Such an error for a wrong call.
+absl::Status Refuse(const Op& op, absl::string_view message);
 
 }  // namespace hvd
 

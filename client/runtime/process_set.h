@@ -28,7 +28,7 @@ struct Work {
   std::vector<Item> items;            // Empty for a plan, whose item the operation holds.
   absl::InlinedVector<OpPtr, 1> ops;  // By item. Null where this rank has joined.
   Pace pace;
-  uint64_t done_at = 0;
+  uint64_t done_at = 0;  // The lane's count of taken steps at which the work is finished.
 
   const Item& item(size_t index) const {
     return items.empty() ? *ops[index]->plan_item : items[index];
@@ -64,16 +64,19 @@ struct ProcessSet {
   const std::shared_ptr<const SetSegment> segment;
   const int member, seat;
 
-  // The ledger's.
+  // Guarded by the ledger's lock.
   absl::node_hash_map<std::string, NameEntry> names;
   absl::flat_hash_map<int, std::string> name_of_plan_slot;
-  absl::flat_hash_map<uint32_t, OpPtr> waiting_at_plan;  // By packed id.
+  absl::flat_hash_map<uint32_t, OpPtr> waiting_at_plan;  // By PlanId::packed().
   uint64_t unnamed_count = 0;
 
-  // The executor's.
+  // Guarded by the executor's turn.
   LaneWork scheduled, planned;
   uint64_t plans_admitted = 0;
 };
+
+// Checks what depends on the set's members: roots, splits and limits. Fills in equal splits.
+absl::Status FitToSet(const Placement& placement, Op& op);
 
 }  // namespace hvd
 

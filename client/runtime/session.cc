@@ -3,10 +3,12 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <csignal>
 #include <cstring>
-#include <numeric>
+#include <new>
 
+#include "client/runtime/background_thread.h"
+#include "client/runtime/demand.h"
+#include "client/runtime/outputs.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -15,9 +17,9 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
-// How long a sleeper with work in flight goes without looking whether the agent still lives.
+// How often a sleeping thread with work in flight checks that the agent is alive.
 constexpr milliseconds kHealthInterval{40};
-// A rank that never waits must not keep the others from a collective on its GPU for ever.
+// Held GPU requests go after this long, in case their rank never waits while other ranks do.
 constexpr milliseconds kLongestHold{2000};
 // A stopped rank must not keep the others from exiting for ever.
 constexpr milliseconds kLongestShutdown{60000};
@@ -32,17 +34,11 @@ absl::Status InheritedError() {
 absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Hello& hello,
                                                        const std::function<bool()>& interrupted) {
   HVD_ASSIGN_OR_RETURN(auto link, AgentLink::Join(hello, interrupted));
-  std::vector<int> all_ranks(link->topology().size);
-  std::iota(all_ranks.begin(), all_ranks.end(), 0);
   auto session = std::make_shared<Session>(std::move(link));
-  HVD_RETURN_IF_ERROR(session->executor_.AddSet(kGlobalSet, std::move(all_ranks)));
-
-  // Signals are for the program's own threads.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  session->progress_thread_ = std::thread(&Session::RunProgressThread, session.get());
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  HVD_RETURN_IF_ERROR(session->executor_.AddGlobalSet());
+  HVD_ASSIGN_OR_RETURN(session->progress_thread_, StartBackgroundThread([self = session.get()] {
+                         self->RunProgressThread();
+                       }));
   return session;
 }
 
@@ -56,6 +52,16 @@ Session::Session(std::unique_ptr<AgentLink> link)
 
 absl::Status Session::Submit(const OpPtr& op, bool will_wait, void* stream) {
   if (inherited()) return InheritedError();
+  try {
+    return TrySubmit(op, will_wait, stream);
+  } catch (const std::bad_alloc&) {
+    // The ledger may be half updated. If it has entered the operation, the abort finishes that too.
+    executor_.Abort(SystemError("libhvd can't go on", ENOMEM));
+    return op->done() ? absl::OkStatus() : ledger_.closed();
+  }
+}
+
+absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, void* stream) {
   const bool has_callback = op->on_done != nullptr;
   Ledger::Manner manner{.will_wait = will_wait};
   if (op->device_ordinal != HVD_CPU) {
@@ -65,19 +71,24 @@ absl::Status Session::Submit(const OpPtr& op, bool will_wait, void* stream) {
     if (needed) HVD_RETURN_IF_ERROR(hold_bytes.status());
     if (!has_callback) manner.hold_bytes = hold_bytes.value_or(0);
   }
+  if (op->allocates_outputs && ShouldReserveOutputs(*op)) {
+    if (const auto set = ledger_.FindSet(op->request.set)) ReserveOutputs(*set, *op);
+  }
   if (!will_wait) op->left_at = Clock::now();
   if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
     if (!FinishNamesake(*op)) return refused;
     HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
   }
   if (has_callback) {
-    executor_.Urge(*op);
+    Urge(*link_, *op);
     block_.progress_bell.Ring();
   }
   return absl::OkStatus();
 }
 
-// Work is put off until somebody waits, but a program may count on its having been done meanwhile.
+// A program may reuse a name without waiting, because under Horovod the earlier collective would
+// long have finished. Here that work may have been put off, so this does it. Returns whether the
+// name has become free.
 bool Session::FinishNamesake(const Op& op) {
   const OpPtr earlier = ledger_.Namesake(op);
   if (!earlier || earlier->left_at == Clock::time_point()) return false;
@@ -134,7 +145,7 @@ void Session::HandOver() {
   if (!last) {
     block_.caller_bell.Ring();
   } else if (link_->segment().in_demand() && executor_.Drive()) {
-    // Peers did not ring for what happened while a caller was here, and there may be more of it.
+    // Peers skip the progress bell while a caller waits here, so more work may be left unannounced.
     block_.progress_bell.Ring();
   }
 }
@@ -148,15 +159,15 @@ bool Session::Wait(Op& op, Timeout timeout) {
   ledger_.Release();
   if (!block_.submissions.empty()) link_->segment().WakeAgent();
   const auto before_sleep = [&](Clock::duration waited) {
-    executor_.Urge(op);
+    Urge(*link_, op);
     if (waited < kHealthInterval) return;
-    executor_.WakePeers();
+    WakePeers(*link_);
     if (!(op.flags.load() & Op::kBlocked)) NoteBlocked(op, "");
   };
   if (WorkUntil([&] { return op.done(); }, before_sleep, timeout)) return true;
   // The caller wants the result but will not work for it, so the progress thread must.
   if (!(op.flags.load() & Op::kUrgent)) block_.progress_bell.Ring();
-  executor_.Urge(op);
+  Urge(*link_, op);
   executor_.CheckHealth();
   return op.done();
 }
@@ -202,9 +213,9 @@ void Session::Shutdown() {
     ledger_.Release();
     ledger_.Send(Leave{});
     link_->segment().host().demand.fetch_add(1);
-    WorkUntil([&] { return executor_.ended(); }, [&](Clock::duration) { executor_.WakePeers(); },
+    WorkUntil([&] { return executor_.ended(); }, [&](Clock::duration) { WakePeers(*link_); },
               kLongestShutdown);
-    executor_.End(absl::CancelledError("Horovod has been shut down"), false);
+    executor_.End(absl::CancelledError("Horovod has been shut down"));
     progress_thread_.join();
     link_->HangUp();
   });

@@ -25,7 +25,7 @@ class Session {
   explicit Session(std::unique_ptr<AgentLink> link);
 
   const AgentLink& link() const { return *link_; }
-  // A forked child has a copy of this object, but neither its memory nor its thread.
+  // True in a forked child, which has a copy of this object, but no shared memory and no thread.
   bool inherited() const { return getpid() != pid_; }
 
   absl::Status Submit(const OpPtr& op, bool will_wait, void* stream);
@@ -33,7 +33,7 @@ class Session {
   bool Wait(Op& op, Timeout timeout);
   void NoteBlocked(Op& op, const char* location);
   absl::Status Check();
-  // Returns when the file is open, or complete. Only rank 0's calls count.
+  // Returns once a started timeline is open, or a stopped one complete. Only rank 0's calls count.
   absl::Status ChangeTimeline(const SetTimeline& change);
   // Must come before destruction.
   void Shutdown();
@@ -43,21 +43,24 @@ class Session {
 
   // Drives the executor until `done()`, and calls `before_sleep()` whenever spinning is not enough.
   bool WorkUntil(const auto& done, const auto& before_sleep, Timeout timeout);
+  absl::Status TrySubmit(const OpPtr& op, bool will_wait, void* stream);
   bool FinishNamesake(const Op& op);
   // Returns false once it is time to sleep instead.
   bool Spin(Clock::duration idle) const;
+  // For a caller that stops waiting: leaves the remaining work to another thread.
   void HandOver();
   void RunProgressThread();
 
   const pid_t pid_;
   const std::unique_ptr<AgentLink> link_;
   RankBlock& block_;
+  // Each of these three has its own locks.
   Ledger ledger_;
   DeviceWork device_;
   Executor executor_;
   std::once_flag shut_down_;
-  std::mutex timeline_mutex_;
-  std::thread progress_thread_;
+  std::mutex timeline_mutex_;  // The agent's answers to ChangeTimeline() have only one place.
+  std::jthread progress_thread_;
 };
 
 }  // namespace hvd

@@ -118,7 +118,7 @@ absl::StatusOr<bool> Engine::ChooseDevices(const DevicesChosen& devices) {
 absl::Status Engine::Run(const Batch& batch) {
   const Set& set = sets_.at(batch.first().set);
   const Signature& signature = batch.first().signature;
-  if (signature.kind == Kind::kBarrier) return absl::OkStatus();
+  if (signature.kind == Kind::kBarrier || batch.sizes_only) return absl::OkStatus();
   if (signature.on_device && !set.through_host) {
     if (!set.has_devices) return absl::InternalError("a batch came before its GPUs were chosen");
     for (DeviceExchanger* gpu : set.gpus) gpu->Add(set.serial, batch);

@@ -23,6 +23,16 @@ void Absorb(Claim& into, const Claim& from) {
   into.ranks |= from.ranks;
 }
 
+// Every rank may have asked for something else. A few claims prove the mismatch, and fit into a
+// frame.
+void DropSurplusClaims(Ready& ready) {
+  constexpr size_t kMostClaims = 16;
+  if (ready.claims.size() <= kMostClaims) return;
+  std::ranges::sort(ready.claims, {},
+                    [](const Claim& claim) { return claim.ranks.runs()[0].begin; });
+  ready.claims.resize(kMostClaims);
+}
+
 }  // namespace
 
 Merger::Merger(std::vector<RankSet> sources)
@@ -102,6 +112,7 @@ void Merger::CompleteIfDue(Pending& pending, std::vector<Ready>& complete) const
     }
   }
   pending.complete = true;
+  DropSurplusClaims(pending.ready);
   complete.push_back(std::move(pending.ready));
 }
 

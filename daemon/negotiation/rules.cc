@@ -63,6 +63,13 @@ std::string Disagreement(const Ready& ready) {
 
 absl::Status CheckClaims(const Ready& ready, const RankSet& members) {
   const Request& request = ready.request();
+  for (const Claim& claim : ready.claims) {
+    if (const int64_t bytes = claim.request->signature.unallocated_bytes; bytes != 0) {
+      return absl::ResourceExhaustedError(absl::StrCat(request.name,
+                                                       ": out of memory: ", claim.ranks.Describe(),
+                                                       " can't allocate ", bytes, " bytes"));
+    }
+  }
   if (ready.claims.size() > 1) return Impossible(request, Disagreement(ready));
   const Claim& claim = ready.claims.front();
   const Kind kind = request.signature.kind;
@@ -86,6 +93,19 @@ absl::Status CheckBatch(const Batch& batch, const RankSet& members) {
     HVD_RETURN_IF_ERROR(CheckItem(request, item.rows, members));
   }
   return absl::OkStatus();
+}
+
+bool HasLargeGatheredResult(const Item& item, int members) {
+  const Signature& signature = item.request->signature;
+  if (item.rows.empty()) return false;
+  // Every member of an allgather gets all the rows. Doubles, since the sums may pass 64 bits.
+  std::vector<double> received(signature.kind == Kind::kAlltoall ? members : 1);
+  for (size_t index = 0; index < item.rows.size(); ++index) {
+    received[index % received.size()] +=
+        static_cast<double>(item.rows[index]) *
+        static_cast<double>(signature.tensors[index % signature.tensors.size()].bytes());
+  }
+  return std::ranges::max(received) >= kLargeResultBytes;
 }
 
 bool IsRankList(std::span<const int> ranks, int job_size) {

@@ -15,14 +15,28 @@ Scheduler::Scheduler(const HostTree& tree, int64_t fusion_bytes)
 
 void Scheduler::Add(Ready ready) {
   const RequestPtr request = ready.claims.front().request;
-  if (closing_) {
+  const auto set = sets_.find(request->set);
+  if (set == sets_.end()) return;
+  const bool was_reserving = set->second.reserving.erase(request->name) > 0;
+  if (closing_ && !was_reserving) {
     if (request->name == kFarewellName) Append(Finished{});
     return;
   }
-  const auto set = sets_.find(request->set);
-  if (set == sets_.end()) return;
   if (const absl::Status status = Schedule(ready, set->second); !status.ok()) {
     entries_.emplace_back(Refusal{request->set, request->name, Outcome::Of(status)});
+  }
+  if (was_reserving) ReleaseWhatWaitedFor(set->second);
+}
+
+void Scheduler::ReleaseWhatWaitedFor(Set& set) {
+  if (set.held_removal) Add(*std::exchange(set.held_removal, std::nullopt));
+  SendShutdownIfDue();
+}
+
+void Scheduler::SendShutdownIfDue() {
+  const auto is_reserving = [](const auto& entry) { return !entry.second.reserving.empty(); };
+  if (held_shutdown_ && std::ranges::none_of(sets_, is_reserving)) {
+    Append(*std::exchange(held_shutdown_, std::nullopt));
   }
 }
 
@@ -32,10 +46,21 @@ absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
   if (request.signature.kind == Kind::kAddProcessSet) {
     return AddSet(request.signature.values, /*asked_alone=*/false).status();
   }
-  if (request.signature.kind == Kind::kRemoveProcessSet) return RemoveSet(request);
+  if (request.signature.kind == Kind::kRemoveProcessSet) {
+    const auto doomed = sets_.find(request.signature.values.front());
+    if (doomed == sets_.end() || doomed->second.reserving.empty()) return RemoveSet(request);
+    doomed->second.held_removal = std::move(ready);
+    return absl::OkStatus();
+  }
   if (request.signature.on_device) HVD_RETURN_IF_ERROR(ChooseDevices(request, set));
   Claim& claim = ready.claims.front();
-  Fuse({std::move(claim.request), std::move(claim.rows)});
+  Item item{std::move(claim.request), std::move(claim.rows)};
+  if (!request.signature.outputs_reserved && HasLargeGatheredResult(item, set.members.size())) {
+    set.reserving.insert(request.name);
+    entries_.emplace_back(Batch{.items = {std::move(item)}, .sizes_only = true});
+  } else {
+    Fuse(std::move(item));
+  }
   return absl::OkStatus();
 }
 
@@ -145,9 +170,10 @@ void Scheduler::EndJoin(int last_rank) {
 
 void Scheduler::ShutDown(int rank) {
   if (std::exchange(closing_, true)) return;
-  Append(Shutdown{absl::StrCat("Horovod has been shut down, because ",
-                               tree_.Describe(RankSet::Of(rank)),
-                               " has exited or called shutdown()")});
+  held_shutdown_ =
+      Shutdown{absl::StrCat("Horovod has been shut down, because ",
+                            tree_.Describe(RankSet::Of(rank)), " has exited or called shutdown()")};
+  SendShutdownIfDue();
 }
 
 }  // namespace hvd

@@ -3,6 +3,9 @@
 
 #include <deque>
 #include <map>
+#include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -36,6 +39,10 @@ class Scheduler {
     RankSet members;
     bool has_devices = false;
     bool asked_alone = false;  // Shared by all who ask for these ranks, and never removed.
+    // The collectives whose sizes are out (see Batch::sizes_only). They count as scheduled, so the
+    // set's removal and a shutdown wait until the members have submitted them again.
+    std::set<std::string> reserving;
+    std::optional<Ready> held_removal;
   };
   struct OpenBatch {
     Batch batch;
@@ -47,6 +54,8 @@ class Scheduler {
   absl::StatusOr<int> AddSet(const std::vector<int>& ranks, bool asked_alone);
   absl::Status RemoveSet(const Request& request);
   absl::Status ChooseDevices(const Request& request, Set& set);
+  void ReleaseWhatWaitedFor(Set& set);
+  void SendShutdownIfDue();
   void Fuse(Item item);
   // After all that is ready.
   void Append(Entry entry);
@@ -60,6 +69,7 @@ class Scheduler {
   std::vector<OpenBatch> open_;
   std::vector<Entry> entries_;
   bool closing_ = false;
+  std::optional<Shutdown> held_shutdown_;
 };
 
 }  // namespace hvd

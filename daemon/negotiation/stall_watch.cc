@@ -10,6 +10,8 @@ namespace hvd {
 namespace {
 
 constexpr size_t kMostStalls = 1024, kMostWaits = 32;
+// Summed over the stalls of one pulse. Even if no two ranks are neighbours, they fit into a frame.
+constexpr int kMostStalledRanks = 4 * kMaxRanks;
 constexpr size_t kMostRanksListed = 32, kMostNamesListed = 6;
 
 double Seconds(int64_t ticks) { return std::chrono::duration<double>(ticks * kTick).count(); }
@@ -44,6 +46,11 @@ void MergePulse(Pulse& into, const Pulse& from) {
       into.stalls, from.stalls, kMostStalls,
       [](const Stall& stall) { return std::tie(stall.set, stall.name); },
       [](Stall& sum, const Stall& next) { sum.ticks = std::max(sum.ticks, next.ticks); });
+  size_t kept = 0;
+  for (int ranks = 0; kept < into.stalls.size() && ranks < kMostStalledRanks; ++kept) {
+    ranks += into.stalls[kept].ranks.size();
+  }
+  into.stalls.resize(kept);
   MergeByKey(
       into.waits, from.waits, kMostWaits,
       [](const Wait& wait) { return std::tie(wait.set, wait.name, wait.location); },

@@ -1,11 +1,16 @@
 #include "daemon/ranks/local_ranks.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
 
 #include "absl/strings/str_cat.h"
 #include "platform/local_socket.h"
+#include "platform/resource_limits.h"
+#include "platform/status_macros.h"
+#include "window/host_table.h"
 
 namespace hvd {
 namespace {
@@ -13,8 +18,14 @@ namespace {
 constexpr int64_t kTicksPerSecond = std::chrono::seconds(1) / kTick;
 constexpr int64_t kStoppedWarningTicks = 3 * kTicksPerSecond;
 
-// Then a write fails, but whoever watches the rank has the better cause.
+// A write to a rank that is gone fails, but Lose() knows the cause better.
 bool IsGone(const Applicant& rank) { return !rank.socket.valid() || IsHungUp(rank.socket); }
+
+absl::StatusOr<SharedFd> Duplicate(int fd) {
+  auto copy = std::make_shared<const Fd>(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (!copy->valid()) return SystemError("can't pass a descriptor on");
+  return copy;
+}
 
 }  // namespace
 
@@ -31,9 +42,9 @@ LocalRanks::LocalRanks(Context context, std::shared_ptr<const HostSegment> segme
     : context_(std::move(context)), segment_(std::move(segment)) {
   for (const int number : context_.tree.ranks_of(context_.host).List()) {
     const int local_rank = static_cast<int>(ranks_.size());
-    Rank& rank = ranks_.emplace_back(std::move(applicants[local_rank]), number,
-                                     RankPort(*segment_, local_rank));
-    // After its hello a rank sends nothing on the socket, so any news is its end.
+    Rank& rank =
+        ranks_.emplace_back(std::move(applicants[local_rank]), number, *segment_, local_rank);
+    // After its hello a rank sends nothing, so its socket becomes readable only when it closes.
     rank.watch.emplace(context_.loop, rank.who.socket.get(),
                        [this, local_rank] { Lose(local_rank); });
     everybody_.push_back(local_rank);
@@ -54,35 +65,43 @@ void LocalRanks::Welcome(int64_t generation, std::shared_ptr<const SetSegment> g
   }
   hvd::Welcome welcome{
       .generation = generation,
-      .host_of_rank = context_.tree.host_of_rank(),
+      .size = context_.tree.size(),
       .geometry = context_.settings.geometry,
       .crowded = ranks_.size() > cpus.size(),
       .agent_pid = getpid(),
       .silence_ms = (context_.settings.negotiation.silence_ticks * kTick + kTick).count()};
-  const std::array fds = {segment_->memory().fd(), segment_->agent_signal()};
-  for (const Rank& rank : ranks_) {
+  absl::StatusOr<std::vector<SharedFd>> descriptors = DescriptorsOfWelcome();
+  welcome.outcome = Outcome::Of(descriptors.status());
+  for (Rank& rank : ranks_) {
     welcome.rank = rank.rank;
-    const absl::Status sent = SendPacket(rank.who.socket, wire::Encode(welcome), fds);
-    if (!sent.ok() && !IsGone(rank.who)) context_.negotiator.Fail(std::string(sent.message()));
+    rank.port.SendPacket(wire::Encode(welcome), descriptors.value_or(std::vector<SharedFd>()));
   }
-  segment_->memory().CloseFd();
   AddSet(kGlobalSet, std::move(global_set));
+  Flush();
+}
+
+absl::StatusOr<std::vector<SharedFd>> LocalRanks::DescriptorsOfWelcome() const {
+  HVD_ASSIGN_OR_RETURN(Fd table, ShareHostTable(context_.tree.host_of_rank()));
+  HVD_ASSIGN_OR_RETURN(SharedFd signal, Duplicate(segment_->agent_signal()));
+  return std::vector{std::make_shared<const Fd>(segment_->memory().TakeFd()), std::move(signal),
+                     std::make_shared<const Fd>(std::move(table))};
 }
 
 void LocalRanks::AddSet(int id, std::shared_ptr<const SetSegment> segment) {
-  SendDescriptor(segment->memory().fd(), segment->local_ranks());
-  segment->memory().CloseFd();
+  SendDescriptor(std::make_shared<const Fd>(segment->memory().TakeFd()), segment->local_ranks());
   sets_.emplace(id, Set{segment, PlanTable(segment, context_.settings.cache_capacity)});
 }
 
-void LocalRanks::SendDescriptor(int fd, std::span<const int> local_ranks) {
-  for (const int local_rank : local_ranks) {
-    const Rank& rank = ranks_[local_rank];
-    const absl::Status sent = SendPacket(rank.who.socket, "+", std::array{fd});
-    if (sent.ok() || IsGone(rank.who)) continue;
-    context_.negotiator.Fail(
-        absl::StrCat("can't share memory with ", Describe(rank), ": ", sent.message()));
-  }
+void LocalRanks::SendDescriptor(const SharedFd& descriptor, std::span<const int> local_ranks) {
+  for (const int local_rank : local_ranks) ranks_[local_rank].port.SendPacket("+", {descriptor});
+  // At once, so that one long list of deliveries does not pile up open descriptors.
+  for (const int local_rank : local_ranks) Flush(ranks_[local_rank]);
+}
+
+void LocalRanks::FailToShare(const Rank& rank, const absl::Status& error) {
+  if (IsGone(rank.who)) return;
+  context_.negotiator.Fail(
+      absl::StrCat("can't share memory with ", Describe(rank), ": ", error.message()));
 }
 
 void LocalRanks::Read() {
@@ -121,7 +140,7 @@ void LocalRanks::Read(int local_rank) {
 }
 
 void LocalRanks::Submit(int local_rank, Item item) {
-  // Others may be waiting at a plan to which this rank will not come.
+  // This rank has bypassed any plan of that name, so ranks that wait at the plan must be recalled.
   if (const auto set = sets_.find(item.request->set); set != sets_.end()) {
     if (item.request->signature.kind == Kind::kJoin) {
       set->second.plans.RevokeAll(recalls_);
@@ -158,15 +177,20 @@ void LocalRanks::Send(const AgentRecord& record, std::span<const int> local_rank
 }
 
 void LocalRanks::Flush() {
-  for (Rank& rank : ranks_) rank.port.Flush();
+  for (Rank& rank : ranks_) Flush(rank);
+}
+
+void LocalRanks::Flush(Rank& rank) {
+  if (const absl::Status sent = rank.port.Flush(); !sent.ok()) FailToShare(rank, sent);
 }
 
 void LocalRanks::Deliver(Batch batch) {
   const int id = batch.first().set;
   Set& set = sets_.at(id);
   const std::vector<int>& members = set.segment->local_ranks();
-  // A grant precedes its batch, so that every member has it before it can use the name again.
-  if (plans_allowed_ && !(id == kGlobalSet && context_.negotiator.any_joined())) {
+  // A grant precedes its batch, so that every member has the plan before it reuses the name.
+  if (plans_allowed_ && !batch.sizes_only &&
+      !(id == kGlobalSet && context_.negotiator.any_joined())) {
     for (const Item& item : batch.items) {
       std::optional<PlanGranted> grant = set.plans.Consider(item, recalls_);
       Resubmit();
@@ -182,8 +206,14 @@ void LocalRanks::Deliver(Refusal refusal, std::span<const int> local_ranks) {
 }
 
 void LocalRanks::Deliver(SetAdded added, std::shared_ptr<const SetSegment> segment) {
+  // Even a busy member must take its descriptor soon, or descriptors would pile up in the agent.
+  const std::vector<int> members = segment ? segment->local_ranks() : std::vector<int>();
   if (segment) AddSet(added.set, std::move(segment));
-  Send(std::move(added), everybody_);
+  FrameQueue frame;
+  frame.Push(AgentRecord(std::move(added)));
+  for (const int local_rank : everybody_) {
+    ranks_[local_rank].port.Send(frame, std::ranges::binary_search(members, local_rank));
+  }
 }
 
 void LocalRanks::Deliver(SetFound found) {
@@ -211,7 +241,9 @@ void LocalRanks::Deliver(Shutdown shutdown) {
 }
 
 void LocalRanks::DeliverDeviceWindow(const Fd& window, std::span<const int> local_ranks) {
-  SendDescriptor(window.get(), local_ranks);
+  const absl::StatusOr<SharedFd> descriptor = Duplicate(window.get());
+  if (!descriptor.ok()) return FailToShare(ranks_[local_ranks.front()], descriptor.status());
+  SendDescriptor(*descriptor, local_ranks);
   Send(DeviceWindow{}, local_ranks, true);
 }
 
@@ -220,7 +252,20 @@ void LocalRanks::Tick() {
   for (auto& [id, set] : sets_) set.plans.RevokeStale(recalls_);
   Resubmit();
   if (context_.negotiator.tick() % kTicksPerSecond != 0) return;
-  for (Rank& rank : ranks_) CheckStopped(rank);
+  for (Rank& rank : ranks_) {
+    CheckStopped(rank);
+    CheckKernelRoom(rank);
+  }
+}
+
+void LocalRanks::CheckKernelRoom(Rank& rank) {
+  rank.refused_ticks = rank.port.kernel_has_no_room() ? rank.refused_ticks + kTicksPerSecond : 0;
+  if (rank.refused_ticks != kStoppedWarningTicks) return;
+  context_.log.Write(LogLevel::kWarning,
+                     absl::StrCat(Describe(rank),
+                                  " waits for shared memory, because this user's processes have "
+                                  "too many descriptors in flight on sockets",
+                                  LimitsBehind(ETOOMANYREFS)));
 }
 
 void LocalRanks::CheckStopped(Rank& rank) {
@@ -246,7 +291,7 @@ void LocalRanks::NoticeEnd(const WatchedProcess& process) {
 }
 
 void LocalRanks::Lose(int local_rank) {
-  Read(local_rank);  // It may have said why.
+  Read(local_rank);  // Its last record may be an Abort, which gives the cause.
   Rank& rank = ranks_[local_rank];
   rank.watch.reset();
   context_.negotiator.Fail(absl::StrCat(Describe(rank), " ", DescribeLoss(*rank.who.process)));

@@ -31,13 +31,14 @@ struct RankSnapshot {
   pid_t pid = 0;
   bool stopped = false;
   uint64_t collectives = 0, bytes = 0, waited_nanos = 0;  // Since the generation began.
-  Blocked waits_for;                                      // With an empty name for nothing.
+  Blocked waits_for;  // Its name is empty if the rank is not blocked.
   std::chrono::milliseconds waited{};
   std::string recent;
 };
 
 // A generation's ranks on this host. Passes what they write on to the negotiator and the schedule
-// back to them, keeps their standing plans, and fails the negotiator if one is lost.
+// back to them, keeps their standing plans, and fails the negotiator if a rank is lost. For the
+// event loop's thread.
 class LocalRanks {
  public:
   struct Context {
@@ -74,7 +75,7 @@ class LocalRanks {
   void DeliverDeviceWindow(const Fd& window, std::span<const int> local_ranks);
   bool HasMemberOf(int set) const { return sets_.contains(set); }
 
-  // While they are off, every collective passes through negotiation.
+  // While standing plans are not allowed, every collective passes through negotiation.
   void AllowPlans(bool allowed);
   // The last call. Every rank's pending and later collectives fail with `cause`.
   void End(Ending ending, const std::string& cause);
@@ -82,15 +83,17 @@ class LocalRanks {
 
  private:
   struct Rank {
-    Rank(Applicant who, int rank, RankPort port)
-        : who(std::move(who)), rank(rank), port(std::move(port)) {}
+    Rank(Applicant applicant, int rank, const HostSegment& segment, int local_rank)
+        : who(std::move(applicant)), rank(rank), port(segment, local_rank, who.socket) {}
 
     Applicant who;
     int rank;
     RankPort port;
     std::optional<EventLoop::Watch> watch;
-    std::optional<UseDevice> parked;  // Until the GPU library is ready. Later records wait too.
+    // Kept until the GPU library has loaded. The rank's later records wait behind it.
+    std::optional<UseDevice> parked;
     int64_t stopped_ticks = 0;
+    int64_t refused_ticks = 0;  // For how long the kernel has had no room for its next packet.
   };
   struct Set {
     std::shared_ptr<const SetSegment> segment;
@@ -100,12 +103,16 @@ class LocalRanks {
   void Read(int local_rank);
   void Submit(int local_rank, Item item);
   void Lose(int local_rank);
+  void Flush(Rank& rank);
   void CheckStopped(Rank& rank);
+  void CheckKernelRoom(Rank& rank);
+  absl::StatusOr<std::vector<SharedFd>> DescriptorsOfWelcome() const;
   void AddSet(int id, std::shared_ptr<const SetSegment> segment);
   void RevokeAllPlans();
   void Resubmit();
   void Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent = false);
-  void SendDescriptor(int fd, std::span<const int> local_ranks);
+  void SendDescriptor(const SharedFd& descriptor, std::span<const int> local_ranks);
+  void FailToShare(const Rank& rank, const absl::Status& error);
   std::string Describe(const Rank& rank) const;
 
   const Context context_;

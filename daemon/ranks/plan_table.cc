@@ -32,8 +32,8 @@ bool PlanTable::SeenBefore(const Item& item) {
 std::optional<PlanGranted> PlanTable::Consider(const Item& item, Recalls& recalls) {
   const Request& request = *item.request;
   if (capacity_ == 0 || !request.recurs || request.signature.on_device ||
-      request.signature.op == ReduceOp::kAdasum || slot_of_.contains(request.name) ||
-      !SeenBefore(item)) {
+      request.signature.outputs_reserved || request.signature.op == ReduceOp::kAdasum ||
+      slot_of_.contains(request.name) || !SeenBefore(item)) {
     return std::nullopt;
   }
   const int index = TakeSlot(recalls);

@@ -16,7 +16,7 @@ namespace hvd {
 // ranks that were waiting at one when it was revoked.
 class PlanTable {
  public:
-  // The rank's use of the plan counts as an ordinary submission of `item`.
+  // A rank that was waiting at a revoked plan. It counts as having submitted `item`.
   struct Recall {
     int local_rank = 0;
     PlanRecalled record;
@@ -27,7 +27,8 @@ class PlanTable {
   // A set that can't have plans gets none, whatever the capacity.
   PlanTable(std::shared_ptr<const SetSegment> segment, int capacity);
 
-  // For a collective that is being scheduled. It gets a plan if it has come just so before.
+  // For a collective that is being scheduled. Grants a plan if the same name, signature and rows
+  // have been scheduled before.
   std::optional<PlanGranted> Consider(const Item& item, Recalls& recalls);
   void Revoke(const std::string& name, Recalls& recalls);
   void RevokeAll(Recalls& recalls);
@@ -39,7 +40,7 @@ class PlanTable {
   struct Slot {
     Item item;  // Has no request while the slot is free.
     uint16_t epoch = 0;
-    uint64_t waiting = 0;
+    uint64_t waiting = 0;  // The seats that waited here at the last RevokeStale().
   };
 
   bool SeenBefore(const Item& item);
@@ -52,7 +53,7 @@ class PlanTable {
   std::vector<int> free_;
   int next_to_evict_ = 0;
   absl::flat_hash_map<std::string, int> slot_of_;
-  std::vector<size_t> seen_;  // Hashes, in buckets.
+  std::vector<size_t> seen_;  // Hashes of recently scheduled items, in buckets.
 };
 
 }  // namespace hvd

@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "platform/local_socket.h"
+#include "platform/status_macros.h"
 
 namespace hvd {
 
@@ -21,11 +23,38 @@ absl::StatusOr<std::optional<RankRecord>> RankPort::Next() {
 }
 
 void RankPort::Send(const FrameQueue& frames, bool urgent) {
-  output_.Append(frames.unread());
+  (unsent_packets_.empty() ? output_ : unsent_packets_.back().frames_after).Append(frames.unread());
   urgent_ |= urgent;
 }
 
-void RankPort::Flush() {
+void RankPort::SendPacket(std::string bytes, std::vector<SharedFd> descriptors) {
+  unsent_packets_.push_back({std::move(bytes), std::move(descriptors), {}});
+}
+
+absl::Status RankPort::Flush() {
+  absl::Status status = FlushPackets();
+  FlushRecords();
+  return status;
+}
+
+absl::Status RankPort::FlushPackets() {
+  kernel_has_no_room_ = false;
+  while (!unsent_packets_.empty() &&
+         packets_sent_ - block().packets_taken.load() < kMostUntakenPackets) {
+    const UnsentPacket& packet = unsent_packets_.front();
+    std::vector<int> fds;
+    for (const SharedFd& descriptor : packet.descriptors) fds.push_back(descriptor->get());
+    HVD_ASSIGN_OR_RETURN(const bool sent, TrySendPacket(socket_, packet.bytes, fds));
+    kernel_has_no_room_ = !sent;
+    if (!sent) break;
+    ++packets_sent_;
+    output_.Append(packet.frames_after.unread());
+    unsent_packets_.pop_front();
+  }
+  return absl::OkStatus();
+}
+
+void RankPort::FlushRecords() {
   const size_t before = output_.unread().size();
   if (before == 0) return;
   block().schedule.Write(output_);
@@ -35,7 +64,7 @@ void RankPort::Flush() {
   } else {
     segment_.Notify(local_rank_);
   }
-  urgent_ &= !output_.unread().empty();
+  urgent_ &= !output_.unread().empty() || !unsent_packets_.empty();
 }
 
 std::string RankPort::DescribeRecent() const {

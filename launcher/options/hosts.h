@@ -7,11 +7,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "proto/limits.h"
 #include "rendezvous/generation.h"
 
 namespace hvd::launcher {
-
-inline constexpr int kMaxRanks = 1 << 20;
 
 struct HostSlots {
   std::string name;

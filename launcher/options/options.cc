@@ -137,7 +137,8 @@ absl::Status SetSizes(const Arguments& arguments, Options& options) {
   if (options.size > kMaxRanks) return Misuse("a job can have at most ", kMaxRanks, " ranks");
   options.min_size = fewest.value_or(options.size);
   options.max_size =
-      options.elastic ? Number(arguments, "max-num-proc").value_or(kMaxRanks) : options.size;
+      options.elastic ? std::min(Number(arguments, "max-num-proc").value_or(kMaxRanks), kMaxRanks)
+                      : options.size;
   if (options.min_size > options.size || options.size > options.max_size) {
     return Misuse("-np must be from --min-np to --max-np");
   }

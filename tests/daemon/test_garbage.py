@@ -1,4 +1,4 @@
-"""A real agent among ranks and strangers that talk nonsense."""
+"""A real agent, whose ranks and neighbours send it malformed data."""
 
 import contextlib
 import mmap
@@ -16,7 +16,8 @@ import pytest
 
 from harness import abi, start
 
-RING_BYTES = 256 + (64 << 10)  # Two counters' lines, then the bytes. A rank's block ends with two.
+# A ByteRing: two padded counters, then its bytes. A RankBlock ends with two rings.
+RING_BYTES = 256 + (64 << 10)
 
 
 def encode(value):
@@ -39,7 +40,7 @@ def hello(protocol=2, **variables):
 
 
 def item(name, kind, tensors=(), rows=(), values=(), process_set=0):
-    signature = kind, abi.SUM, 0, 0, 0, 0, 0, list(tensors), list(values)
+    signature = kind, abi.SUM, 0, 0, 0, 0, 0, list(tensors), list(values), 0, 0
     return encode((0, (process_set, name, 1, signature), list(rows)))
 
 
@@ -93,7 +94,7 @@ class Agent:
             connection.connect(self._address)
             connection.send(greeting)
             assert select.select([connection], [], [], 60)[0], "the agent hangs"
-            answer, fds, _, _ = socket.recv_fds(connection, 1 << 16, 2)
+            answer, fds, _, _ = socket.recv_fds(connection, 1 << 16, 3)
             yield connection, answer, fds
             for fd in fds:
                 os.close(fd)
@@ -122,10 +123,10 @@ def test_a_bad_hello_is_refused_with_its_reason(agent):
         with agent.call(greeting) as (_, answer, fds):
             assert reason in answer and not fds
     with agent.call(hello()) as (_, _, fds):
-        assert len(fds) == 2
+        assert len(fds) == 3
     generator = random.Random(0)
     for _ in range(300):
-        # The stray byte keeps it from being a sound hello that rightly waits for more ranks.
+        # Without the stray byte, a garbled hello could be valid, and wait for more ranks.
         with agent.call(garble(hello(), generator) + b"\x80") as (_, answer, _):
             assert answer
     agent.end()
@@ -136,13 +137,17 @@ def test_garbage_in_shared_memory_fails_the_generation_with_a_cause(agent, excha
     rounds = 150
     for seed in range(rounds):
         generator = random.Random(seed)
-        with agent.call(hello(HVD_FORCE_EXCHANGE=exchange)) as (connection, _, (segment, signal)):
+        with agent.call(hello(HVD_FORCE_EXCHANGE=exchange)) as (
+            connection,
+            _,
+            (segment, signal, _),
+        ):
             (windows,) = socket.recv_fds(connection, 16, 1)[1]
             with mmap.mmap(windows, 0) as memory:  # The plans and the counters.
                 memory[: 5 << 18] = generator.randbytes(1 << 10) * (5 << 8)
             os.close(windows)
             records = [garble(generator.choice(RECORDS), generator) for _ in range(8)]
-            # No record is empty, so the generation ends here if it has not before.
+            # An empty record is malformed, so the last one ends the generation if no other has.
             data = b"".join(struct.pack("I", len(each)) + each for each in [*records, b""])
             with mmap.mmap(segment, 0) as memory:
                 ring = len(memory) - 2 * RING_BYTES
@@ -176,13 +181,13 @@ def test_strangers_at_an_agents_ports_do_no_harm(tmp_path):
         assert len(places) >= 2 and all(place.startswith("127.") for place in places)
         for place in places:
             address, port = place.split(":")
-            # The second claims to be host 1 of this generation, without the proof.
+            # The packed greeting claims to be from host 1 of generation 1, but has a wrong proof.
             for junk in (b"", struct.pack("qq64s", 1, 1, b"0" * 64), generator.randbytes(5000)):
                 with (
                     contextlib.suppress(ConnectionError),
                     socket.create_connection((address, port)) as it,
                 ):
                     it.sendall(junk)
-        time.sleep(0.5)
+        time.sleep(0.5)  # Two of the agents' ticks, in which they could act on the junk.
         (tmp_path / "stop").touch()
         job.wait()

@@ -38,7 +38,7 @@ bool CheckOutcome(const absl::StatusOr<HostList>& hosts) {
   std::string written;
   for (const auto& [name, slots] : *hosts) {
     Require(names.insert(name).second, "each host comes once");
-    Require(slots >= 1 && slots <= launcher::kMaxRanks, "slots are within their limits");
+    Require(slots >= 1 && slots <= kMaxRanks, "slots are within their limits");
     Require(!name.empty() && name[0] != '-' && std::ranges::all_of(name, absl::ascii_isgraph) &&
                 name.find_first_of("\"'`$;&|<>()[]{}*?\\#") == name.npos,
             "a name is safe to give to ssh");

@@ -125,6 +125,18 @@ TEST_CASE("an agent waits for a late server, but not for ever") {
   CHECK_FALSE(RendezvousServer::Start("127.0.0.1", port, {.id = "j", .token = "t"}).ok());
 }
 
+// Two long names stand for the list of a million hosts.
+TEST_CASE("a generation may be larger than any request") {
+  auto server = Serve();
+  Agent a(std::string(9 << 20, 'a'), server->port());
+  Agent b(std::string(9 << 20, 'b'), server->port());
+  a->Arrive(0, 2, {});
+  b->Arrive(1, 2, {});
+  const std::string event = a.Next();
+  CHECK(event.substr(0, 14) == "generation 1 a");
+  CHECK(event.size() > 18 << 20);
+}
+
 TEST_CASE("a lone agent serves itself") {
   Agent agent("a", 0);
   agent->Arrive(0, 1, {});

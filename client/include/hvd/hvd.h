@@ -15,13 +15,16 @@ extern "C" {
 
 #define HVD_API __attribute__((visibility("default")))
 
-/* Submissions beyond these limits are refused with HVD_INVALID_ARGUMENT. */
+/* Calls beyond these limits are refused with HVD_INVALID_ARGUMENT. */
+#define HVD_MAX_RANKS 1048576
 #define HVD_MAX_NAME_BYTES 1024
 #define HVD_MAX_DIMS 32
+#define HVD_MAX_TENSOR_ELEMENTS (INT64_C(1) << 40) /* A dimension of 0 counts as 1. */
 #define HVD_MAX_GROUP_TENSORS 8192
 #define HVD_MAX_IN_FLIGHT 32768
-#define HVD_MAX_PROCESS_SETS 1024
+#define HVD_MAX_PROCESS_SETS 1024 /* Besides the global set. */
 #define HVD_MAX_ALLTOALL_RANKS 512
+#define HVD_MAX_ALLGATHER_PARTS 8388608 /* The set's ranks times the group's tensors. */
 
 #define HVD_GLOBAL_PROCESS_SET 0
 #define HVD_CPU (-1)
@@ -32,7 +35,7 @@ typedef enum hvd_status {
   HVD_INVALID_ARGUMENT = 2, /* This rank's call is wrong. The job goes on. */
   HVD_MISMATCH = 3,         /* The ranks' calls can't be carried out together. The job goes on. */
   HVD_UNSUPPORTED = 4,      /* Such as Adasum on three ranks. The job goes on. */
-  HVD_OUT_OF_MEMORY = 5,    /* The message gives the size. */
+  HVD_OUT_OF_MEMORY = 5,    /* A result could not be allocated. The message gives the size. */
   HVD_SHUT_DOWN = 6,        /* A rank has called hvd_shutdown(). The session is over. */
   HVD_FAILED = 7,           /* A rank, an agent or a link failed. The session is over. */
   HVD_REMOVED = 8,          /* From hvd_init(): an elastic job no longer wants this process. */
@@ -104,9 +107,9 @@ typedef struct hvd_request {
   int32_t kind; /* An hvd_kind. */
   int32_t process_set;
   /* Collectives of one kind match by name within a process set, in any order. Those without a name
-   * (NULL) match in the order of their submission; a join starts that count afresh. A name that
-   * ends in ".~" and a number is one of several that go round, and is not taken to mean one tensor.
-   */
+   * (NULL) match in the order of their submission; a join starts that count afresh. Names that
+   * end in ".~" and a number are for use in rotation: hvd does not assume that such a name always
+   * means the same tensor. */
   const char* name;
   /* More than one tensor makes a group, which completes as a unit. Alltoall takes exactly one.
    * The memory must stay valid and untouched until the operation has finished. */
@@ -167,7 +170,7 @@ HVD_API void hvd_shutdown(hvd_session* session);
 HVD_API void hvd_session_free(hvd_session* session);
 HVD_API const hvd_topology* hvd_session_topology(const hvd_session* session);
 /* Waits until this rank's GPU has carried out all finished operations, then returns HVD_OK if the
- * session is still alive, which vouches for their results. */
+ * session has not failed. Only then are their results known to be right. */
 HVD_API hvd_status hvd_session_check(hvd_session* session);
 
 #define HVD_HOSTS_ADDED 1u

@@ -1,15 +1,13 @@
-#include "client/runtime/prepare.h"
+#include "client/api/describe.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "platform/status_macros.h"
-#include "window/transfer.h"
 
 namespace hvd {
 namespace {
@@ -17,7 +15,9 @@ namespace {
 static_assert(HVD_MAX_NAME_BYTES == kMaxNameBytes && HVD_MAX_DIMS == kMaxDims &&
               HVD_MAX_GROUP_TENSORS == kMaxGroupTensors && HVD_MAX_IN_FLIGHT == kMaxInFlight &&
               HVD_MAX_PROCESS_SETS == kMaxProcessSets &&
-              HVD_MAX_ALLTOALL_RANKS == kMaxAlltoallRanks);
+              HVD_MAX_ALLTOALL_RANKS == kMaxAlltoallRanks && HVD_MAX_RANKS == kMaxRanks &&
+              HVD_MAX_ALLGATHER_PARTS == kMaxAllgatherParts &&
+              HVD_MAX_TENSOR_ELEMENTS == kMaxTensorElements);
 
 absl::Status DescribeTensor(const hvd_tensor& tensor, const Op& op, TensorSpec& spec,
                             TensorView& view) {
@@ -104,7 +104,7 @@ absl::Status DescribeTensors(const hvd_request& request, Op& op) {
       HVD_RETURN_IF_ERROR(DescribeOutput(request.outputs[i], spec, op, op.operands[i].output));
     }
     if (signature.RowsPerMember(1) == 0) continue;
-    // A tensor of no dimensions is refused by the root, so that all ranks hear of it.
+    // The root refuses to gather a tensor of no dimensions, so that all ranks get the error.
     const int64_t rows = spec.shape.empty() ? 0 : std::exchange(spec.shape[0], 1);
     if (signature.kind == Kind::kAllgather) {
       op.rows.push_back(rows);
@@ -166,58 +166,7 @@ absl::Status DescribeSetChange(const hvd_request& request, int job_size, Op& op)
   return absl::OkStatus();
 }
 
-// The first dimension of one result.
-int64_t OutputRows(const Item& item, int members, int member, int tensor, Op& op) {
-  const Signature& signature = op.signature();
-  if (signature.kind == Kind::kReducescatter) {
-    return ShardRows(signature.tensors[tensor].shape[0], members, member).second;
-  }
-  const size_t per_member = signature.RowsPerMember(members);
-  const bool scatters = signature.kind == Kind::kAlltoall;
-  int64_t sum = 0;
-  for (int sender = 0; sender < members; ++sender) {
-    const int64_t rows = item.rows[sender * per_member + (scatters ? member : tensor)];
-    if (scatters) op.received_splits.push_back(rows);
-    sum += rows;
-  }
-  return sum;
-}
-
-absl::StatusOr<std::shared_ptr<std::byte>> AllocateFor(const Op& op, int64_t bytes) {
-  if (!op.device) return AllocateOnHost(bytes);
-  DevicePart* device = op.device.get();
-  HVD_ASSIGN_OR_RETURN(std::byte * data, device->gpu->Allocate(bytes));
-  return std::shared_ptr<std::byte>(
-      data, [device](std::byte* used) { device->gpu->Free(used, device->result_stream); });
-}
-
-absl::Status ProvideOutput(const Item& item, int members, int member, int index, Op& op) {
-  TensorSpec spec = op.signature().tensors[index];
-  const Kind kind = op.signature().kind;
-  if (kind != Kind::kAllreduce && kind != Kind::kBroadcast) {
-    spec.shape[0] = OutputRows(item, members, member, index, op);
-  }
-  if (!op.allocates_outputs) {
-    if (op.output_rows[index] == spec.shape[0]) return absl::OkStatus();
-    return Refuse(op, absl::StrCat("the output has ", op.output_rows[index],
-                                   " rows, but the result has ", spec.shape[0]));
-  }
-  auto data = AllocateFor(op, spec.bytes());
-  if (!data.ok()) {
-    return {data.status().code(), absl::StrCat(op.request.name, ": ", data.status().message())};
-  }
-  op.operands[index].output.data = data->get();
-  op.outputs.push_back({spec.shape, *std::move(data)});
-  return absl::OkStatus();
-}
-
 }  // namespace
-
-absl::Status Refuse(const Op& op, absl::string_view message) {
-  const std::string& name = op.request.name;
-  return absl::InvalidArgumentError(
-      absl::StrCat(name.empty() ? NameOf(op.signature().kind) : name, ": ", message));
-}
 
 absl::Status Describe(const hvd_request& request, int job_size, Op& op) {
   if (request.kind < 0 || request.kind >= kKindCount || request.value_count < 0) {
@@ -248,54 +197,6 @@ absl::Status Describe(const hvd_request& request, int job_size, Op& op) {
   if (signature.Reduces()) HVD_RETURN_IF_ERROR(DescribeReduction(request, job_size, op));
   if (signature.kind == Kind::kBroadcast) signature.root = request.root_rank;
   return DescribeTensors(request, op);
-}
-
-absl::Status FitToSet(const Placement& placement, Op& op) {
-  const Signature& signature = op.signature();
-  if (signature.kind == Kind::kBroadcast && placement.MemberOf(signature.root) < 0) {
-    return Refuse(op, absl::StrCat("the root, rank ", signature.root, ", is not in process set ",
-                                   op.request.set));
-  }
-  if (signature.kind != Kind::kAlltoall) return absl::OkStatus();
-  const int members = placement.size();
-  if (members > kMaxAlltoallRanks) {
-    return Refuse(op, absl::StrCat("the set has ", members, " ranks; the limit for alltoall is ",
-                                   kMaxAlltoallRanks));
-  }
-  if (op.rows_to_share) {
-    if (*op.rows_to_share % members != 0) {
-      return Refuse(op, absl::StrCat("without splits the first dimension, ", *op.rows_to_share,
-                                     ", must be a multiple of the number of ranks, ", members));
-    }
-    op.rows.assign(members, *op.rows_to_share / members);
-  }
-  if (op.rows.size() != members) {
-    return Refuse(op,
-                  absl::StrCat("there are ", op.rows.size(), " splits for ", members, " ranks"));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ProvideOutputs(const Item& item, const Placement& placement, int member, Op& op) {
-  if (!op.allocates_outputs && op.output_rows.empty()) return absl::OkStatus();
-  for (int index = 0; index < op.operands.size(); ++index) {
-    if (absl::Status status = ProvideOutput(item, placement.size(), member, index, op);
-        !status.ok()) {
-      for (Operand& operand : op.operands) operand.output.data = nullptr;
-      op.outputs.clear();
-      return status;
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnHost(int64_t bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, 64, std::max<int64_t>(bytes, 1)) != 0) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("out of memory: can't allocate ", bytes, " bytes"));
-  }
-  return std::shared_ptr<std::byte>(static_cast<std::byte*>(data), std::free);
 }
 
 }  // namespace hvd

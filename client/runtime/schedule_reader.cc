@@ -1,0 +1,66 @@
+#include "client/runtime/schedule_reader.h"
+
+#include "absl/strings/str_cat.h"
+#include "client/runtime/admission.h"
+#include "platform/status_macros.h"
+
+namespace hvd {
+
+absl::Status ScheduleReader::Read() {
+  if (ring_.Read(frames_)) RaiseSignal(link_.segment().agent_signal());
+  while (const auto frame = frames_.Pop()) {
+    AgentRecord record;
+    if (!wire::Decode(*frame, record)) return absl::InternalError("the schedule is malformed");
+    HVD_RETURN_IF_ERROR(Apply(record));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ScheduleReader::Apply(AgentRecord& record) {
+  absl::Status status;
+  Match(
+      record,
+      [&](Batch& batch) {
+        status = AdmitBatch(batch, lanes_.FindSet(batch.first().set), ledger_, device_);
+      },
+      [&](Refusal& refusal) {
+        const OpPtr op = ledger_.Claim(refusal.set, refusal.name);
+        if (op) completer_.Finish(op, refusal.outcome.status());
+      },
+      [&](AllJoined& joined) {
+        ledger_.EndJoin();
+        completer_.FinishNamed(kJoinName, joined.last_rank);
+      },
+      [&](SetAdded& added) {
+        status = lanes_.AddSet(added.set, std::move(added.ranks));
+        if (status.ok() && !added.asked_alone) completer_.FinishNamed(kSetChangeName, added.set);
+      },
+      [&](SetFound& found) {
+        completer_.FinishNamed(kSetSearchName, found.set, found.outcome.status());
+      },
+      [&](SetRemoved& removed) { RemoveSet(removed.set); },
+      [&](DevicesChosen& chosen) {
+        status = device_.ChooseDevices(lanes_.FindSet(chosen.set), chosen);
+      },
+      [&](Shutdown& shutdown) {
+        farewell_.Expect();
+        const absl::Status reason = absl::CancelledError(shutdown.message);
+        for (const OpPtr& op : ledger_.Close(reason)) completer_.Finish(op, reason);
+      },
+      [&](PlanGranted& grant) { ledger_.Grant(grant); },
+      [&](PlanRecalled& recall) { ledger_.Recall(recall); },
+      [&](DeviceWindow&) { status = device_.MapWindow(); });
+  return status;
+}
+
+void ScheduleReader::RemoveSet(int id) {
+  for (const OpPtr& op : ledger_.RemoveSet(id)) {
+    completer_.Finish(
+        op, absl::FailedPreconditionError(absl::StrCat(op->request.name, ": process set ", id,
+                                                       " was removed while it was in flight")));
+  }
+  lanes_.RemoveSet(id);
+  completer_.FinishNamed(kSetChangeName, id);
+}
+
+}  // namespace hvd

@@ -30,7 +30,7 @@ void Autotune::Apply() {
 }
 
 void Autotune::Scheduled(const Batch& batch) {
-  if (done()) return;
+  if (done() || batch.sizes_only) return;
   const int64_t now = SteadyNanos();
   absl::flat_hash_map<int64_t, int> nameless_by_size;
   for (const Item& item : batch.items) {

@@ -76,24 +76,29 @@ def test_mpirun_on_a_machine_without_ranks_and_with_no_shared_home(cluster, kind
     assert smoke.seen(result.stdout) == smoke.expected(1, 1)
 
 
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [
-        ("head,gpu[2:7-9,12].lan@0(5)", "gpu07.lan"),
-        ("n[1:3,5]a@0(2)", "n5a"),
-        ("w-[1:0-3].job@0(4)", "w-1.job"),
-        ("[2:10].0.0.1,login@0(2)", "login"),
-        ("rack[1-2]n[08,15],gpu3", "rack1n08"),
-        ("login,gpu[1-4]", "login"),
-    ],
-)
-def test_lists_of_nodes_are_read(cluster, nodes, first):
+NODE_LISTS = {
+    "head,gpu[2:7-9,12].lan@0(5)": "gpu07.lan",
+    "n[1:3,5]a@0(2)": "n5a",
+    "w-[1:0-3].job@0(4)": "w-1.job",
+    "[2:10].0.0.1,login@0(2)": "login",
+    "rack[1-2]n[08,15],gpu3": "rack1n08",
+    "login,gpu[1-4]": "login",
+}
+
+
+def rank_that_looks_for(cluster, nodes):
     mpi = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2, "OMPI_MCA_orte_node_regex": nodes}
     slurm = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": nodes}
     env = (mpi if "@" in nodes else slurm) | {"HVD_JOB_ID": "j", "HOROVOD_START_TIMEOUT": 1}
-    [result] = finish(start(cluster, 1, smoke.command(), **env), check=False)
-    assert f"waiting for the rendezvous on {first}, port" in result.stderr
-    assert f"Set {ADDRESS}" in result.stderr
+    return start(cluster, 1, smoke.command(), **env)
+
+
+def test_lists_of_nodes_are_read(cluster):
+    # Side by side, since each rank waits out its timeout.
+    results = finish(*[rank_that_looks_for(cluster, nodes) for nodes in NODE_LISTS], check=False)
+    for first, result in zip(NODE_LISTS.values(), results, strict=True):
+        assert f"waiting for the rendezvous on {first}, port" in result.stderr
+        assert f"Set {ADDRESS}" in result.stderr
 
 
 def test_a_job_outlives_its_rendezvous(cluster, tmp_path):

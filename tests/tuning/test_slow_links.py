@@ -2,13 +2,16 @@
 
 import copy
 import math
+import os
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import horovod.torch as hvd
-from harness import CaseTable
+from harness import CaseTable, run
 
 table = CaseTable("localhost:2,127.0.0.1:1", setup=hvd.init)
 
@@ -94,6 +97,32 @@ def test_powersgd_averages_small_sparse_and_missing_gradients_exactly():
     assert frozen.grad is None
 
 
+@table.case(memory=["twins", "same", "expanded", "flat"])
+def test_powersgd_spares_memory_that_is_not_the_gradients(memory):
+    a, b = (nn.Parameter(torch.zeros(40, 30)) for _ in range(2))
+    held = torch.full((2, 40, 30), float(hvd.rank()))
+    if memory == "twins":
+        (a[None] + b[None]).backward(held[:1])
+    elif memory == "flat":
+        a.grad, b.grad = held
+    else:
+        a.grad = b.grad = held[0] if memory == "same" else held[0, 0].expand(40, 30)
+    hvd.PowerSGD([a, b], matrix_rank=1, exact_steps=0).average_gradients()
+    torch.testing.assert_close([a.grad, b.grad], [torch.ones(40, 30)] * 2)
+    torch.testing.assert_close(held, torch.full_like(held, 1 if memory == "flat" else hvd.rank()))
+
+
+@table.case
+def test_powersgd_gives_a_newcomer_the_count_of_steps():
+    weight = nn.Parameter(torch.zeros(40, 30))
+    powersgd = hvd.PowerSGD([weight], matrix_rank=1, exact_steps=10)
+    if hvd.rank() < 2:
+        powersgd.load_state_dict({"steps": 20, "rights": {0: torch.ones(30, 1)}})
+    result = averaged(powersgd, weight, torch.full((40, 30), float(hvd.rank())))
+    torch.testing.assert_close(result, torch.ones(40, 30))
+    assert (powersgd.steps, powersgd.bytes_averaged) == (21, 4 * (40 + 30))
+
+
 @table.case
 def test_diloco_takes_nesterov_steps_on_the_mean_move():
     weight = nn.Parameter(torch.zeros(2))
@@ -115,6 +144,73 @@ def test_diloco_refuses_replicas_that_start_apart():
     diloco = hvd.DiLoCo([nn.Parameter(randn(3, seed=hvd.rank()))], local_steps=1)
     with pytest.raises(ValueError, match="broadcast_parameters"):
         diloco.step()
+
+
+@table.case(differs=["weights", "steps"])
+def test_diloco_refuses_a_state_that_one_rank_loaded(differs):
+    diloco = hvd.DiLoCo([nn.Parameter(torch.ones(3))], local_steps=1)
+    fresh = copy.deepcopy(diloco.state_dict())
+    diloco.step()
+    if hvd.rank() == 0 and differs == "steps":
+        diloco.load_state_dict(fresh)
+    elif hvd.rank() == 0:
+        diloco.load_state_dict(diloco.state_dict() | {"shared": {0: -torch.ones(3)}})
+    with pytest.raises(ValueError, match="load its state on every rank"):
+        diloco.step()
+    with pytest.raises(ValueError, match=r"the state holds \[1\]"):
+        diloco.load_state_dict(fresh | {"shared": {1: torch.ones(3)}})
+
+
+def train_until_a_newcomer_arrives(hosts_file):
+    hvd.init()
+    weight = nn.Parameter(torch.zeros(3))
+    diloco = hvd.DiLoCo([weight], local_steps=5)
+
+    @hvd.elastic.run
+    def train(state):
+        if hvd.size() == 2:
+            with pytest.raises(ValueError, match="TorchState"):
+                diloco.step()
+            return diloco.steps
+        for _ in range(3):
+            diloco.step()
+        Path(hosts_file + ".new").write_text("127.0.0.1:1\n127.0.0.2:1\n")
+        os.replace(hosts_file + ".new", hosts_file)
+        while True:
+            time.sleep(0.05)
+            state.commit()
+
+    return train(hvd.elastic.TorchState())
+
+
+@pytest.mark.extended
+def test_diloco_refuses_an_elastic_newcomer_without_its_state(tmp_path):
+    hosts_file = tmp_path / "hosts"
+    hosts_file.write_text("127.0.0.1:1\n")
+    flags = ["--min-np", "1", "--max-np", "2", "--host-discovery-script", f"cat {hosts_file}"]
+    result = run(train_until_a_newcomer_arrives, str(hosts_file), np=1, flags=flags)
+    assert sorted(result.values) == [0, 3]
+
+
+@table.case
+def test_states_stored_by_the_first_release_load():
+    stored = torch.load(Path(__file__).with_name("first_release_states.pt"))
+    model = nn.Linear(8, 8)
+    parts = {
+        "optimizer": hvd.DistributedOptimizer(torch.optim.Adam(model.parameters())),
+        "powersgd": hvd.PowerSGD(model.parameters(), matrix_rank=1, exact_steps=0),
+        "diloco": hvd.DiLoCo(model.parameters(), local_steps=2),
+    }
+    for name, part in (parts | {"model": model}).items():
+        part.load_state_dict(stored[name])
+    # The stored run went on in the same way, on one rank.
+    for step in range(3, 6):
+        parts["optimizer"].zero_grad()
+        model(randn(8, seed=step)).square().sum().backward()
+        parts["powersgd"].average_gradients()
+        parts["optimizer"].step()
+        parts["diloco"].step()
+    torch.testing.assert_close(model.state_dict(), stored["model_after_six_steps"])
 
 
 @table.case(method=["PowerSGD", "DiLoCo"])

@@ -1,20 +1,19 @@
-"""Gradients that are reduced together, in place."""
+"""Which gradients travel together, and under which names."""
 
 import dataclasses
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from horovod.common._native import Op
-from horovod.common.constants import ALLREDUCE
+from horovod.common.constants import MAX_GROUP_TENSORS
 from horovod.common.process_sets import ProcessSet
-from horovod.common.runtime import runtime
-from horovod.torch.compression import Compression
-from horovod.torch.grad_guard import raw_grad, set_raw_grad
-from horovod.torch.tensors import resolved, start_sparse_allreduce
+from horovod.common.util import split_list
+from horovod.torch.grad_guard import raw_grad
 
 # A submission costs more than reducing a small gradient does, so neighbours go together.
 _BUCKET_BYTES = 4 << 20
@@ -29,42 +28,35 @@ class Settings:
     compression: Any
     sparse_as_dense: bool
     process_set: ProcessSet
+    groups: int | Sequence[Sequence[Tensor]] | None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Slot:
-    """One parameter's part in a step."""
+    """A parameter, and what the optimizer keeps about its gradient."""
 
     parameter: Tensor
     name: str
+    bucket: "Bucket | None" = None  # None once the parameter has left the optimizer.
+    # The passes that have added to the gradient since this rank last waited for a reduction.
     passes: int = 0
     # Nonzero once all ranks know that the gradient is sparse. Until then it travels as a dense
     # one, since that is what a rank without a gradient would send.
     sparse_dim: int = 0
-    local_sparse_dim: int = 0
 
     def is_trained(self) -> bool:
         return self.parameter.requires_grad or raw_grad(self.parameter) is not None
 
 
-class InFlight:
-    """The reductions of one step, and what remains to be done once they have finished."""
-
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-        self.finishers: list[Callable[[], None]] = []
-
-
 class Bucket:
-    """Every rank submits it whole, so it matches whichever gradients each rank has produced."""
+    """Gradients in one allreduce. A rank sends zeros for those that it lacks."""
 
-    def __init__(self, slots: Sequence[Slot], settings: Settings) -> None:
+    def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
+        self.parameters = [slot.parameter for slot in slots]
         self.name = slots[0].name if len(slots) == 1 else f"{slots[0].name}..{slots[-1].name}"
-        self.missing = len(slots)  # The gradients that have yet to complete their passes.
-        self.started = False
-        self._settings = settings
-        self._parameters = [slot.parameter for slot in slots]
+        self.on_gpu = self.parameters[0].is_cuda
+        self.missing = 0  # The gradients that have yet to complete their passes in this round.
         # The CUDA streams on which gradients were accumulated, by their handles.
         self._streams: dict[int, torch.cuda.Stream] = {}
 
@@ -74,89 +66,57 @@ class Bucket:
         if handle not in self._streams:
             self._streams[handle] = torch.cuda.current_stream(device)
 
-    def _await_other_streams(self) -> None:
-        """A submission is ordered only after the current stream."""
-        current = torch.cuda.current_stream(self._parameters[0].device)
-        for handle, stream in self._streams.items():
-            if handle != current.cuda_stream:
-                current.wait_stream(stream)
-        self._streams.clear()
-
-    def reset(self) -> None:
-        self.missing, self.started = len(self.slots), False
-        for slot in self.slots:
-            slot.passes = 0
-
-    def start(self, flight: InFlight) -> None:
-        self.started = True
-        settings = self._settings
+    def await_streams(self) -> None:
+        """Orders the current stream, the only one that a collective waits for, after the others."""
         if self._streams:
-            self._await_other_streams()
-        tensors = list(map(raw_grad, self._parameters))
-        if settings.compression is not Compression.none or not self._are_plain(tensors):
-            with torch.no_grad():
-                prepared = [self._prepare(slot, flight) for slot in self.slots if slot.is_trained()]
-            tensors = [tensor for tensor in prepared if tensor is not None]
-        if tensors:
-            set_id = settings.process_set.process_set_id
-            how = self.name, set_id, settings.op, settings.prescale, settings.postscale
-            flight.ops.append(runtime.session.submit(ALLREDUCE, tensors, tensors, *how))
-
-    def _are_plain(self, gradients: list[Tensor | None]) -> bool:
-        for slot, gradient in zip(self.slots, gradients, strict=True):
-            if gradient is None or slot.sparse_dim or gradient.is_sparse or gradient.is_complex():
-                return False
-        return True
-
-    def _prepare(self, slot: Slot, flight: InFlight) -> Tensor | None:
-        """Returns the dense tensor to reduce, unless the gradient takes the sparse path."""
-        parameter, settings = slot.parameter, self._settings
-        gradient = raw_grad(parameter)
-        if slot.sparse_dim and not settings.sparse_as_dense:
-            sparse = _as_sparse(gradient, parameter, slot.sparse_dim)
-            finish = start_sparse_allreduce(sparse, slot.name, settings.op, settings.process_set)
-            flight.finishers.append(lambda: set_raw_grad(parameter, finish()))
-            return None
-        if gradient is None:
-            gradient = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
-        elif gradient.is_sparse:
-            slot.local_sparse_dim = gradient.sparse_dim()
-            gradient = gradient.to_dense()
-        gradient = resolved(gradient)
-        set_raw_grad(parameter, gradient)
-        sent, context = settings.compression.compress(gradient)
-
-        def decompress() -> None:
-            # A copy keeps the gradient's strides, on which fused optimizers rely.
-            gradient.copy_(settings.compression.decompress(sent, context))
-
-        if settings.compression is not Compression.none:
-            flight.finishers.append(decompress)
-        return sent
+            current = torch.cuda.current_stream(self.parameters[0].device)
+            for handle, stream in self._streams.items():
+                if handle != current.cuda_stream:
+                    current.wait_stream(stream)
+            self._streams.clear()
 
 
-def _as_sparse(gradient: Tensor | None, parameter: Tensor, sparse_dim: int) -> Tensor:
-    if gradient is not None:
-        return gradient if gradient.is_sparse else gradient.to_sparse(sparse_dim)
-    indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
-    values = parameter.new_empty((0, *parameter.shape[sparse_dim:]))
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+class Layout:
+    """An optimizer's buckets.
+
+    They depend only on the parameters' names, sizes, dtypes and devices, and not on when a
+    parameter was added or whether it is frozen. So a rank that joins an elastic job late lays out
+    the same buckets as the ranks that have been training.
+    """
+
+    def __init__(self, slots: Iterable[Slot], groups: Any) -> None:
+        ordered = _in_natural_order(slots)
+        runs = _pack(ordered) if groups is None else _group(ordered, groups)
+        self.buckets = [Bucket(run) for run in runs]
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                slot.bucket = bucket
+        self.slots = [slot for bucket in self.buckets for slot in bucket.slots]
+        self.parameters = [slot.parameter for slot in self.slots]
+        self.tag = tag_of([[slot.name for slot in bucket.slots] for bucket in self.buckets])
 
 
-def split_by_device(slots: Iterable[Slot]) -> list[list[Slot]]:
-    by_device: dict[torch.device, list[Slot]] = {}
-    for slot in slots:
-        by_device.setdefault(slot.parameter.device, []).append(slot)
-    return list(by_device.values())
+def tag_of(names: Sequence[Any]) -> str:
+    """Ends the name of each collective of an optimizer that has parameters with these names.
+
+    Two models often have a layer's name in common, and a bucket's name omits its inner members.
+    """
+    return "@" + hashlib.sha256(ascii(names).encode()).hexdigest()[:8]
 
 
-def pack(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
-    """Cuts the parameters into runs. A frozen one ends a run, lest it hold the others back."""
+def _in_natural_order(slots: Iterable[Slot]) -> list[Slot]:
+    """Keeps layer 2 before layer 10, so that neighbours in backward share a bucket."""
 
-    def kind(slot: Slot) -> tuple[torch.device, torch.dtype, bool]:
-        return slot.parameter.device, slot.parameter.dtype, slot.parameter.requires_grad
+    def key(slot: Slot) -> tuple[list[Any], str]:
+        parts = re.split("([0-9]+)", slot.name)
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], slot.name
 
-    for _, alike in itertools.groupby(slots, kind):
+    return sorted(slots, key=key)
+
+
+def _pack(slots: list[Slot]) -> Iterator[Sequence[Slot]]:
+    """Cuts the parameters into runs of one device and dtype."""
+    for _, alike in itertools.groupby(slots, lambda s: (s.parameter.device, s.parameter.dtype)):
         run: list[Slot] = []
         total = 0
         for slot in alike:
@@ -167,3 +127,20 @@ def pack(slots: Iterable[Slot]) -> Iterator[list[Slot]]:
             run.append(slot)
             total += size
         yield run
+
+
+def _group(slots: list[Slot], groups: Any) -> Iterator[Sequence[Slot]]:
+    """Follows the `groups` argument, as far as one collective can hold a group."""
+    chosen: list[Sequence[int]]
+    if isinstance(groups, int):
+        chosen = split_list(range(len(slots)), groups)
+    else:
+        places = {slot.parameter: place for place, slot in enumerate(slots)}
+        chosen = [sorted(places[p] for p in group if p in places) for group in groups]
+    alone = set(range(len(slots))).difference(*chosen)
+    for group in sorted([*map(list, chosen), *([place] for place in alone)]):
+        by_device: dict[torch.device, list[Slot]] = {}
+        for place in group:
+            by_device.setdefault(slots[place].parameter.device, []).append(slots[place])
+        for part in by_device.values():
+            yield from split_list(part, -(-len(part) // MAX_GROUP_TENSORS))

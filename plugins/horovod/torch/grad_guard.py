@@ -3,18 +3,19 @@
 Gradients are reduced in place while backward runs. Code that then clipped or unscaled them would
 work on half-reduced values, and the replicas would drift apart with no error. PyTorch has no hook
 for reading `.grad`, so while an optimizer watches, the class of its parameters gets a property that
-hides the built-in one. That costs nothing per parameter, and changes no parameter's type.
+hides the built-in `.grad`. This costs nothing per parameter, and changes no parameter's type.
 """
 
 import enum
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 _BUILT_IN = Tensor.grad
 raw_grad = _BUILT_IN.__get__
@@ -22,10 +23,11 @@ set_raw_grad = _BUILT_IN.__set__
 
 
 class Reader(enum.Enum):
+    """The code that accesses a `.grad`."""
+
     OTHER = enum.auto()
-    # These two run only when a step follows.
-    CLIPPER = enum.auto()
-    SCALER = enum.auto()
+    CLIPPER = enum.auto()  # torch.nn.utils.clip_grad_norm_() and its kin.
+    SCALER = enum.auto()  # GradScaler.
 
 
 class Watcher(Protocol):
@@ -69,6 +71,16 @@ def _delete(parameter: Tensor) -> None:
 
 
 _GUARD = property(_get, _set, _delete, _BUILT_IN.__doc__)
+
+
+def add_hook(
+    parameter: Tensor, register: Callable[..., RemovableHandle], hook: Callable[[Tensor], None]
+) -> RemovableHandle:
+    """Calls one of Tensor's register methods. A frozen parameter gets the hook too: it may thaw."""
+    trained = parameter.requires_grad
+    handle = register(parameter.requires_grad_(True), hook)
+    parameter.requires_grad_(trained)
+    return handle
 
 
 def watch(watcher: Watcher, classes: Collection[type]) -> None:

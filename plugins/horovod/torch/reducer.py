@@ -1,210 +1,421 @@
-"""Reduces an optimizer's gradients while backward runs."""
+"""Reduces an optimizer's gradients while backward runs.
 
+The Reducer turns autograd's hooks, accesses to `.grad` and the optimizer's calls into the events of
+step_states.py, and carries out the actions that the table gives.
+"""
+
+import gc
+import operator
 import threading
 import weakref
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from horovod.common.constants import ALLREDUCE, Average, Max
+from horovod.common.constants import Average
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
-from horovod.torch.buckets import Bucket, InFlight, Settings, Slot
-from horovod.torch.grad_guard import Reader, raw_grad, set_raw_grad
+from horovod.torch.buckets import Bucket, Layout, Settings, Slot
+from horovod.torch.grad_guard import Reader, add_hook
+from horovod.torch.grad_memory import GradientMemory
+from horovod.torch.notes import Flag
+from horovod.torch.roster import Roster
+from horovod.torch.rounds import Rounds
+from horovod.torch.step_states import (
+    BUSY,
+    LOCAL,
+    OPEN,
+    REFUSALS,
+    TRANSITIONS,
+    WATCHED,
+    Event,
+    Phase,
+)
 
-# The reducers whose hooks are in place. No two of them share a parameter.
-_attached: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+_current_graph_task = torch._C._current_graph_task_id
+_NO_GRAPH_TASK = -1
+_REMOVED = "removed:"
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Reducer:
-    """A step goes from collecting gradients, through reductions in flight, to `reduced`."""
+    """Without a roster it only follows the phases, which serves a rank that steps alone."""
 
-    def __init__(self, settings: Settings, passes_per_step: int) -> None:
+    def __init__(self, roster: Roster | None, settings: Settings, passes_per_step: int) -> None:
+        self.phase = Phase.IDLE
         self.passes_per_step = passes_per_step
-        self.collecting = False  # Backward has run since the last reduction.
-        self.complete = False  # Some gradient has had all of its passes.
-        self.reduced = False  # The gradients are as the last reduction left them.
+        self._roster = roster
         self._settings = settings
-        self._buckets: list[Bucket] = []
-        self._slots: list[Slot] = []
+        self._memory = GradientMemory(_all_parameters)
+        self._layout = Layout([], settings.groups)
+        self._rounds: Rounds = Rounds(self._layout, settings, self._memory)
         self._parameter_ids: set[int] = set()
         self._classes: set[type] = set()
-        self._hooks: list[Any] = []
-        self._flight = InFlight()
-        self._thread = threading.get_ident()
-        self._norms: list[Tensor] | None = None  # Of gradients that must stay as they are.
+        self._layout_is_outdated = False  # The roster changed after the step's first round.
+        self._is_first_step_of_session = True
+        self._after_hooks: dict[Slot, RemovableHandle] = {}
+        self._before_hooks: dict[Slot, RemovableHandle] = {}
+        # Autograd runs the hooks of the CPU and of each GPU on different threads.
+        self._lock = threading.RLock()
+        self._training_thread = threading.get_ident()
+        self._graph_task: int | None = None  # Autograd's number for the running pass.
+        self._first_parameter: Tensor | None = None  # Of the running pass.
+        self._complete_buckets: list[Bucket] = []
+        _reducers.add(self)
 
-    def add(self, groups: Iterable[Sequence[Slot]]) -> None:
-        for slots in groups:
-            self._buckets.append(Bucket(slots, self._settings))
-            self._slots += slots
-        self._parameter_ids = {id(slot.parameter) for slot in self._slots}
-        self._classes = {type(slot.parameter) for slot in self._slots}
-        self._attach()
+    @property
+    def tag(self) -> str:
+        return self._layout.tag
+
+    @torch._disable_dynamo
+    def follow_roster(self) -> None:
+        if self._roster is not None and self._roster.has_changed():
+            self._layout_is_outdated = True
+        if self._layout_is_outdated and self.phase in LOCAL:
+            self._lay_out()
 
     def detach(self) -> None:
-        self._remove_hooks()
-        self.forget()
-        _attached.discard(self)
-
-    def forget(self) -> None:
-        """Drops the step under way."""
-        grad_guard.unwatch(self)
-        self._flight = InFlight()
-        self.collecting = self.complete = self.reduced = False
-        self._norms = None
-        for bucket in self._buckets:
-            bucket.reset()
-
-    def forget_session(self) -> None:
-        self.forget()
-        for slot in self._slots:
-            slot.sparse_dim = 0  # New ranks would not know.
+        self._remove_hooks(list(self._after_hooks))
+        self.handle(Event.RESET)
 
     def set_passes_per_step(self, passes: int) -> None:
-        if self.complete:
+        if self.phase in BUSY:
             raise AssertionError(
                 "backward_passes_per_step can't change while reductions are in flight"
             )
         self.passes_per_step = passes
 
-    def stop_watching(self) -> None:
-        grad_guard.unwatch(self)
+    def before_zero_grad(self) -> None:
+        self.handle(Event.ZERO_GRAD_BEGINS)
+        if not self._after_hooks and all(rival.phase not in OPEN for rival in self._rivals()):
+            self._attach()
 
-    def begin_step(self) -> None:
-        """Watches from here on, for the sake of a rank that will skip backward."""
-        self.reduced = False
-        self._thread = threading.get_ident()
-        grad_guard.watch(self, self._classes)
+    def before_load(self) -> None:
+        if self.phase in OPEN:
+            try:
+                runtime.session.check()
+            except HorovodInternalError:  # An elastic job is restoring its last commit.
+                self.handle(Event.RESET)
+        self.handle(Event.LOAD)
 
-    def end_step(self) -> None:
-        self.reduced = False
-        self._thread = threading.get_ident()
+    def forget_session(self) -> None:
+        self.handle(Event.RESET)
+        self._is_first_step_of_session = True
+        for slot in self._layout.slots:
+            slot.sparse_dim = 0  # The ranks that join the next session would not know it.
+
+    @torch._disable_dynamo
+    def handle(self, event: Event) -> None:
+        if message := REFUSALS.get((self.phase, event)):
+            raise AssertionError(message)
+        if (transition := TRANSITIONS.get((self.phase, event))) is None:
+            return
+        try:
+            outcomes = [getattr(self, f"_{action.name.lower()}")() for action in transition.actions]
+        except BaseException:
+            self._reset()
+            self._enter(Phase.IDLE)
+            raise
+        self._enter(transition.phase)
+        for outcome in filter(None, outcomes):
+            self.handle(outcome)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        if phase not in (Phase.ACCUMULATING, Phase.BACKWARD):
+            self._graph_task = None
+        if phase in (Phase.IDLE, Phase.CLEARED):
+            self._training_thread = threading.get_ident()
+        if phase in WATCHED:
+            grad_guard.watch(self, self._classes)
+        else:
+            grad_guard.unwatch(self)
+
+    # Where events come from.
 
     def before_access(self, parameter: Tensor, reader: Reader) -> None:
         if id(parameter) not in self._parameter_ids:
             return
-        if reader is Reader.OTHER and threading.get_ident() != self._thread:
-            return  # Backward may still be running.
-        # If more passes follow after all, averaging twice does no harm, but summing twice would.
-        clips = reader is Reader.CLIPPER and self._settings.op == Average
-        if self.complete or clips or reader is Reader.SCALER:
-            self.reduce()
+        if reader is not Reader.OTHER:
+            self.handle(Event.FENCE)
+        # Another thread may be reading while backward still runs.
+        elif (self.phase, Event.ACCESS) in TRANSITIONS and (
+            threading.get_ident() == self._training_thread
+        ):
+            self.handle(Event.ACCESS)
 
-    def check_unchanged(self) -> None:
-        """Raises if this rank has changed gradients that another has applied as they were."""
-        before, self._norms = self._norms, None
-        if before is None or not self.reduced:
-            return
-        now = self._measure()
-        if len(now) != len(before) or not all(map(torch.equal, now, before)):
-            raise AssertionError(
-                "This rank changed its gradients after their reduction, but another rank went "
-                "straight to step(), so the replicas would differ. On every rank, call "
-                "optimizer.synchronize() before you clip or change gradients, and then step() "
-                "inside `with optimizer.skip_synchronize():`."
-            )
-
-    @torch.no_grad()
-    def _measure(self) -> list[Tensor]:
-        gradients = [raw_grad(slot.parameter) for slot in self._slots]
-        values = [g._values() if g.is_sparse else g for g in gradients if g is not None]
-        return [torch.linalg.vector_norm(each).nan_to_num() for each in values]
-
-    def reduce(self, in_step: bool = False) -> None:
-        """Reduces all gradients, with zeros for those that are missing, and waits."""
-        if not self._slots:
-            return
-        if self not in _attached:
-            self._attach()
-        grad_guard.unwatch(self)
-        try:
-            for bucket in reversed(self._buckets):
-                if not bucket.started:
-                    bucket.start(self._flight)
-            sparse_dims = self._share_notes(in_step)
-            runtime.session.wait_all(self._flight.ops)
-            some_rank_in_step = sparse_dims.pop()
-            with torch.no_grad():
-                for finish in self._flight.finishers:
-                    finish()
-                if sparse_dims.count(0) < len(sparse_dims):
-                    self._restore_sparse(sparse_dims)
-        finally:
-            self.forget()
-        self.reduced = True
-        if some_rank_in_step and not in_step:
-            self._norms = self._measure()
-
-    def _share_notes(self, in_step: bool) -> "array[int]":
-        """The ranks' largest sparse_dim for each gradient, and last their largest `in_step`."""
-        notes = array("B", [*(slot.local_sparse_dim for slot in self._slots), in_step])
-        name, set_id = f"{self._slots[0].name}.notes", self._settings.process_set.process_set_id
-        self._flight.ops.append(runtime.session.submit(ALLREDUCE, notes, notes, name, set_id, Max))
-        return notes
-
-    def _restore_sparse(self, sparse_dims: Iterable[int]) -> None:
-        for slot, sparse_dim in zip(self._slots, sparse_dims, strict=True):
-            slot.sparse_dim = sparse_dim or slot.sparse_dim
-            gradient = raw_grad(slot.parameter)
-            if sparse_dim and gradient is not None and not gradient.is_sparse:
-                set_raw_grad(slot.parameter, gradient.to_sparse(sparse_dim))
-
-    def _attach(self) -> None:
-        """Takes the parameters over from other optimizers, which would reduce them twice."""
-        for other in list(_attached):
-            if other is not self and not self._parameter_ids.isdisjoint(other._parameter_ids):
-                if other.complete:
-                    other.reduce()
-                other.detach()
-        self._remove_hooks()
-        for bucket in self._buckets:
-            for slot in bucket.slots:
-                parameter, trained = slot.parameter, slot.parameter.requires_grad
-                # A frozen parameter gets its hook too, in case it thaws.
-                parameter.requires_grad_(True)
-                hook = self._make_hook(bucket, slot)
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
-                parameter.requires_grad_(trained)
-        _attached.add(self)
-
-    def _remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _make_hook(self, bucket: Bucket, slot: Slot) -> Callable[[Tensor], None]:
+    def _make_hook(self, slot: Slot) -> Callable[[Tensor], None]:
         def on_gradient(parameter: Tensor) -> None:
-            if not self.collecting:
-                self.collecting, self.reduced = True, False
-                if parameter.is_cpu:  # A GPU's hooks run on a thread of autograd's.
-                    self._thread = threading.get_ident()
-                grad_guard.watch(self, self._classes)
-            slot.passes += 1
-            if slot.passes == self.passes_per_step:
-                self.complete = True
-                bucket.missing -= 1
-                if bucket.missing == 0:
-                    bucket.start(self._flight)
-            elif slot.passes > self.passes_per_step:
+            if slot.passes >= self.passes_per_step:
                 raise AssertionError(
                     f"The gradient of {slot.name} was computed more than backward_passes_per_step "
                     f"({self.passes_per_step}) times before step(). Increase "
                     "backward_passes_per_step to accumulate gradients locally."
                 )
+            with self._lock:
+                if self._graph_task != _current_graph_task():
+                    self._begin_pass(parameter)
+                # A bucket goes one hook after its last gradient's. Until then autograd itself
+                # holds that gradient's memory, and the program's own hooks may still change it.
+                if self._complete_buckets:
+                    self._send_complete_buckets()
+                if (bucket := slot.bucket) is None:
+                    return
+                if bucket.on_gpu:
+                    bucket.note_stream(parameter.get_device())
+                self._rounds.arrived.add(slot)
+                slot.passes += 1
+                if slot.passes == self.passes_per_step:
+                    if self.phase is not Phase.BACKWARD:
+                        self.handle(Event.GRADIENT_COMPLETE)
+                    bucket.missing -= 1
+                    if bucket.missing == 0:
+                        self._complete_buckets.append(bucket)
+                    elif bucket.missing < 0:
+                        raise AssertionError(f"A parameter of {bucket.name} thawed in backward.")
 
-        def on_gpu_gradient(parameter: Tensor) -> None:
-            bucket.note_stream(parameter.get_device())
-            on_gradient(parameter)
+        return on_gradient
 
-        return on_gpu_gradient if slot.parameter.is_cuda else on_gradient
+    @torch._disable_dynamo
+    def _begin_pass(self, parameter: Tensor) -> None:
+        self._lay_out_for_session()
+        if parameter.is_cpu:  # A GPU's hooks run on a thread of autograd's.
+            self._training_thread = threading.get_ident()
+        self._first_parameter = parameter
+        self.handle(Event.PASS_BEGINS)
+        self._graph_task = _current_graph_task()
+        self._await_end_of_pass()
+
+    def _await_end_of_pass(self) -> None:
+        if _current_graph_task() != _NO_GRAPH_TASK:  # Compiled autograd has no callbacks.
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_graph_task)
+
+    @torch._disable_dynamo
+    def _end_graph_task(self) -> None:
+        """A reentrant checkpoint runs backward() inside a node of the pass, which then goes on."""
+        enclosing_node = torch._C._current_autograd_node()
+        if enclosing_node is None:
+            with self._lock:
+                self.handle(Event.PASS_ENDS)
+            return
+
+        def after_node(*_: Any) -> None:
+            handle.remove()
+            self._await_end_of_pass()
+
+        handle = enclosing_node.register_hook(after_node)
+
+    @torch._disable_dynamo
+    def _send_complete_buckets(self) -> None:
+        while self._complete_buckets:
+            self._rounds.send_bucket(self._complete_buckets.pop())
+
+    # The actions of step_states.Action.
+
+    def _reset(self) -> None:
+        self._rounds.drop()
+        self._rounds = Rounds(self._layout, self._settings, self._memory)
+        self._complete_buckets.clear()
+        self._forget_passes()
+
+    def _note_memory(self) -> None:
+        self._memory.note_given(self._layout.parameters, self._first_parameter)
+
+    def _open_round(self) -> None:
+        self._require_own_names()
+        # Gradients that overlap are final only when the whole pass is.
+        must_wait = self._memory.exclude_overlaps()
+        for bucket in self._layout.buckets:
+            bucket.missing = sum(map(_requires_grad, bucket.parameters)) + must_wait
+        self._rounds.open()
+
+    def _send_round(self) -> None:
+        self._complete_buckets.clear()
+        self._rounds.send(Flag.AFTER_PASS)
+        limit = self.passes_per_step
+        self._rounds.set_aside([slot for slot in self._layout.slots if slot.passes < limit])
+
+    def _show(self) -> None:
+        self._rounds.settle()
+        self._rounds.writes.remember()
+        self._allow_more_passes()
+
+    def _set_aside(self) -> None:
+        self._rounds.set_aside(self._layout.slots)
+
+    def _drop_rounds(self) -> None:
+        self._rounds.drop()
+        self._rounds.writes.assume_changed()
+        self._allow_more_passes()
+
+    def _meet_at_fence(self) -> Event | None:
+        self._prepare_to_meet()
+        notes = self._rounds.meet(Flag.AT_FENCE)
+        self._rounds.writes.touched = True
+        if notes.any_rank(Flag.IN_SYNCHRONIZE, Flag.IN_STEP):
+            self._rounds.writes.remember()
+        elif self._settings.op == Average:
+            return Event.ALL_AVERAGED
+        self._allow_more_passes()
+        return None
+
+    def _restart_rounds(self) -> None:
+        self._rounds.restart()
+        self._forget_passes()
+
+    def _meet_in_synchronize(self) -> Event | None:
+        if not self._meet_at_end(Flag.IN_SYNCHRONIZE):
+            return None
+        self._rounds.writes.remember()
+        return Event.PEER_STEPS
+
+    def _meet_in_step(self) -> None:
+        self._meet_at_end(Flag.IN_STEP)
+
+    def _check_unchanged(self) -> None:
+        self._rounds.writes.require_unchanged()
+
+    # What the actions share.
+
+    def _prepare_to_meet(self) -> None:
+        self._lay_out_for_session()
+        if not self._after_hooks:
+            self._attach()
+        self._require_own_names()
+        self._complete_buckets.clear()
+        if self.phase is Phase.SYNCHRONIZED:
+            self._reset()
+        if self.phase in (Phase.IDLE, Phase.CLEARED, Phase.SYNCHRONIZED):
+            self._memory.note_given(self._layout.parameters)
+        if self.phase not in OPEN:
+            self._memory.exclude_overlaps()
+
+    def _meet_at_end(self, flag: Flag) -> bool:
+        """Returns whether some rank goes straight on to apply the gradients."""
+        some_rank_steps = False
+        if self._layout.slots:
+            self._prepare_to_meet()
+            notes = self._rounds.meet(flag, idle=self.phase is Phase.AVERAGED)
+            self._rounds.restart()
+            some_rank_steps = notes.any_rank(Flag.IN_STEP)
+            self._reset()
+        if self._layout_is_outdated and self._roster is not None:
+            names = self._roster.trainable()
+            arrivals = [Slot(p, n) for p, n in names.items() if id(p) not in self._parameter_ids]
+            if arrivals:
+                late = Layout(arrivals, self._settings.groups)
+                self._memory.note_given(late.parameters)
+                self._memory.exclude_overlaps()
+                Rounds(late, self._settings, self._memory).meet(flag)
+            self._lay_out()
+        return some_rank_steps
+
+    def _forget_passes(self) -> None:
+        for slot in self._layout.slots:
+            slot.passes = 0
+
+    def _allow_more_passes(self) -> None:
+        """Hooks that run before autograd adds cost time, so only programs that need them pay."""
+        self._forget_passes()
+        if len(self._before_hooks) < len(self._after_hooks):
+
+            @unserializable_hook
+            def before_gradient(_: Tensor) -> None:
+                if (self.phase, Event.GRADIENT_COMING) in TRANSITIONS:
+                    with self._lock:
+                        self.handle(Event.GRADIENT_COMING)
+
+            for slot in self._after_hooks.keys() - self._before_hooks.keys():
+                handle = add_hook(slot.parameter, Tensor.register_hook, before_gradient)
+                self._before_hooks[slot] = handle
+
+    def _require_own_names(self) -> None:
+        """Namesakes in flight together would match in whichever order each rank sent them."""
+
+        def namesake_is_busy() -> bool:
+            return any(
+                other is not self
+                and other.phase in BUSY
+                and other.tag == self.tag
+                and other._settings.process_set.process_set_id == set_id
+                for other in _reducers
+            )
+
+        set_id = self._settings.process_set.process_set_id
+        if namesake_is_busy():
+            gc.collect()  # The program may have dropped the other optimizer.
+            if namesake_is_busy():
+                raise ValueError(
+                    f"The gradients of another DistributedOptimizer with the same parameter names, "
+                    f"such as {self._layout.slots[0].name}, are already in flight on this rank. "
+                    'Give each its own names, as with model.named_parameters(prefix="critic").'
+                )
+
+    # Parameters and their hooks.
+
+    def _lay_out(self) -> None:
+        """A parameter that leaves the optimizer is reduced until the session ends."""
+        names = {} if self._roster is None else self._roster.trainable()
+        slots = {slot.parameter: slot for slot in self._layout.slots}
+        for slot in slots.values():
+            slot.bucket = None
+            if slot.parameter not in names and not self._is_first_step_of_session:
+                # Another parameter may have taken the place from which this one had its name.
+                renamed = slot.name.startswith(_REMOVED)
+                names[slot.parameter] = slot.name if renamed else _REMOVED + slot.name + self.tag
+        for parameter, name in names.items():
+            slots.setdefault(parameter, Slot(parameter, name)).name = name
+        self._layout = Layout([slots[parameter] for parameter in names], self._settings.groups)
+        self._rounds = Rounds(self._layout, self._settings, self._memory)
+        self._parameter_ids = set(map(id, self._layout.parameters))
+        self._classes = set(map(type, self._layout.parameters))
+        self._layout_is_outdated = False
+        self._attach()
+        self._enter(self.phase)
+
+    def _lay_out_for_session(self) -> None:
+        """An elastic job may have regrouped or reshaped a newcomer's parameters by now."""
+        if self._is_first_step_of_session:
+            self._lay_out()
+            self._is_first_step_of_session = False
+
+    def _rivals(self) -> list["Reducer"]:
+        """The other optimizers whose hooks are on some of these parameters."""
+        others = [other for other in _reducers if other is not self and other._after_hooks]
+        return [o for o in others if not self._parameter_ids.isdisjoint(o._parameter_ids)]
+
+    def _attach(self) -> None:
+        """Takes the parameters over from other optimizers, which would reduce them twice."""
+        for rival in sorted(self._rivals(), key=operator.attrgetter("tag")):
+            if rival.phase in OPEN:
+                rival.handle(Event.SYNCHRONIZE)
+            rival.detach()
+        self._remove_hooks([slot for slot in self._after_hooks if slot.bucket is None])
+        register = Tensor.register_post_accumulate_grad_hook
+        for slot in self._layout.slots:
+            if slot not in self._after_hooks:
+                self._after_hooks[slot] = add_hook(slot.parameter, register, self._make_hook(slot))
+
+    def _remove_hooks(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            self._after_hooks.pop(slot).remove()
+            if slot in self._before_hooks:
+                self._before_hooks.pop(slot).remove()
 
 
-def _forget_all() -> None:
-    for reducer in list(_attached):
+def _all_parameters() -> Iterator[Tensor]:
+    for reducer in list(_reducers):
+        yield from reducer._layout.parameters
+
+
+def _forget_session() -> None:
+    for reducer in list(_reducers):
         reducer.forget_session()
 
 
-runtime.after_stop.append(_forget_all)
+runtime.after_stop.append(_forget_session)

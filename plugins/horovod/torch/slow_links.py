@@ -1,15 +1,20 @@
 """Ways to train with far fewer bytes. Each takes the place of DistributedOptimizer."""
 
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from horovod.common.constants import ALLREDUCE, Average
-from horovod.common.objects import allgather_object
+from horovod.common.constants import ALLREDUCE, Average, Max
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.common.runtime import runtime
+from horovod.common.runtime import is_elastic, runtime
+from horovod.torch import fingerprints
+from horovod.torch.grad_memory import claim_after_backward
+
+# Leaves room only for the rounding in the comparison of fingerprints itself.
+_EXACT = 1e-12
 
 
 def _require_count(name: str, value: int, least: int) -> None:
@@ -22,6 +27,9 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 
 class _Averager:
+    # The generation of the job in which the ranks last compared their counts of steps.
+    _generation: int | None = None
+
     def __init__(self, parameters: Iterable[Tensor], name: str, process_set: ProcessSet) -> None:
         self._parameters = list(parameters)
         if not self._parameters or not all(isinstance(p, Tensor) for p in self._parameters):
@@ -33,6 +41,15 @@ class _Averager:
 
     def _trained(self) -> dict[int, Tensor]:
         return {index: p for index, p in enumerate(self._parameters) if p.requires_grad}
+
+    def _is_new_generation(self) -> bool:
+        """True once in each generation, whose new ranks may not have had this object's state."""
+        before, self._generation = self._generation, runtime.topology.generation
+        return before != self._generation
+
+    def _take_max(self, stage: str, values: "array[Any]") -> None:
+        name, set_id = f"{self._name}.{stage}", self._process_set.process_set_id
+        runtime.session.run(ALLREDUCE, values, values, name, set_id, Max)
 
     def _average(self, stage: str, tensors: dict[int, Tensor]) -> None:
         session, set_id = runtime.session, self._process_set.process_set_id
@@ -49,7 +66,7 @@ class PowerSGD(_Averager):
     """Averages each gradient matrix as the product of two thin ones, with error feedback.
 
     Call average_gradients() between backward and the step of a plain optimizer. The first
-    `exact_steps` calls do not compress, and nor does any call where it would save less than half.
+    `exact_steps` calls compress nothing, and no call compresses a matrix that would not halve.
     """
 
     def __init__(
@@ -65,25 +82,30 @@ class PowerSGD(_Averager):
         _require_count("exact_steps", exact_steps, 0)
         self._matrix_rank = matrix_rank
         self._exact_steps = exact_steps
-        # By parameter: the last right factor, and what this rank has not yet got across.
+        # By the parameter's index: the last right factor, and the part of this rank's gradients
+        # that compression has left out so far.
         self._rights: dict[int, Tensor] = {}
         self._errors: dict[int, Tensor] = {}
 
     @torch.no_grad()
     def average_gradients(self) -> None:
-        """Replaces each `.grad`, with the same on all ranks. A missing one counts as zeros."""
+        """Gives all ranks the same `.grad`s. A missing gradient counts as zeros."""
+        if self._is_new_generation():  # The count decides which matrices are compressed.
+            steps = array("q", [self.steps])
+            self._take_max("steps", steps)
+            self.steps = steps[0]
         with torch.autocast(self._parameters[0].device.type, enabled=False):
             self._average_gradients()
         self.steps += 1
 
     def _average_gradients(self) -> None:
-        gradients = {}
-        for index, parameter in self._trained().items():
+        trained = self._trained()
+        for parameter in trained.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             elif parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
-            gradients[index] = parameter.grad
+        gradients = dict(zip(trained, claim_after_backward(list(trained.values())), strict=True))
         matrices = {i: self._with_error(i, g) for i, g in gradients.items() if self._compresses(g)}
 
         lefts = {index: matrix @ self._rights[index] for index, matrix in matrices.items()}
@@ -118,7 +140,7 @@ class PowerSGD(_Averager):
         return matrix + self._errors.get(index, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the errors: they largely cancel between ranks, so none holds for another."""
+        """Omits the errors, which largely cancel between ranks and so suit only their own rank."""
         return {"steps": self.steps, "rights": dict(self._rights)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -156,19 +178,20 @@ class DiLoCo(_Averager):
         self.outer_optimizer = outer_optimizer(list(self._shared.values()))
 
     def step(self) -> None:
+        if is_elastic() and self._is_new_generation():
+            self._require_same_state(self.steps - self._synchronized_at)
         self.steps += 1
         if self.steps - self._synchronized_at >= self._local_steps:
             self.synchronize()
 
     @torch.no_grad()
     def synchronize(self) -> None:
-        """Takes the outer step now, if there has been a local one. All ranks are then alike."""
+        """Takes the outer step now, unless no local step has followed the last outer step."""
         if self.steps == self._synchronized_at:
             return
         if late := self._trained().keys() - self._shared.keys():
             raise ValueError(f"parameters {sorted(late)} were frozen when DiLoCo was created")
-        if self._synchronized_at == 0:
-            self._check_start()
+        self._require_same_state()
         moves = {index: shared - self._parameters[index] for index, shared in self._shared.items()}
         self._average("move", moves)
         for index, shared in self._shared.items():
@@ -179,14 +202,30 @@ class DiLoCo(_Averager):
             self._parameters[index].copy_(shared)
         self._synchronized_at = self.steps
 
-    def _check_start(self) -> None:
-        glimpse = [shared.flatten()[:4].tolist() for shared in self._shared.values()]
-        name = f"{self._name}.start"
-        if len(set(allgather_object(repr(glimpse), name=name, process_set=self._process_set))) > 1:
-            raise ValueError(
-                "the ranks had different weights when DiLoCo was created: "
-                "call broadcast_parameters() first"
-            )
+    def _require_same_state(self, *counts: int) -> None:
+        """The outer step only moves each rank's shared weights, so it never evens them out."""
+        has_synchronized = self._synchronized_at > 0
+        progress = fingerprints.encode([1 + count for count in (*counts, has_synchronized)])
+        glimpse = []
+        for shared in self._shared.values():
+            first = fingerprints.real_values(shared.flatten()[:4]).flatten().tolist()
+            scale = sum(map(abs, first))
+            glimpse += [field for value in first for field in fingerprints.signed(value, scale)]
+        reduced = progress + fingerprints.encode(glimpse)
+        self._take_max("start" if counts else "state", reduced)
+        # Hosts may round the outer steps differently.
+        rounding = fingerprints.tolerance_between_hosts([torch.float32])
+        parts = [
+            (reduced[: len(progress)], _EXACT),
+            (reduced[len(progress) :], rounding if has_synchronized else _EXACT),
+        ]
+        if all(fingerprints.first_disagreement(*part) is None for part in parts):
+            return
+        raise ValueError(
+            "the ranks' DiLoCo objects differ in their weights or steps: call "
+            "broadcast_parameters() before creating DiLoCo, load its state on every rank, and in "
+            "an elastic job put it in the TorchState"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -197,6 +236,11 @@ class DiLoCo(_Averager):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["shared"].keys() != self._shared.keys():
+            raise ValueError(
+                f"this DiLoCo trains parameters {sorted(self._shared)}, "
+                f"but the state holds {sorted(state['shared'])}: freeze the same ones"
+            )
         for index, shared in self._shared.items():
             shared.copy_(state["shared"][index])
         self.outer_optimizer.load_state_dict(state["outer_optimizer"])

@@ -1,0 +1,87 @@
+"""A few numbers that stand for many tensors, with which ranks find out that their tensors differ.
+
+A fingerprint is a list of positive floats, compared by their ratios. It is not a checksum, because
+hosts with other processors or thread counts round the same clipping differently.
+"""
+
+import itertools
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+
+from horovod.torch.tensors import resolved
+
+_MISSING, _ZERO, _NOT_FINITE = 1e-200, 1e-150, 1e150
+_SAMPLE_ELEMENTS = 4096
+# A float32 norm over more elements than this loses digits, so it is taken row by row.
+_ONE_NORM_ELEMENTS = 1 << 18
+# Besides one norm for each tensor, a group has this many fields for the signs.
+SIGN_FIELDS = 2
+
+
+def tolerance_between_hosts(dtypes: Iterable[torch.dtype]) -> float:
+    return max(1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
+
+
+def positive(value: float) -> float:
+    return min(max(value, _ZERO), _NOT_FINITE) if math.isfinite(value) else _NOT_FINITE
+
+
+def signed(value: float, scale: float) -> list[float]:
+    """Two fields for a number of either sign, whose differences count relative to `scale`."""
+    return [positive(scale + max(value, 0)), positive(scale + max(-value, 0))]
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return torch.view_as_real(resolved(values)) if values.is_complex() else values
+
+
+def _summarize(tensors: list[Tensor]) -> Tensor:
+    """Each tensor's norm, and then the sum and the norm of a sample of them all."""
+    samples, parts = [], []
+    for tensor in map(real_values, tensors):
+        count = tensor.numel()
+        whole = count <= _SAMPLE_ELEMENTS
+        samples.append(tensor if whole else tensor[(0,) * (tensor.ndim - 1)][:_SAMPLE_ELEMENTS])
+        by_rows = count > _ONE_NORM_ELEMENTS and tensor.ndim > 1
+        rows = range(1, tensor.ndim)
+        parts.append(torch.linalg.vector_norm(tensor, dim=tuple(rows)) if by_rows else tensor)
+    sample = _flatten_dense_tensors(samples).double()
+    return torch.stack([*torch._foreach_norm(parts), sample.sum(), sample.norm()])
+
+
+@torch.no_grad()
+def fingerprint(groups: Sequence[Sequence[Tensor | None]]) -> list[float]:
+    """Each group's tensors lie on one device."""
+    present = [[tensor for tensor in group if tensor is not None] for group in groups]
+    summaries = [_summarize(tensors) if tensors else None for tensors in present]
+    fields: list[float] = []
+    for group, summary in zip(groups, summaries, strict=True):
+        *norms, total, scale = [0.0, 0.0] if summary is None else summary.tolist()
+        remaining = map(positive, norms)
+        fields += [_MISSING if tensor is None else next(remaining) for tensor in group]
+        fields += signed(total, scale)
+    return fields
+
+
+def encode(fields: Sequence[float]) -> "array[float]":
+    """Prepares for an allreduce with Max, in which ranks that send zeros have no say."""
+    return array("d", itertools.chain(fields, (1 / field for field in fields)))
+
+
+def first_disagreement(reduced: Sequence[float], tolerance: float) -> int | None:
+    """Takes the Max of the ranks' encoded fingerprints, and returns the index of a field."""
+    count = len(reduced) // 2
+    pairs = enumerate(zip(reduced[:count], reduced[count:], strict=True))
+    return next((i for i, (most, inverse) in pairs if most * inverse > 1 + tolerance), None)
+
+
+def first_change(before: Sequence[float], after: Sequence[float]) -> int | None:
+    """Compares two fingerprints of one rank, and returns the index of a field."""
+    pairs = enumerate(zip(before, after, strict=True))
+    return next((i for i, (old, new) in pairs if not math.isclose(old, new, rel_tol=1e-7)), None)

@@ -1,0 +1,36 @@
+"""An optimizer's parameters, and the names by which the ranks know them."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+
+class Roster:
+    """Follows the optimizer's groups, which the program may change in any way at any time."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, given_names: dict[Tensor, str]) -> None:
+        # Hooks on the parameters hold this object, and must not keep the optimizer alive.
+        self._optimizer = weakref.proxy(optimizer)
+        self._given_names = given_names
+        self._group_ids: list[list[int]] = []
+
+    def has_changed(self) -> bool:
+        """Since the last call."""
+        before = self._group_ids
+        self._group_ids = [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+        return before != self._group_ids
+
+    def names(self) -> dict[Tensor, str]:
+        """A parameter without a given name is named after its present place, not its first."""
+        names = dict(self._given_names)
+        for group_index, group in enumerate(self._optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                names.setdefault(parameter, f"allreduce.noname.{group_index}.{index}")
+        return names
+
+    def trainable(self) -> dict[Tensor, str]:
+        """The names of the optimizer's parameters that can have gradients, frozen or not."""
+        names = self.names()
+        members = (p for group in self._optimizer.param_groups for p in group["params"])
+        return {p: names[p] for p in members if p.is_floating_point() or p.is_complex()}

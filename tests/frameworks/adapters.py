@@ -199,7 +199,7 @@ class Cpp(Adapter):
             content = ctypes.string_at(data, math.prod(shape) * dtype.itemsize)
             results.append(np.frombuffer(content, dtype).reshape(shape))
 
-        # For each tensor: its address, its number of dimensions, and those.
+        # For each tensor: its address, its number of dimensions, and the dimensions.
         described = [n for x in arrays for n in (x.ctypes.data, x.ndim, *x.shape)]
         status = self.library.Call(
             kind, DTYPE_NAMES.index(arrays[0].dtype.name), self._numbers(described), len(arrays),

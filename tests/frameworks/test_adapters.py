@@ -12,7 +12,7 @@ from horovod.common.constants import DTYPE_NAMES, Adasum, Average, Max, Min, Pro
 HOSTS = "localhost:2,127.0.0.1:1"
 RANKS = range(3)
 OPS = {"Sum": Sum, "Min": Min, "Max": Max, "Product": Product}
-# Compiling each dtype for each of them would take minutes.
+# Only these are also tested in compiled functions: compiling every dtype would take minutes.
 COMPILED_DTYPES = ("int8", "int64", "bfloat16", "float32", "bool", "complex64")
 
 
@@ -21,17 +21,17 @@ def setup():
     names = os.environ["ADAPTERS"].split()
     adapter = getattr(adapters, names[int(os.environ["HOROVOD_RANK"]) % len(names)])()
     if "bfloat16" in adapter.dtypes:
-        import ml_dtypes  # noqa: F401  Teaches NumPy that type.
+        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
     modes = adapter.modes if len(names) == 1 else ["eager", adapter.modes[:2][-1]]
     rank = adapter.rank
 
 
 table = CaseTable(
-    Layout("torch", HOSTS, {"ADAPTERS": "Torch"}),
+    Layout("torch", HOSTS, {"ADAPTERS": "Torch"}, marks=[pytest.mark.extended]),
     Layout("tensorflow", HOSTS, {"ADAPTERS": "TensorFlow"}),
     Layout("jax", HOSTS, {"ADAPTERS": "Jax"}),
     Layout("c++", HOSTS, {"ADAPTERS": "Cpp"}),
-    Layout("mixed", HOSTS, {"ADAPTERS": "Torch TensorFlow Jax"}),
+    Layout("mixed", HOSTS, {"ADAPTERS": "Torch TensorFlow Jax"}, marks=[pytest.mark.extended]),
     Layout(
         "mxnet",
         HOSTS,

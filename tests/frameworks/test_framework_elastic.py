@@ -70,7 +70,9 @@ def with_keras_on_jax():
     return model.get_weights()[0].item()
 
 
-@pytest.mark.parametrize("program", [with_a_tape, with_keras_on_jax])
+@pytest.mark.parametrize(
+    "program", [with_a_tape, pytest.param(with_keras_on_jax, marks=pytest.mark.extended)]
+)
 def test_the_survivor_goes_on_from_the_last_commit(program):
     options = {"flags": ["--min-np", 1], "env": {"KERAS_BACKEND": "jax"}, "timeout": 300}
     result = run(program, hosts="localhost:1,127.0.0.1:1", **options)

@@ -17,6 +17,7 @@ def accuracy(result):
     return float(percent)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "framework", ["tensorflow", "keras", "jax", pytest.param("mxnet", marks=pytest.mark.mxnet)]
 )

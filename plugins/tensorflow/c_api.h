@@ -1,5 +1,5 @@
 // The part of TensorFlow's C API that the kernels use. It is looked up in the TensorFlow that the
-// process has loaded, so the build needs none and one binary serves every version.
+// process has loaded, so the build needs no TensorFlow and one binary serves every version.
 #ifndef HVD_PLUGINS_TENSORFLOW_C_API_H_
 #define HVD_PLUGINS_TENSORFLOW_C_API_H_
 
@@ -37,7 +37,7 @@ struct DataType {
   int code;
   size_t bytes;
 };
-// By hvd_dtype.
+// Indexed by hvd_dtype.
 inline constexpr std::array<DataType, 15> kDataTypes = {{
     {4, 1},
     {6, 1},
@@ -65,7 +65,7 @@ struct StringView {
 
 struct Api {
   void* const library = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
-  std::string missing;  // Empty if all the functions below can be called.
+  std::string missing;  // The first function that TensorFlow lacks, if any.
 
   void* Find(const char* name) {
     void* function = library == nullptr ? nullptr : dlsym(library, name);

@@ -17,10 +17,11 @@
 namespace hvd::tf {
 namespace {
 
-// Every operation takes its tensors, then these.
-constexpr int kTrailingInputs = 2;  // `label` and `splits`.
+// Every operation takes its tensors, then `label` and `splits`. The label's first string is the
+// collective's name, which horovod/tensorflow/naming.py chooses.
+constexpr int kTrailingInputs = 2;
 
-// TensorFlow passes kernels no context of ours, so the session must be found here.
+// A global, because TensorFlow's C API has no way to hand a kernel the libhvd session.
 struct CurrentSession {
   std::shared_mutex mutex;
   hvd_session* session = nullptr;
@@ -59,8 +60,8 @@ std::string PortableName(std::string_view node) {
   return name;
 }
 
-// What inlining has put ahead of the name that a node was traced with, which had so many parts.
-// It tells apart the calls of one function, which may run at the same time.
+// The names of the calling nodes, which inlining has put ahead of the last `traced_parts` parts of
+// a node's name. They tell apart two calls of one function, which may run at the same time.
 std::string Callers(std::string_view node, int64_t traced_parts) {
   if (traced_parts == 0) return "";
   for (; traced_parts > 0; --traced_parts) {
@@ -145,6 +146,10 @@ class Call {
     return kernel_.request.kind == HVD_ALLREDUCE || kernel_.request.kind == HVD_BROADCAST;
   }
 
+  bool EndsWithGuard() const {
+    return !shapes_.empty() && shapes_.back().size() == 2 && shapes_.back()[0] == 0;
+  }
+
   Owned<Tensor> Input(int index) {
     Tensor* tensor = nullptr;
     api().GetInput(context_, index, &tensor, status_.get());
@@ -166,7 +171,8 @@ class Call {
                     .ndim = static_cast<int32_t>(shape.size()),
                     .dtype = static_cast<int32_t>(type - kDataTypes.begin()),
                     .device = HVD_CPU};
-    // The context keeps the input alive. If nothing else refers to it, it becomes the output.
+    // Drop our reference, so that TensorFlow can reuse the input as the output. The context keeps
+    // the input alive.
     input.reset();
     inputs_.push_back(view);
     if (!KeepsShape()) return;
@@ -179,7 +185,7 @@ class Call {
   }
 
   void Submit(hvd_request& request) {
-    // An eager operation blocks its caller anyway, which may as well do the work.
+    // An eager operation blocks its caller anyway, so the calling thread moves the bytes itself.
     const bool waits = kernel_.eager;
     if (waits) {
       request.flags = HVD_WILL_WAIT;
@@ -243,7 +249,14 @@ class Call {
 
   void Fail(hvd_status status) {
     std::string message = hvd_last_error();
-    // Elastic training tells these from TensorFlow's other unknown errors by the suffix.
+    // horovod/common/matching.py explains guards, and has the same text.
+    if (status == HVD_MISMATCH && EndsWithGuard()) {
+      message +=
+          ". The shape of the empty last tensor is a checksum of what the rank sent. If it "
+          "differs, the ranks have different variables, keys or gradients, or have them in "
+          "different orders.";
+    }
+    // The suffix tells elastic training that the error is hvd's: a graph passes on only the text.
     if (CodeFor(status) == kUnknown) message += " [HorovodInternalError]";
     api().SetStatus(status_.get(), CodeFor(status), message.c_str());
   }
@@ -251,7 +264,7 @@ class Call {
   void Finish() {
     if (!ok()) api().OpKernelContext_Failure(context_, status_.get());
     Done* const done = done_;
-    delete this;  // First, so that later nodes find the outputs unshared and can reuse them.
+    delete this;  // Before `done`, so that later nodes find the outputs unshared and reuse them.
     api().RunAsyncOpKernelDoneCallback(done);
   }
 
@@ -291,7 +304,7 @@ void Register(const char* name) {
   }
   api().OpDefinitionBuilderAddOutput(op, "outputs: T");
   if (kKind == HVD_ALLTOALL) api().OpDefinitionBuilderAddOutput(op, "received_splits: int64");
-  // Or an optimizer would fold, merge or prune a collective on some ranks and not on others.
+  // Otherwise Grappler could fold, merge or prune a collective on some ranks and not on others.
   api().OpDefinitionBuilderSetIsStateful(op, true);
   api().OpDefinitionBuilderSetShapeInferenceFunction(
       op, kKind == HVD_ALLREDUCE || kKind == HVD_BROADCAST
@@ -305,8 +318,8 @@ void Register(const char* name) {
           (new Call(*static_cast<Kernel*>(kernel), context, done))->Start();
         },
         [](void* kernel) { delete static_cast<Kernel*>(kernel); });
-    // No node has this type. Finding a kernel that does not match, XLA prints the node's
-    // attributes in its error, and with them the advice.
+    // The XLA kernels take only strings, so no node matches them. XLA's error then prints the
+    // node's attributes, which include `advice`.
     if (device != "CPU")
       api().KernelBuilder_TypeConstraint(builder, "T", kStringType, status.get());
     api().RegisterKernelBuilder(name, builder, status.get());

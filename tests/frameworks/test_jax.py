@@ -1,5 +1,7 @@
 """What is particular to horovod.jax. test_adapters.py has the plain collectives."""
 
+import collections
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -43,7 +45,19 @@ def test_pytrees(runner):
     assert of(lambda x: hvd.reducescatter(x, op=hvd.Sum)) == ([3], [[1], [8]][rank])
 
 
-# Each rank's loss is (rank + 1) * sum.
+@table.case(runner=RUNNERS)
+def test_leaves_meet_by_their_keys(runner):
+    pairs = [("a", jnp.ones(2)), ("b", jnp.full(2, 10.0))]
+    tree = collections.OrderedDict(pairs[::-1] if rank else pairs)
+    for collective in (runner(hvd.allreduce), runner(hvd.alltoall), hvd.broadcast_parameters):
+        assert dict(plain(collective(tree))) == {"a": [1, 1], "b": [10, 10]}
+        errors = hvd.HorovodInternalError, jax.errors.JaxRuntimeError
+        with pytest.raises(errors, match="different variables, keys"):
+            jax.block_until_ready(collective(dict([pairs[rank]])))
+        assert jax.jit(hvd.allreduce)(1.0) == 1
+
+
+# The collective, and each rank's gradient of (rank + 1) * sum(collective(x)), for 3 ones as x.
 GRADIENTS = {
     "allreduce": (lambda x: hvd.allreduce(x, op=hvd.Sum, prescale_factor=2), [[6] * 3] * 2),
     "average": (lambda x: hvd.allreduce(x, compression=hvd.Compression.fp16), [[1.5] * 3] * 2),
@@ -60,6 +74,37 @@ def test_gradients(runner, case):
     collective, expected = case
     gradient = jax.grad(lambda x: (rank + 1) * collective(x).sum())
     assert_allclose(runner(gradient)(jnp.ones(3)), expected[rank])
+
+
+# The collective, the same on all ranks' inputs in one process, and the number that the collective's
+# gradient divides by.
+ON_ALL_INPUTS = {
+    "allreduce": (lambda x: hvd.allreduce(x), lambda xs: jnp.stack([xs.mean(0)] * 2), 1),
+    "allgather": (lambda x: hvd.allgather(x), lambda xs: jnp.stack([xs] * 2), 2),
+    "broadcast": (lambda x: hvd.broadcast(x, 1), lambda xs: jnp.stack([xs[1]] * 2), 2),
+    "alltoall": (lambda x: hvd.alltoall(x), lambda xs: xs.T, 1),
+}
+
+
+@table.case(runner=RUNNERS, case=ON_ALL_INPUTS)
+def test_a_gradient_penalty_is_that_of_one_process(runner, case):
+    collective, on_all_inputs, divisor = case
+
+    def penalty_gradient(outputs_of, divisor):
+        slope = jax.grad(lambda x: (outputs_of(x) ** 3).sum() / divisor)
+        return jax.grad(lambda x: (slope(x) ** 2).sum() / divisor)
+
+    inputs = jnp.array([[1, 2], [-3, 0.5]])
+    ours = runner(penalty_gradient(collective, 1))(inputs[rank])
+    assert_allclose(ours, jax.jit(penalty_gradient(on_all_inputs, divisor))(inputs)[rank], 1e-5)
+
+
+@table.case(runner=RUNNERS)
+def test_ranks_whose_losses_use_different_collectives_get_an_error(runner):
+    gradient = jax.grad(lambda x: [hvd.allreduce(x), hvd.allreduce(2 * x)][rank])
+    with pytest.raises((hvd.HorovodInternalError, jax.errors.JaxRuntimeError), match="gradients"):
+        runner(gradient)(1.0).block_until_ready()
+    assert jax.jit(hvd.allreduce)(1.0) == 1
 
 
 @table.case
@@ -138,6 +183,13 @@ def test_optimizers_that_steer_by_the_loss_see_its_average(runner):
 
 
 @table.case
+def test_the_wrapper_has_the_optimizers_own_methods():
+    optimizer = hvd.DistributedOptimizer(optax.MultiSteps(optax.sgd(1.0), 1))
+    step, state = optimizer.update(jnp.array(rank + 1.0), optimizer.init(jnp.zeros(())))
+    assert step == -1.5 and optimizer.has_updated(state)
+
+
+@table.case
 def test_broadcast_parameters_takes_keys_and_optimizer_state():
     tree = {"key": jax.random.key(rank), "state": optax.adam(1).init(jnp.ones(2)), "w": rank + 1.0}
     result = hvd.broadcast_parameters(tree, root_rank=1)
@@ -161,6 +213,30 @@ def test_elastic_state_survives_donation():
     state.step = 9
     state.restore()
     assert (plain(state.params), state.step) == ({"w": [1, 1]}, 5)
+
+
+@table.case
+def test_a_newcomer_takes_the_holders_trees_whatever_its_own():
+    holders = {
+        "params": {"a": jnp.ones(2), "b": jnp.arange(3)},
+        "slots": optax.adam(1).init(jnp.ones(1)),
+        "grown": [jnp.ones(4, jnp.bfloat16)],
+        "absent": jax.random.key(7),
+        "step": 5,
+    }
+    newcomers = {
+        "params": {"b": jnp.zeros(2), "c": jnp.zeros(3, int)},
+        "slots": None,
+        "grown": [jnp.zeros(1)],
+        "step": jnp.zeros(()),
+        "extra": jnp.zeros(1),
+    }
+    state = hvd.elastic.JaxState(**(newcomers if rank else holders))
+    state.sync()
+    state.params = {"pruned": jnp.zeros(1)}
+    state.restore()
+    assert repr({name: getattr(state, name) for name in holders}) == repr(holders)
+    assert not hasattr(state, "extra")
 
 
 @table.case

@@ -1,10 +1,12 @@
 """horovod.keras, on each back end of Keras 3 and on Keras 2."""
 
+import contextlib
 import importlib
 import os
 import pickle
 import warnings
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,11 +14,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from harness import CaseTable, Layout
+from horovod.common.arrays import Collective
+from horovod.common.constants import JOIN
 
 
 def setup():
     global keras, hvd, rank
-    # In this order, and without TF_USE_LEGACY_KERAS, as a sorted block of imports would have it.
+    # hvd before Keras, as sorted imports have it, and without TF_USE_LEGACY_KERAS.
     import horovod.tensorflow.keras as hvd
 
     keras = importlib.import_module(os.environ.get("KERAS_PACKAGE", "keras"))
@@ -37,15 +41,29 @@ def setup_for_backend():
     rank = hvd.rank()
 
 
+# int8 acts only between hosts, and only on tensors as large as that of the test for it.
+TWO_HOSTS, INT8 = "localhost:1,127.0.0.1:1", {"HVD_COMPRESSION": "int8"}
 ON_TENSORFLOW, ON_TORCH, ON_JAX = KERAS_3 = [
-    Layout(name, env={"KERAS_BACKEND": name}) for name in ("tensorflow", "torch", "jax")
+    Layout("tensorflow", TWO_HOSTS, {"KERAS_BACKEND": "tensorflow", **INT8}),
+    Layout("torch", TWO_HOSTS, {"KERAS_BACKEND": "torch", **INT8}),
+    Layout("jax", env={"KERAS_BACKEND": "jax"}),
 ]
 KERAS_2 = Layout("keras2", env={"KERAS_BACKEND": "tensorflow", "KERAS_PACKAGE": "tf_keras"})
-WITH_INT8 = [
-    Layout(f"{x}-int8", "localhost:1,127.0.0.1:1", {"KERAS_BACKEND": x, "HVD_COMPRESSION": "int8"})
-    for x in ("tensorflow", "torch")
-]
 table = CaseTable(*KERAS_3, KERAS_2, setup=setup_for_backend)
+
+
+def case_on(*chosen, layouts=table.layouts, **axes):
+    """A case for the chosen layouts, and with --extended for the rest of `layouts` too.
+
+    On PyTorch, fit() compiles nothing, so that is the cheapest place to test shared code.
+    """
+
+    def add(function):
+        rest = table.case(function, layouts=[x for x in layouts if x not in chosen], **axes)
+        globals()[f"{function.__name__}_elsewhere"] = pytest.mark.extended(rest)
+        return table.case(function, layouts=chosen, **axes)
+
+    return add
 
 
 def is_keras_2():
@@ -65,6 +83,10 @@ def fit(model, targets=None, steps=2, **options):
     """By default rank r's targets are 1 + 2r."""
     targets = np.array(targets or [1 + 2 * rank] * steps, np.float32)[:, None]
     return model.fit(np.ones_like(targets), targets, 1, verbose=0, shuffle=False, **options)
+
+
+def ones(*shape):
+    return (importlib.import_module("tensorflow") if is_keras_2() else keras.ops).ones(shape)
 
 
 def weight(model):
@@ -105,7 +127,7 @@ def test_the_wrapper_looks_like_the_optimizer():
         sgd(op=hvd.Adasum)
 
 
-@table.case
+@case_on(ON_TORCH, ON_TENSORFLOW)
 def test_two_ranks_train_like_one_on_the_whole_batch():
     random = np.random.default_rng(0)
     tokens, targets = random.integers(0, 9, (4, 2, 4, 3)), random.normal(size=(4, 2, 4, 1))
@@ -128,8 +150,17 @@ def test_two_ranks_train_like_one_on_the_whole_batch():
         assert_allclose(ours, theirs, atol=1e-5)
 
 
-@table.case(average=[False, True])
-def test_backward_passes(average):
+@table.case
+def test_backward_passes_are_summed():
+    five_passes(average=False)
+
+
+@case_on(ON_TORCH)
+def test_backward_passes_may_be_averaged():
+    five_passes(average=True)
+
+
+def five_passes(average):
     optimizer = sgd(backward_passes_per_step=2, average_aggregated_gradients=average)
     model = line(optimizer, loss=product)
     # The broadcast comes between two passes, and must leave each rank's sum alone.
@@ -138,7 +169,7 @@ def test_backward_passes(average):
     assert hvd.allreduce(optimizer.iterations, op=hvd.Max) == 5
 
 
-@table.case
+@case_on(ON_TORCH, ON_TENSORFLOW)
 def test_sum_with_compression_and_several_steps_per_call():
     optimizer = sgd(op=hvd.Sum, compression=hvd.Compression.fp16)
     model = line(optimizer, loss=product, steps_per_execution=2)
@@ -147,6 +178,19 @@ def test_sum_with_compression_and_several_steps_per_call():
 
 
 @table.case
+def test_a_custom_compressor_sees_only_gradients():
+    class Recording(hvd.Compression.none):
+        @staticmethod
+        def compress(tensor):
+            shapes.append(tuple(tensor.shape))
+            return tensor, None
+
+    shapes, model = [], line(sgd(compression=Recording))
+    model.optimizer.apply_gradients([(ones(1, 1), *model.weights)])
+    assert (shapes, weight(model)) == ([(1, 1)], -1)
+
+
+@case_on(ON_TORCH, KERAS_2)
 def test_local_layers():
     start = keras.initializers.Ones()
     own, shared = (keras.layers.Dense(1, use_bias=False, kernel_initializer=start) for _ in "ab")
@@ -160,8 +204,17 @@ def test_local_layers():
     assert [x.item() for x in model.get_weights()] == [0.5 - rank, -1]
 
 
-@table.case(wrapping=["inside", "outside", "by compile"])
-def test_an_overflow_on_one_rank_skips_the_step_on_all(wrapping):
+@table.case
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    overflow_on_rank_1("by compile")
+
+
+@case_on(ON_TORCH, wrapping=["inside", "outside"])
+def test_the_loss_scale_may_be_inside_or_outside_the_wrapper(wrapping):
+    overflow_on_rank_1(wrapping)
+
+
+def overflow_on_rank_1(wrapping):
     scaled, plain = keras.mixed_precision.LossScaleOptimizer, keras.optimizers.SGD(1.0)
     if wrapping == "by compile":
         keras.mixed_precision.set_global_policy("mixed_float16")
@@ -287,7 +340,7 @@ def test_a_legacy_optimizer_sums_passes_under_loss_scaling():
     assert weight(model) == -8
 
 
-@table.case(layouts=KERAS_3, scaled=[False, True])
+@case_on(ON_TORCH, layouts=KERAS_3, scaled=[False, True])
 def test_only_the_root_loads_a_model_that_was_saved_within_a_step(scaled):
     def build():
         optimizer = sgd(backward_passes_per_step=2)
@@ -303,7 +356,7 @@ def test_only_the_root_loads_a_model_that_was_saved_within_a_step(scaled):
     assert weight(resumed) == (6 if scaled else 5.5)
 
 
-@table.case(layouts=KERAS_3)
+@case_on(ON_TORCH, layouts=KERAS_3)
 def test_a_loaded_optimizer_can_sum_its_passes_again():
     fit(model := line(sgd(backward_passes_per_step=2), loss="mae"), [100] * 2)
     loaded = pickle.loads(pickle.dumps(model))
@@ -315,7 +368,7 @@ def test_a_loaded_optimizer_can_sum_its_passes_again():
     assert type(pickle.loads(pickle.dumps(loaded.optimizer))) is type(keras.optimizers.SGD())
 
 
-@table.case(layouts=WITH_INT8)
+@table.case(layouts=[ON_TENSORFLOW, ON_TORCH])
 def test_int8_feeds_its_errors_back():
     """Beside a 1, int8 rounds each of these gradients to 0."""
     variable, optimizer = keras.Variable(np.zeros(2048, "float32")), sgd(1.0)
@@ -359,7 +412,90 @@ def test_sync_batch_normalization():
     assert_allclose(loaded.moving_mean.numpy(), mean, atol=1e-4)
 
 
-@table.case(suffix=["keras", "h5"])
+def normalizing_net(normalization):
+    start = keras.initializers.Constant([[0.5, -1], [1, 0.25]])
+    dense = keras.layers.Dense(2, "tanh", kernel_initializer=start)
+    return keras.Sequential([keras.Input([2]), dense, normalization(), normalization()])
+
+
+@table.case(layouts=[ON_TENSORFLOW, KERAS_2], traced=[False, True])
+def test_a_gradient_penalty_through_sync_batch_normalization(traced):
+    """Rank 0 builds another model first, so Keras numbers its layers differently."""
+    import tensorflow as tf
+
+    import horovod.tensorflow as hvd_tf
+
+    def gradients(model, x, targets, wrap):
+        with wrap(tf.GradientTape()) as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                loss = tf.reduce_sum(model(x, training=True) * targets)
+            loss += tf.reduce_sum(inner.gradient(loss, x) ** 2)
+        return outer.gradient(loss, model.trainable_variables)
+
+    x, targets = tf.constant(np.random.default_rng(0).normal(size=(2, 6, 2)), tf.float32)
+    whole = gradients(normalizing_net(keras.layers.BatchNormalization), x, targets, lambda t: t)
+    if rank == 0:
+        normalizing_net(hvd_tf.SyncBatchNormalization)
+    model, own = normalizing_net(hvd_tf.SyncBatchNormalization), slice(3 * rank, 3 * rank + 3)
+    ours = (tf.function(gradients, autograph=False) if traced else gradients)(
+        model, x[own], targets[own], lambda tape: hvd_tf.DistributedGradientTape(tape, op=hvd.Sum)
+    )
+    for actual, expected in zip(ours, whole, strict=True):
+        assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@table.case(layouts=[ON_TENSORFLOW, KERAS_2])
+def test_normalizations_with_different_names_are_not_mixed():
+    import tensorflow as tf
+
+    import horovod.tensorflow as hvd_tf
+
+    with pytest.raises(tf.errors.FailedPreconditionError):
+        hvd_tf.SyncBatchNormalization(name=f"head_{rank}")(tf.ones([2, 1]), training=True)
+
+
+@table.case(layouts=[ON_TENSORFLOW])
+def test_a_model_that_an_earlier_version_saved():
+    model = hvd.load_model(Path(__file__).parent / "stored/normalizing.keras")
+    assert (model.optimizer.iterations.numpy(), model.layers[0].moving_mean.numpy()) == (2, 3)
+    fit(model, steps=1)
+    assert hvd.allgather_object(weight(model)) == [weight(model)] * 2
+    assert (model.optimizer.iterations.numpy(), model.layers[0].moving_mean.numpy()) == (3, 1)
+
+
+@table.case
+def test_an_optimizer_refuses_gradients_for_different_variables():
+    make = importlib.import_module("tensorflow") if is_keras_2() else keras
+    variables = [make.Variable(0.0, name="w") for _ in range(2)]
+    for passes in (1, 2):
+        optimizer = sgd(backward_passes_per_step=passes)
+        optimizer.build(variables)
+        with pytest.raises(Exception, match="different variables"):
+            for _ in range(passes):
+                optimizer.apply_gradients([(ones(), variables[rank])])
+    assert [x.numpy() for x in variables] == [0, 0]
+    with contextlib.suppress(RuntimeError):  # JAX raises a callback's error once more.
+        hvd.allreduce(0.0)
+
+
+@table.case
+def test_the_wrapper_keeps_what_was_set_on_the_optimizer():
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5
+
+        def get_config(self):
+            return {}
+
+    plain = keras.optimizers.SGD(Halving())
+    plain.steps = 3
+    plain.iterations.assign(40)
+    optimizer = hvd.DistributedOptimizer(plain)
+    assert (optimizer.steps, optimizer.iterations.numpy()) == (3, 40)
+
+
+@case_on(ON_TORCH, KERAS_2, suffix=["keras", "h5"])
 def test_saving_and_loading(suffix):
     model = line(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), loss="mean_squared_error")
     fit(model)
@@ -376,7 +512,7 @@ def test_saving_and_loading(suffix):
     assert weight(loaded) == weight(model)
 
 
-@table.case
+@case_on(ON_TORCH, ON_JAX)
 def test_callbacks_broadcast_state_and_average_metrics():
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.5, momentum=0.5))
     model = line(optimizer, start=rank, loss=product, metrics=[mean_target])
@@ -390,8 +526,74 @@ def test_callbacks_broadcast_state_and_average_metrics():
     assert weight(keras.models.load_model(best.filepath, compile=False)) == 0
 
 
+@case_on(ON_TORCH, KERAS_2)
+def test_logs_are_averaged_by_key():
+    """Only rank 0 validates, and only rank 1 has made another metric of the same class before."""
+
+    class Output(keras.metrics.Mean):
+        def update_state(self, target, output, sample_weight=None):
+            super().update_state(output)
+
+    def log_time(epoch, logs):
+        logs["wait_time" if rank else "eval_time"] = 100
+
+    keras.backend.clear_session()
+    metrics = [Output(name=None) for _ in range(1 + rank)]
+    model = line(sgd(0.0), start=1 + rank, metrics=metrics[-1:])
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=log_time)]
+    callbacks += [hvd.callbacks.MetricAverageCallback()]
+    validation = None if rank else (np.ones((1, 1)), np.full((1, 1), 4.0))
+    history = fit(model, [0], validation_data=validation, callbacks=callbacks).history
+    own = {"wait_time": 100, "output_1": 1.5} if rank else {"eval_time": 100, "output": 1.5}
+    own |= {"loss": 2.5} if rank else {"loss": 2.5, "val_loss": 9, "val_output": 1}
+    assert {key: value for key, (value,) in history.items()} == pytest.approx(own)
+
+
+@table.case
+def test_logs_of_any_order_and_type():
+    average = hvd.callbacks.MetricAverageCallback().on_epoch_end
+    logs = [
+        {"a": 1, "b": [1, 2], "c": "text", 7: True, "d": None, "ragged": [[1], []], "t_0": 1},
+        {"t_1": 5, "d": 4.0, 7: 0.0, "c": 3, "b": np.array([3, 4], "float16"), "a": np.float32(2)},
+    ][rank]
+    expected = logs | {"a": 1.5, "b": [2, 3], 7: 0.5}
+    average(0, logs)
+    assert logs | {"b": logs["b"].tolist()} == expected
+
+    average(0, logs := {"loss": 3} if rank else None)
+    assert logs == ({"loss": 3} if rank else None)
+    with pytest.raises(hvd.HorovodInternalError, match="'loss' can't be averaged"):
+        average(0, {"loss": [1] * (1 + rank)})
+    if rank == 0:
+        average(0, logs := {"loss": 3})
+        assert logs == {"loss": 3}
+    Collective(JOIN).run(None)
+
+
+@case_on(ON_TORCH, KERAS_2)
+def test_the_broadcast_includes_the_learning_rate():
+    model = line(sgd(1.0 + rank), loss=product)
+    fit(model, [1, 1], callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert weight(model) == -2
+    with pytest.raises(hvd.HorovodInternalError, match=r"passes per step: \[1, 2\]"):
+        model = line(sgd(backward_passes_per_step=1 + rank))
+        fit(model, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+
+
+@case_on(ON_TORCH)
+def test_a_survivor_broadcasts_again_with_a_newcomer():
+    models = [line(sgd(0.0), start=rank + 1) for _ in range(2)]
+    fit(models[0], [1], callbacks=[callback := hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    hvd.shutdown()
+    hvd.init()
+    if rank == 1:
+        callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    fit(models[1], [1], callbacks=[callback])
+    assert weight(models[1]) == 1
+
+
 def rates_under(callback, epochs):
-    """What each step really used, as its gradient is 1."""
+    """The rate that each step used. The gradient is 1, so the weight falls by the rate."""
     model, weights = line(sgd(0.5), loss=product), [0]
 
     class Recorder(keras.callbacks.Callback):
@@ -404,7 +606,7 @@ def rates_under(callback, epochs):
     return rates
 
 
-@table.case
+@case_on(ON_TORCH, KERAS_2)
 def test_learning_rate_callbacks():
     warmup = hvd.callbacks.LearningRateWarmupCallback(0.8, warmup_epochs=2)
     assert_allclose(rates_under(warmup, 3), [0.5, 0.6, 0.7, 0.8, 0.8, 0.8], rtol=1e-5)
@@ -412,7 +614,7 @@ def test_learning_rate_callbacks():
     assert_allclose(rates_under(decay, 4)[::2], [0.5, 0.8, 0.4, 0.4], rtol=1e-5)
 
 
-@table.case
+@case_on(ON_TORCH, ON_JAX)
 def test_momentum_correction():
     model = line(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, momentum=0.5)), loss=product)
     schedule = hvd.callbacks.LearningRateScheduleCallback(1, lambda epoch: 4**epoch)
@@ -429,7 +631,7 @@ def test_collectives_on_values():
     assert_allclose(hvd.reducescatter([2.0 * rank, 4.0 * rank]), [rank + 1])
 
 
-@table.case
+@case_on(ON_TORCH, ON_JAX, KERAS_2)
 def test_elastic_callbacks_resume_in_the_middle_of_an_epoch():
     model = line(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, momentum=1e-9)), rank, product)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
@@ -458,14 +660,127 @@ def test_elastic_callbacks_resume_in_the_middle_of_an_epoch():
         hvd.elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
 
 
-@table.case(layouts=KERAS_3)
+def two_layers(optimizer, frozen=None):
+    start = keras.initializers.Constant(1 + rank)
+    layers = [keras.layers.Dense(1, use_bias=False, kernel_initializer=start) for _ in "ab"]
+    if frozen is not None:
+        layers[frozen].trainable = False
+    model = keras.Sequential([keras.Input([1]), *layers])
+    model.compile(hvd.DistributedOptimizer(optimizer), product)
+    return model
+
+
+def decaying(rate):
+    return keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(rate, 1, 0.5))
+
+
+def loss_scaled(scale):
+    inner = keras.optimizers.SGD(0.25)
+    return keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=scale)
+
+
+def legacy():
+    return keras.optimizers.legacy if is_keras_2() else keras.optimizers
+
+
+# Each makes the holder's model on rank 0, and a newcomer's on rank 1.
+NEWCOMERS = {
+    "rate": lambda: two_layers(keras.optimizers.Adam(0.25 + rank)),
+    "schedule": lambda: two_layers(decaying(0.25 + rank)),
+    "missing slots": lambda: two_layers(keras.optimizers.Adam(0.25, amsgrad=rank == 0)),
+    "extra slots": lambda: two_layers(legacy().SGD(0.25, momentum=0.5 * rank)),
+    "other class": lambda: two_layers([keras.optimizers.Adam, keras.optimizers.SGD][rank](0.25)),
+    "frozen layer": lambda: two_layers(legacy().Adam(0.25), frozen=rank),
+    "loss scale": lambda: two_layers(loss_scaled(4.0 + rank)),
+}
+
+
+@case_on(ON_TORCH, ON_TENSORFLOW, KERAS_2, make=NEWCOMERS)
+def test_a_newcomer_takes_the_holders_optimizer_whatever_its_own(make):
+    def step(model):
+        """Without fit(), which would compile for longer than the rest of this test takes."""
+        variables = model.trainable_variables
+        gradients, optimizer = [ones(1, 1) for _ in variables], model.optimizer
+        if keras.backend.backend() == "jax":  # Where Keras can scale the loss only statelessly.
+            if not optimizer.built:
+                optimizer.build(variables)
+            before = [[x.value for x in each] for each in (optimizer.variables, variables)]
+            after = optimizer.stateless_apply(before[0], gradients, before[1])
+            for variable, value in zip(
+                variables + optimizer.variables, sum(after, []), strict=True
+            ):
+                variable.assign(value)
+        else:
+            optimizer.apply_gradients(zip(gradients, variables, strict=True))
+        return [x.item() for x in model.get_weights()]
+
+    model, alone = make(), make()
+    optimizer, state = model.optimizer, hvd.elastic.KerasState(model)
+    with mock.patch("horovod.common.gradients.Reduction.needed", False):
+        if rank == 0:
+            step(model)
+        expected = hvd.broadcast_object([step(alone) for _ in range(3)][-1])
+    state.sync()
+    step(model)
+    state.restore()
+    assert [step(model), step(model)][-1] == pytest.approx(expected)
+    assert float(getattr(optimizer, "loss_scale", 4)) == 4  # Keras 2 unscales outside step().
+    assert model.optimizer is optimizer
+    assert hasattr(getattr(optimizer, "inner_optimizer", optimizer), "register_local_var")
+
+
+@case_on(ON_TORCH)
+def test_a_newcomer_that_compiles_after_the_sync_gets_the_optimizers_state():
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, momentum=0.5))
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input([1]), layer])
+    state = hvd.elastic.KerasState(model)
+    if rank == 0:
+        model.compile(optimizer, product)
+        with mock.patch("horovod.common.gradients.Reduction.needed", False):
+            fit(model, [1])
+    state.sync()
+    model.compile(optimizer, product)
+    fit(model, [1], callbacks=[hvd.elastic.CommitStateCallback(state)])
+    assert weight(model) == -1 - 1.5
+
+
+@table.case
+def test_a_rate_that_is_a_function_is_left_as_it_is():
+    rates = [1.0 + rank]
+    model = line(legacy().SGD(lambda: rates[0]), start=rank)
+    hvd.elastic.KerasState(model).sync()
+    rates[0] = 0.25
+    model.optimizer.apply_gradients([(ones(1, 1), *model.weights)])
+    assert weight(model) == -0.25
+
+
+@table.case
+def test_a_newcomer_with_another_model_is_refused():
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1 + rank)])
+    with pytest.raises(hvd.HorovodInternalError, match="rank 1 can't take.*kernel"):
+        hvd.elastic.KerasState(model).sync()
+
+
+@table.case(layouts=[ON_TENSORFLOW, KERAS_2])
+def test_an_optimizer_is_not_rebuilt_behind_a_traced_step():
+    import tensorflow as tf
+
+    model = line(decaying(1.0 + rank))
+    step = tf.function(lambda: model.optimizer.apply_gradients([(tf.ones([1, 1]), *model.weights)]))
+    step.get_concrete_function()
+    with pytest.raises(hvd.HorovodInternalError, match="tf.function uses it"):
+        hvd.elastic.KerasState(model).sync()
+
+
+@case_on(ON_TORCH, layouts=KERAS_3)
 def test_elastic_state_covers_the_passes_of_a_step():
-    """Under loss scaling they are reduced one by one, so the ranks' sums must agree."""
+    """Under loss scaling each pass is reduced, so the ranks' sums must agree."""
     model = line(keras.optimizers.LossScaleOptimizer(sgd(backward_passes_per_step=2)), 0, product)
     state = hvd.elastic.KerasState(model)
     fit(model, [1])
     if rank == 1:
-        state.restore()  # Now it is like a newcomer.
+        state.restore()  # Like a newcomer, this rank has taken no pass.
     state.sync()
     fit(model, [1])
     assert weight(model) == -2
@@ -475,7 +790,7 @@ def test_elastic_state_covers_the_passes_of_a_step():
 @mock.patch("horovod.tensorflow.kernels.is_elastic", lambda: True)
 def test_the_passes_of_a_step_start_afresh_after_a_reset():
     model = line(sgd(backward_passes_per_step=2), loss=product)
-    if rank == 0:  # The other is a newcomer.
+    if rank == 0:  # Rank 1 plays a newcomer.
         fit(model, [100])
     hvd.shutdown()
     hvd.init()

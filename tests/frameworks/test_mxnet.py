@@ -150,3 +150,65 @@ def test_only_the_root_needs_to_know_the_shapes():
         hvd.broadcast_parameters({"lineweight": deferred_line(0).weight}, root_rank=0)
     hvd.broadcast_parameters(net.collect_params(), root_rank=1)
     assert listed(net(ones)) == [[12]]
+
+
+def numbered_chain(first):
+    """Three 1 x 1 layers that MXNet numbers from `first`, with the weights 1, 2 and 3 on rank 0."""
+    with mx.name.NameManager():
+        for _ in range(first):
+            mx.gluon.nn.Dense(1)
+        net = mx.gluon.nn.Sequential()
+        for start in (1, 2, 3):
+            start = mx.init.Constant(0 if rank else start)
+            net.add(mx.gluon.nn.Dense(1, use_bias=False, weight_initializer=start))
+    net.initialize()
+    return net
+
+
+def step_chain(net, trainer):
+    with mx.autograd.record():
+        loss = net(mx.nd.ones((1, 1)))
+    loss.backward()
+    trainer.step(1)
+    return [layer.weight.data().asscalar() for layer in net]
+
+
+@table.case(first=[1, 9])
+def test_parameters_match_though_one_rank_has_built_other_blocks_first(first):
+    net = numbered_chain(first * rank)
+    hvd.broadcast_parameters(net.collect_params())
+    trainer = hvd.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 1})
+    assert step_chain(net, trainer) == [1 - 6, 2 - 3, 3 - 2]
+
+
+@table.case
+def test_parameters_that_cannot_be_matched_are_refused():
+    net = numbered_chain(9 * rank)  # Gluon's own trainer updates dense10 before dense9.
+    optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD())
+    with pytest.raises(hvd.HorovodInternalError, match="different orders"):
+        step_chain(net, mx.gluon.Trainer(net.collect_params(), optimizer))
+
+    net[rank].weight.grad_req = "null"
+    with pytest.raises(hvd.HorovodInternalError, match="different variables"):
+        step_chain(net, hvd.DistributedTrainer(net.collect_params(), "sgd"))
+    with pytest.raises(hvd.HorovodInternalError, match="rank 1 are not.*fc0_weight"):
+        hvd.broadcast_parameters({f"fc{rank}_weight": mx.nd.ones(1)})
+
+
+@table.case
+def test_the_wrapper_shows_the_optimizers_attributes_and_overrides():
+    class Counting(mx.optimizer.SGD):
+        steps = 0
+
+        def update(self, *args):
+            self.steps += 1
+            super().update(*args)
+
+        def set_learning_rate(self, rate):
+            super().set_learning_rate(2 * rate)
+
+    optimizer, weight = hvd.DistributedOptimizer(inner := Counting()), mx.nd.zeros(1)
+    optimizer.set_learning_rate(0.5)
+    optimizer.update(0, weight, mx.nd.full(1, rank + 1), None)
+    assert (optimizer.steps, optimizer.learning_rate, listed(weight)) == (1, 1, [-1.5])
+    assert vars(optimizer) is vars(inner)

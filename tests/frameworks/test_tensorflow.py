@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import threading
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_loops_conditionals_and_nested_functions():
 
 @table.case
 def test_two_calls_of_a_function_do_not_share_a_name():
-    # Nothing orders calls that read different variables, so each rank holds one of them back.
+    # Calls that read different variables may run in any order. Each rank delays a different one.
     inner = tf.function(lambda variable, zero: sum_of(variable + zero, name="inner"))
     variables = [tf.Variable(1.0), tf.Variable(10.0)]
 
@@ -104,6 +105,51 @@ def test_two_calls_of_a_function_do_not_share_a_name():
         return [inner(x, late if i == rank else tf.zeros(())) for i, x in enumerate(variables)]
 
     assert step() == [2, 20]
+
+
+@table.case
+def test_nodes_that_only_one_rank_has_do_not_change_the_names():
+    inner = tf.function(lambda x: sum_of(x, name="inner"))
+    count = tf.Variable(0)
+    log = tf.function(lambda: count.assign_add(1))
+
+    def guarded(x):
+        return tf.cond(x > 0, lambda: sum_of(x * 2), lambda: x)
+
+    @tf.function(autograph=False)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            if rank == 0:
+                log(), x + 0, x + 0, tf.cond(x > 0, log, log)
+            sums = [sum_of(x + 1), sum_of(x + 2), inner(x), inner(10 * x), guarded(x)]
+        return sums, tape.gradient(sums, x)
+
+    assert step(tf.constant(1.0)) == ([4, 6, 2, 20, 4], 2 * (1 + 1 + 1 + 10 + 2))
+
+
+@table.case
+def test_one_rank_may_retrace_and_trace_in_another_order():
+    first, second = tf.function(lambda x, _: sum_of(x + 1)), tf.function(lambda x: sum_of(x + 2))
+    one = tf.constant(1.0)
+    if rank == 0:
+        second.get_concrete_function(one)
+    assert [first(one, 0), second(one), first(one, rank)] == [4, 6, 4]
+
+
+@table.case
+def test_inputs_and_the_users_scopes_still_tell_collectives_apart():
+    order = range(3) if rank else range(2, -1, -1)
+
+    @tf.function(autograph=False)
+    def step(x):
+        inputs, scoped = [x + i for i in range(3)], {}
+        for i in order:
+            with tf.name_scope(f"tower_{i}"):
+                scoped[i] = sum_of(inputs[i], name="loss")
+        return {i: sum_of(inputs[i]) for i in order}, scoped
+
+    assert step(tf.constant(0.0)) == ({0: 0, 1: 2, 2: 4},) * 2
 
 
 @table.case
@@ -178,7 +224,18 @@ def test_indexed_slices(runner):
             hvd.allreduce(slices(), **settings)
 
 
-# Each rank's input has 2 + rank rows, or 3 where they must agree, and its loss is (rank + 1) * sum.
+@table.case(runner=RUNNERS)
+def test_the_average_of_integer_slices_is_a_true_division(runner):
+    def mean(dtype):
+        values = tf.constant([[3]], dtype)
+        return hvd.allreduce(tf.IndexedSlices(values, [rank], tf.constant([2, 1]))).values
+
+    for dtype in (tf.int8, tf.int32, tf.int64):
+        values, divided = runner(mean)(dtype), tf.ones(1, dtype) / 2
+        assert (values.dtype, values.numpy().tolist()) == (divided.dtype, [[1.5], [1.5]])
+
+
+# The collective, and each rank's gradient of (rank + 1) * sum(collective(x)), for 3 ones as x.
 GRADIENTS = {
     "allreduce": (lambda x: sum_of(x, prescale_factor=2), [[6] * 3] * 2),
     "average": (lambda x: hvd.allreduce(x, compression=hvd.Compression.fp16), [[1.5] * 3] * 2),
@@ -205,6 +262,80 @@ def test_gradients(runner, case):
         return tape.gradient(loss, x)
 
     assert_allclose(runner(gradient)(tf.ones(3)), expected[rank])
+
+
+@table.case
+def test_the_gradient_of_alltoall_has_the_incoming_dtype():
+    x = tf.ones(3, tf.float64)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        output, _ = hvd.alltoall(x, [1, 1])
+    gradient = tape.gradient(output, x, tf.fill([2], rank + 1.0))
+    assert (gradient.dtype, gradient.numpy().tolist()) == (tf.float32, [1, 2, 0])
+
+
+@table.case(runner=RUNNERS, named=[False, True])
+def test_ranks_that_differentiate_in_different_orders_never_mix_gradients(runner, named):
+    def gradients(x, y):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch([x, y])
+            of_x, of_y = sum_of(x, name="x" * named), 10 * sum_of(y, name="y" * named)
+        if rank:
+            return [tape.gradient(of_y, y), tape.gradient(of_x, x)][::-1]
+        return [tape.gradient(of_x, x), tape.gradient(of_y, y)]
+
+    inputs = tf.constant(1.0), tf.constant(1.0)
+    if runner is RUNNERS["traced"]:
+        assert runner(gradients)(*inputs) == [2, 20]
+    else:
+        with pytest.raises(tf.errors.FailedPreconditionError, match="different orders"):
+            gradients(*inputs)
+
+
+# The collective, the same on all ranks' inputs in one process, and the number that the collective's
+# gradient divides by.
+ON_ALL_INPUTS = {
+    "allreduce": (lambda x: hvd.allreduce(x), lambda xs: [(xs[0] + xs[1]) / 2] * 2, 1),
+    "allgather": (lambda x: hvd.allgather(x), lambda xs: [tf.concat(xs, 0)] * 2, 2),
+    "broadcast": (lambda x: hvd.broadcast(x, 1), lambda xs: [xs[1] + 0 * xs[0]] * 2, 2),
+    "alltoall": (lambda x: hvd.alltoall(x), lambda xs: tf.unstack(tf.stack(xs, 1)), 1),
+}
+
+
+@table.case(runner=RUNNERS, case=ON_ALL_INPUTS)
+def test_a_gradient_penalty_is_that_of_one_process(runner, case):
+    collective, on_all_inputs, divisor = case
+
+    def penalty_gradient(inputs, outputs_of, divisor):
+        with tf.GradientTape() as outer:
+            outer.watch(inputs)
+            with tf.GradientTape() as inner:
+                inner.watch(inputs)
+                loss = tf.add_n([tf.reduce_sum(y**3) for y in outputs_of(inputs)]) / divisor
+            slopes = inner.gradient(loss, inputs)
+            penalty = tf.add_n([tf.reduce_sum(slope**2) for slope in slopes]) / divisor
+        return outer.gradient(penalty, inputs)
+
+    inputs = [tf.constant([1.0, 2.0]), tf.constant([-3.0, 0.5])]
+    (ours,) = runner(lambda x: penalty_gradient([x], lambda xs: [collective(*xs)], 1))(inputs[rank])
+    assert_allclose(ours, penalty_gradient(inputs, on_all_inputs, divisor)[rank], rtol=1e-5)
+
+
+@table.case(writer=["this version", "an earlier version"])
+def test_a_saved_model_runs_and_has_gradients(writer):
+    path = Path(__file__).parent / "stored/sums"
+    if writer == "this version":
+        inner, module = tf.function(lambda x: sum_of(x, name="inner")), tf.Module()
+        module.sums = tf.function(
+            lambda x, y: (sum_of(2 * x), sum_of(3 * y), inner(x), inner(y)), [tf.TensorSpec([])] * 2
+        )
+        tf.saved_model.save(module, path := f"sums{rank}")
+    loaded, inputs = tf.saved_model.load(str(path)), [tf.constant(1.0), tf.constant(10.0)]
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        sums = loaded.sums(*inputs)
+    assert list(sums) == [4, 60, 2, 20]
+    assert tape.gradient(sums, inputs) == [6, 8]
 
 
 @table.case(runner=RUNNERS)
@@ -247,6 +378,17 @@ def test_broadcast_variables(runner):
     assert [x.numpy().tolist() for x in variables] == [[1, 2], True, 1]
     with pytest.raises(RuntimeError, match="broadcast_variables"):
         hvd.broadcast_global_variables(0)
+
+
+@table.case(runner=RUNNERS)
+def test_variables_are_broadcast_by_name_or_not_at_all(runner):
+    a, b = tf.Variable(1.0 + rank, name="a"), tf.Variable(10.0 + rank, name="b")
+    runner(lambda: hvd.broadcast_variables([b, a] if rank else [a, b], 0) and None)()
+    assert [a, b] == [1, 10]
+    for own in ([a], [b]), ([a], []):
+        with pytest.raises(tf.errors.FailedPreconditionError, match="different variables"):
+            runner(lambda own=own: hvd.broadcast_variables(own[rank], 0) and None)()
+    assert [a, b] == [1, 10]
 
 
 @table.case
@@ -330,6 +472,35 @@ def test_ranks_that_lack_different_gradients_get_an_error():
         tape.gradient(loss, variables)
 
 
+# For rank 0 and rank 1: the variables in the loss, and the sources. A capital is read by row.
+DIFFERENT_LISTS = {
+    "filtered": [("a", "a"), ("b", "b")],
+    "reordered": [("ab", "ab"), ("ab", "ba")],
+    "none at all": [("a", "a"), ("b", "a")],
+    "sparse and dense": [("Ab", "ab"), ("aB", "ab")],
+}
+
+
+@table.case(case=DIFFERENT_LISTS)
+def test_ranks_whose_lists_of_gradients_differ_get_an_error(case):
+    variables = {name: tf.Variable([0.0], name=name) for name in "ab"}
+    used, sources = case[rank]
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        loss = sum(
+            tf.gather(variables[x.lower()], [0]) if x.isupper() else variables[x] for x in used
+        )
+    with pytest.raises(tf.errors.FailedPreconditionError, match="different variables"):
+        tape.gradient(loss, [variables[name] for name in sources])
+
+
+@table.case
+def test_generic_names_let_the_ranks_name_their_variables_differently():
+    weight = tf.Variable(0.0, name=f"weight{rank}")
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        loss = (rank + 1) * weight
+    assert tape.gradient(loss, weight, use_generic_names=True) == 1.5
+
+
 @table.case(as_dense=[False, True])
 def test_embeddings(as_dense):
     rows = tf.Variable(tf.zeros([3, 1]))
@@ -394,6 +565,49 @@ def test_a_v1_optimizer_without_a_session(runner):
     optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1))
     runner(lambda: optimizer.minimize(lambda: (rank + 1) * weight, var_list=[weight]) and None)()
     assert weight == -1.5
+
+
+@table.case
+def test_a_wrapper_shares_the_attributes_and_checkpoints_of_what_it_wraps():
+    class Counting(v1.train.AdamOptimizer):
+        steps = 0
+
+        def apply_gradients(self, *args, **kwargs):
+            self.steps += 1
+            return super().apply_gradients(*args, **kwargs)
+
+    def train(weight, optimizer):
+        for _ in range(2):
+            optimizer.minimize(lambda: weight**2, var_list=[weight])
+        return weight.numpy()
+
+    weight, optimizer = tf.Variable(1.0), hvd.DistributedOptimizer(inner := Counting(0.25))
+    train(weight, optimizer)
+    assert optimizer.steps == 2
+    optimizer.steps = 7
+    assert inner.steps == 7
+
+    path = tf.train.Checkpoint(weight=weight, optimizer=optimizer).write(f"checkpoint{rank}")
+    other, resumed = tf.Variable(0.0), hvd.DistributedOptimizer(Counting(0.25))
+    tf.train.Checkpoint(weight=other, optimizer=resumed).read(path)
+    assert train(other, resumed) == train(weight, optimizer)
+
+    hvd.DistributedGradientTape(tape := tf.GradientTape()).note = "shared"
+    assert tape.note == "shared"
+
+
+@table.case
+def test_elastic_state_goes_by_name_and_takes_the_holders_shapes():
+    queue = tf.Variable([7.0] * (3 - rank), name="queue", shape=tf.TensorShape(None))
+    a, b = tf.Variable(1.0 + rank, name="a"), tf.Variable(10.0 + rank, name="b")
+    hvd.elastic.TensorFlowState([b, a, queue] if rank else [queue, a, b]).sync()
+    assert [x.numpy().tolist() for x in (a, b, queue)] == [1, 10, [7, 7, 7]]
+    for own, problem in [
+        ([a], "lacks.*'b#0'"),
+        ([a, tf.Variable([0.0], name="b")], r"b#0 is .*\(1,"),
+    ]:
+        with pytest.raises(hvd.HorovodInternalError, match=f"rank 1 can't take.*{problem}"):
+            hvd.elastic.TensorFlowState(own if rank else [a, b]).sync()
 
 
 @table.case

@@ -13,9 +13,7 @@ from horovod.tensorflow.gradients import (
 
 
 def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
-    members = {"_hvd_passes": passes, "_hvd_average": average_passes}
-    legacy = hasattr(optimizer, "_aggregate_gradients")
-    return type("Distributed", (_Legacy if legacy else _Current,), members)
+    return _Legacy if hasattr(optimizer, "_aggregate_gradients") else _Current
 
 
 class _Distributed(Distributed):
@@ -25,16 +23,17 @@ class _Distributed(Distributed):
     its LossScaleOptimizer does before it looks for overflow.
     """
 
-    _hvd_passes: int
-    _hvd_average: bool
-    # The ids of the variables whose next gradients were reduced when computed.
+    # The ids of the variables whose gradients compute_gradients() has reduced, until applied.
     _hvd_computed: frozenset[int] = frozenset()
     _hvd_aggregation: LocalGradientAggregationHelper | None = None
 
     def _reduce(self, grads_and_vars: Any) -> list[Any]:
         gradients, variables = zip(*grads_and_vars, strict=True)
-        reduced = reduce_gradients(self._hvd_reduction, gradients, variables)
-        return list(zip(reduced, variables, strict=True))
+        return list(zip(self._reduce_lists(gradients, variables), variables, strict=True))
+
+    def _reduce_lists(self, gradients: Any, variables: Any) -> list[Any]:
+        keys = self._gradient_keys(variables)
+        return reduce_gradients(self._hvd_reduction, gradients, variables, keys)
 
     def _computed(self, grads_and_vars: Any) -> Any:
         if self._hvd_passes > 1:
@@ -68,7 +67,7 @@ class _Distributed(Distributed):
         aggregate = aggregate and not are_reduced(self._hvd_reduction, gradients)
 
         def reduce(sums: list[Any]) -> list[Any]:
-            return reduce_gradients(self._hvd_reduction, sums, variables) if aggregate else sums
+            return self._reduce_lists(sums, variables) if aggregate else sums
 
         is_last, sums = self._hvd_aggregation.add(gradients, variables, reduce)
 
@@ -84,7 +83,7 @@ class _Distributed(Distributed):
 
 
 def _after(update: Any) -> Any:
-    """A result of one type for both branches of a conditional."""
+    """A constant that waits for `update`, as both branches of tf.cond() must return one type."""
     with tf.control_dependencies([update]):
         return tf.constant(True)
 

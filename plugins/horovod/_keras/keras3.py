@@ -11,10 +11,9 @@ from keras import ops
 from horovod._keras.optimizers import Distributed, is_distributed
 from horovod._keras.versions import adapter, keep_xla_off
 from horovod.common.gradients import Reduction
-from horovod.common.objects import allgather_object, broadcast_object
 
 _BACKEND = keras.backend.backend()
-keep_xla_off()  # Again, as Keras 3 may have been loaded after horovod.tensorflow.
+keep_xla_off()  # horovod.tensorflow calls this too, but perhaps before Keras 3 was loaded.
 
 
 def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
@@ -33,7 +32,6 @@ def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
 
 
 class _Distributed(Distributed):
-    _hvd_factor: int
     _hvd_given_reduced = False
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
@@ -41,7 +39,7 @@ class _Distributed(Distributed):
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or (self._trainable_variables if self.built else None)
-        if grads and variables and len(grads) == len(variables):  # Otherwise Keras says why not.
+        if grads and variables and len(grads) == len(variables):  # Otherwise Keras raises.
             reduced = self._hvd_given_reduced or _reduced_by_tape(self._hvd_reduction, grads)
             if self._hvd_factor != 1:
                 grads = [None if x is None else _dense(x) * self._hvd_factor for x in grads]
@@ -58,21 +56,15 @@ class _Distributed(Distributed):
         base: Any = self._hvd_base
         return base._unpickle_model, super().__reduce__()[1]
 
-    def _agree_on_passes(self: Any, root_rank: int) -> None:
-        """If only the root has loaded a model, it may be elsewhere in a step than the others."""
-        if self.gradient_accumulation_steps:
-            self._iterations.assign(broadcast_object(self._iterations.numpy(), root_rank))
-            # A saved model does not say that it summed its passes.
-            self._hvd_factor = max(allgather_object(self._hvd_factor))
-
     def _reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         reduction, hvd = self._hvd_reduction, adapter(keras)
+        keys = self._gradient_keys(variables)
         if _BACKEND == "tensorflow":
-            return list(hvd.gradients.reduce_gradients(reduction, grads, variables))
-        return reduction.reduce(grads, variables, hvd.grouped_allreduce, ops.zeros)
+            return list(hvd.gradients.reduce_gradients(reduction, grads, variables, keys))
+        return reduction.reduce(grads, variables, hvd.grouped_allreduce, ops.zeros, keys=keys)
 
     def _reduce_on_last_pass(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
-        """Earlier passes go to Keras's accumulators. The last takes them over and reduces all."""
+        """Keras accumulates the earlier passes. The last pass reduces the sums and zeroes them."""
         if not self.built:
             with keras.name_scope(self.name):
                 self.build(variables)
@@ -123,8 +115,8 @@ def _wrap(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-# compile() wraps the optimizer in a LossScaleOptimizer by itself. That skips a step whose gradients
-# overflow, so it must see reduced ones, or one rank would skip what the others wait for.
+# compile() may wrap the optimizer in a LossScaleOptimizer, which skips a step whose gradients
+# overflow. It must see reduced gradients, or one rank would skip a step that the others wait for.
 @_wrap(keras.optimizers.LossScaleOptimizer, "apply")
 def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None) -> Any:
     if not is_distributed(self):

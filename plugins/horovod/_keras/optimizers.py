@@ -2,11 +2,15 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
-from horovod._keras.versions import inner_of, is_keras_2, keras_of
+from horovod._keras.versions import inner_of, is_keras_2, keras_of, read_variables, write_variables
 from horovod.common.constants import Average, Sum
+from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.gradients import Reduction
+from horovod.common.matching import subclasses, variable_key
+from horovod.common.objects import allgather_object
 
 
 class _CallableList(list[Any]):
@@ -19,6 +23,9 @@ class Distributed:
 
     _hvd_base: type
     _hvd_reduction: Reduction
+    _hvd_passes: int
+    _hvd_average: bool
+    _hvd_factor = 1  # What Keras 3's gradients are multiplied by, to turn its average into a sum.
 
     @property
     def variables(self) -> list[Any]:
@@ -30,15 +37,47 @@ class Distributed:
         """This variable differs between ranks, so its gradient is not reduced."""
         self._hvd_reduction.add_local(var)
 
-    def _agree_on_passes(self, root_rank: int) -> None:
-        """Makes all ranks reduce in the same pass, for optimizers that save their count."""
+    def _gradient_keys(self: Any, variables: Sequence[Any]) -> list[object]:
+        """Includes each variable's place in the optimizer, as a rank may pass only some of them.
+
+        An optimizer that is not built yet will be built for exactly these variables.
+        """
+        places = built_places(self)
+        return [
+            (places.get(self._var_key(x)) if places else place, variable_key(x))
+            for place, x in enumerate(variables)
+        ]
+
+
+def built_places(optimizer: Any) -> dict[Any, int]:
+    """The place of each variable by its _var_key(). Keras 2's legacy optimizers keep none."""
+    own = vars(optimizer)
+    return own.get("_trainable_variables_indices") or own.get("_index_dict") or {}
+
+
+def agree_on_passes(optimizer: Any, root_rank: int) -> None:
+    """Makes all ranks reduce in the same pass of a step, even if only the root loaded a model."""
+    inner = inner_of(optimizer)
+    passes = count = factor = None
+    if is_distributed(optimizer):
+        passes, factor = inner._hvd_passes, inner._hvd_factor
+        if getattr(inner, "gradient_accumulation_steps", None):
+            passes, count = inner.gradient_accumulation_steps, inner._iterations.numpy()
+    every = allgather_object((passes, count, factor), name="keras.passes")
+    if len({each for each, _, _ in every} - {None}) > 1:
+        raise HorovodMismatchError(
+            f"the ranks' optimizers have different passes per step: {[x for x, _, _ in every]}"
+        )
+    if count is not None and every[root_rank][1] is not None:
+        inner._iterations.assign(every[root_rank][1])
+        # A saved model does not record that it summed its passes.
+        inner._hvd_factor = max(each or 1 for _, _, each in every)
 
 
 def distribute(
     optimizer: Any, reduction: Reduction, passes: int = 1, average_passes: bool = False
 ) -> Any:
     """Returns a distributed copy, or converts the optimizer itself if it already has state."""
-    keras = keras_of(optimizer)
     if not all(hasattr(optimizer, method) for method in ("apply_gradients", "from_config")):
         raise ValueError(f"expected a Keras optimizer, not {type(optimizer).__name__}")
     if reduction.op not in (Average, Sum):
@@ -49,11 +88,18 @@ def distribute(
         raise ValueError("this optimizer is distributed already")
     if not _has_state(optimizer):
         optimizer = _copy(optimizer)
+    return convert(optimizer, reduction, passes, average_passes)
+
+
+def convert(optimizer: Any, reduction: Reduction, passes: int, average_passes: bool) -> Any:
+    """Makes a plain optimizer distributed, in place."""
+    keras = keras_of(optimizer)
     # Under loss scaling, the wrapper stays and asks the inner optimizer to reduce.
     inner = inner_of(optimizer)
     flavour = importlib.import_module(f"horovod._keras.keras{2 if is_keras_2(keras) else 3}")
     base: Any = type(inner)
     members = {"__module__": "horovod._keras", "_hvd_base": base, "_hvd_reduction": reduction}
+    members |= {"_hvd_passes": passes, "_hvd_average": average_passes}
     mixin = flavour.mixin_for(inner, passes, average_passes)
     inner.__class__ = type(base)(base.__name__, (mixin, base), members)
     _save_as_base_class(keras)
@@ -64,23 +110,46 @@ def is_distributed(optimizer: Any) -> bool:
     return isinstance(inner_of(optimizer), Distributed)
 
 
+def plain_class(optimizer: Any) -> Any:
+    return optimizer._hvd_base if isinstance(optimizer, Distributed) else type(optimizer)
+
+
+def from_config(cls: Any, config: dict[str, Any], keras: Any) -> Any:
+    """Like cls.from_config(), and finds the program's own learning rate schedules too."""
+    schedules = subclasses(keras.optimizers.schedules.LearningRateSchedule)
+    own = {each.__name__: each for each in schedules if "keras.src" not in each.__module__}
+    with keras.utils.custom_object_scope(own):
+        return cls.from_config(dict(config))
+
+
+def copy_weight_decay_exclusions(source: Any, target: Any) -> None:
+    """An optimizer's config leaves out what exclude_from_weight_decay() has set."""
+    for name, value in vars(source).items():
+        if name.startswith("_exclude_from_weight_decay"):
+            object.__setattr__(target, name, value)
+
+
 def _has_state(optimizer: Any) -> bool:
     inner = inner_of(optimizer)
     return any(vars(inner).get(name) for name in ("built", "_built", "_weights"))
 
 
 def _copy(optimizer: Any) -> Any:
-    copy = type(optimizer).from_config(optimizer.get_config())
+    copy = from_config(type(optimizer), optimizer.get_config(), keras_of(optimizer))
     source, target = inner_of(optimizer), inner_of(copy)
+    copy_weight_decay_exclusions(source, target)
+    # The config also lacks what the program has set since it made the optimizer.
     for name, value in vars(source).items():
-        if name.startswith("_exclude_from_weight_decay"):  # Not part of the config.
+        if not name.startswith("_") and isinstance(value, bool | int | float | str):
             object.__setattr__(target, name, value)
+    if vars(source).get("_iterations") is not None:
+        write_variables([target._iterations], read_variables([source._iterations]))
     return copy
 
 
 @functools.cache
 def _save_as_base_class(keras: Any) -> None:
-    """Keras records a class's module, which would make saved models need hvd."""
+    """Makes Keras record the plain optimizer's class, so that saved models open without hvd."""
     library: Any = importlib.import_module(f"{keras.__name__}.src.saving.serialization_lib")
     serialize = library.serialize_with_public_class
 

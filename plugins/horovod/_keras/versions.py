@@ -10,13 +10,13 @@ from typing import Any
 
 
 def default_keras() -> Any:
-    """The one that the program uses, for calls that pass no Keras object."""
+    """The Keras package that the program uses, for calls that pass no Keras object."""
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
     return importlib.import_module("tf_keras" if legacy or "tf_keras" in sys.modules else "keras")
 
 
 def keras_for_file(path: Any) -> Any:
-    """The one that wrote a saved model, if the file tells."""
+    """The Keras package that wrote a saved model, or the default one if the file does not say."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if json.loads(archive.read("metadata.json"))["keras_version"].startswith("3."):
@@ -52,7 +52,7 @@ def keep_xla_off() -> None:
 
 
 def _graph_backend() -> Any:
-    """Keras 2's, if it runs in a v1 graph, where only its session can reach variables."""
+    """tf_keras.backend if it runs in a v1 graph, where only its session reaches variables."""
     tf_keras = sys.modules.get("tf_keras")
     if tf_keras and not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions():
         return tf_keras.backend
@@ -79,15 +79,8 @@ def scale_variables(variables: Sequence[Any], factor: float) -> None:
 
 
 def inner_of(optimizer: Any) -> Any:
-    """The optimizer within a LossScaleOptimizer, or else itself."""
+    """The optimizer within a LossScaleOptimizer. Any other optimizer is returned as it is."""
     return getattr(optimizer, "inner_optimizer", optimizer)
-
-
-def optimizer_variables(optimizer: Any) -> list[Any]:
-    if optimizer is None:
-        return []
-    variables = optimizer.variables
-    return variables if isinstance(variables, list) else variables()
 
 
 def without_tables(weights: Iterable[Any]) -> list[Any]:
@@ -96,5 +89,8 @@ def without_tables(weights: Iterable[Any]) -> list[Any]:
 
 
 def local_accumulators(optimizer: Any) -> list[Any]:
-    """Hold this rank's earlier passes of a step. Under loss scaling those are reduced already."""
+    """The variables that hold this rank's own sums of a step's earlier passes.
+
+    A LossScaleOptimizer has none: its inner optimizer sums gradients that are reduced already.
+    """
     return list(getattr(optimizer, "_accumulated_gradients", ()))

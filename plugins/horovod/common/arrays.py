@@ -1,17 +1,20 @@
 """Blocking collectives on NumPy arrays, for adapters whose tensors pass through host memory."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from horovod.common.constants import (
+    ALLREDUCE,
     ALLTOALL,
     BROADCAST,
     MAX_GROUP_TENSORS,
     REDUCESCATTER,
     Average,
 )
+from horovod.common.matching import explaining_guards, guard_shape, is_guard
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import runtime
 from horovod.common.tensors import output_array
@@ -48,15 +51,24 @@ class Collective(NamedTuple):
             if splits.ndim != 1 or splits.dtype.kind not in "iu":
                 raise ValueError(f"splits must be a list of integers, not {splits!r}")
             splits = splits.tolist()
-        op = self.run(arrays, None, splits)
+        with explaining_guards() if is_guard(arrays[-1]) else contextlib.nullcontext():
+            op = self.run(arrays, None, splits)
         results = [output_array(op, index) for index in range(len(arrays))]
         if self.kind == ALLTOALL:
             results.append(np.array(op.received_splits(), np.int32))
         return results
 
+    def guarded(self, values: Sequence[Any], contents: object) -> list[Any]:
+        """Like on_arrays(), but raises on all ranks unless their `contents` are equal."""
+        guard = np.zeros(guard_shape(contents), np.float32)
+        if self.kind != ALLTOALL:
+            return self.on_arrays([*values, guard])[:-1]
+        self._replace(kind=ALLREDUCE).on_arrays([guard])  # An alltoall takes only one tensor.
+        return self.on_arrays(values)
+
 
 def buckets(sizes: Sequence[int]) -> Iterator[range]:
-    """Splits tensors of these sizes in bytes into runs that each make a good group."""
+    """Splits a list of tensors, given their sizes in bytes, into runs of about BUCKET_BYTES."""
     start = total = 0
     for end, size in enumerate(sizes, 1):
         total += size
@@ -67,16 +79,19 @@ def buckets(sizes: Sequence[int]) -> Iterator[range]:
 
 def broadcast_arrays(
     values: Sequence[Any],
+    contents: object,
     root_rank: int,
     process_set: ProcessSet = global_process_set,
     read: Callable[[Sequence[Any]], Sequence[Any]] = list,
 ) -> Iterator[Any]:
-    """Yields the root's values, holding only one bucket of them at a time."""
+    """Yields the root's values, one bucket at a time. The ranks' `contents` must be equal."""
     collective = Collective(BROADCAST, "variables", process_set, root_rank=root_rank)
-    for bucket in buckets([byte_size(value) for value in values]):
-        yield from collective.on_arrays(read(values[bucket.start : bucket.stop]))
+    checksum = guard_shape(contents)
+    # A rank without values takes part too, so that it hears if another rank has some.
+    for bucket in [*buckets([byte_size(value) for value in values])] or [range(0)]:
+        yield from collective.guarded(read(values[bucket.start : bucket.stop]), checksum)
 
 
 def byte_size(tensor: Any) -> int:
-    """A guess that all ranks share: four bytes an element, and one for an unknown dimension."""
+    """An estimate that all ranks share: an element has 4 bytes, an unknown dimension length 1."""
     return 4 * int(np.prod([size or 1 for size in tensor.shape or ()]))

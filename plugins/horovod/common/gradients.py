@@ -1,20 +1,20 @@
 """How a list of gradients is reduced, for frameworks that hand over all of them at once."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from horovod.common.arrays import buckets, byte_size
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
+from horovod.common.matching import explaining_guards, guard_shape, variable_key
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import is_elastic
 from horovod.common.util import predivide_factors, split_list
 
 
 def list_layers(local_layers: Any) -> list[Any]:
-    """The argument may be None, one layer or several."""
+    """Makes a list of `local_layers`, which may be None, one layer or several."""
     if local_layers is None:
         return []
     layers = list(local_layers) if isinstance(local_layers, (list, tuple)) else [local_layers]
@@ -24,8 +24,28 @@ def list_layers(local_layers: Any) -> list[Any]:
     return layers
 
 
+def _is_sparse(gradient: Any) -> bool:
+    return hasattr(gradient, "dense_shape")
+
+
+@dataclasses.dataclass(eq=False)
+class _AllBut:
+    """Keeps the guard from a compressor, which may fail on an empty tensor or change its shape."""
+
+    guard: Any
+    compression: Any
+
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        return (tensor, self) if tensor is self.guard else self.compression.compress(tensor)
+
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is self else self.compression.decompress(tensor, ctx)
+
+
 @dataclasses.dataclass(eq=False)
 class Reduction:
+    """The settings of a distributed tape or optimizer, and its local variables."""
+
     compression: Any = NoneCompressor
     op: int = Average
     predivide: float = 1.0
@@ -45,6 +65,12 @@ class Reduction:
         }
         # By identity, as variables are not hashable. Holding them keeps their ids unique.
         self._local: dict[int, Any] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the global process set would keep its ranks when an elastic job changes."""
+        vars(self).update(state)
+        if self.process_set.process_set_id == global_process_set.process_set_id:
+            self.process_set = self.arguments["process_set"] = global_process_set
 
     def add_local(self, variable: Any) -> None:
         """This variable differs between ranks, so its gradient is not reduced."""
@@ -69,25 +95,36 @@ class Reduction:
         zeros: Callable[[tuple[int, ...]], Any],
         divide_by_size: Callable[[Any], Any] | None = None,
         name: str = "gradients",
+        keys: Sequence[object] | None = None,
     ) -> list[Any]:
-        """Returns the reduced gradients. None stays None. The callables are the framework's."""
+        """Returns the reduced gradients. None stays None. The callables are the framework's.
+
+        `keys` say which variable each gradient belongs to, by default from its place and name.
+        Ranks that have gradients for different keys, or in different orders, all get an error.
+        """
         results = list(gradients)
         if not self.needed:
             return results
+        keys = keys or [*enumerate(map(variable_key, variables))]
         shared = []
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             if gradient is not None and not self.is_local(variable):
                 shared.append(index)
             elif gradient is not None and self.scale_local_gradients:
                 results[index] = (divide_by_size or self._divide_by_size)(gradient)
-        for number, group in enumerate(self._groups(shared, variables)):
-            tensors = [gradients[index] for index in group]
-            if number == 0 and len(shared) < len(results):
-                # If the ranks lack different gradients, make that a mismatch of shapes, rather than
-                # a sum of unrelated tensors.
-                tensors.append(zeros((0, zlib.crc32(repr(shared).encode()) >> 1)))
-            # Standing plans and int8's error feedback both go by the name.
-            reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **self.arguments)
+        if all(map(self.is_local, variables)):
+            return results
+        # A rank without gradients sends the guard alone, or it would meet the others' next step.
+        groups = self._groups(shared, variables) if shared else [[]]
+        contents = [[(keys[i], _is_sparse(gradients[i])) for i in group] for group in groups]
+        guard, arguments = zeros(guard_shape(contents)), self.arguments
+        if self.compression is not NoneCompressor:
+            arguments = arguments | {"compression": _AllBut(guard, self.compression)}
+        for number, group in enumerate(groups):
+            tensors = [*(gradients[index] for index in group), guard]
+            with explaining_guards():
+                # Standing plans and int8's error feedback both need the same name in each step.
+                reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **arguments)
             for index, gradient in zip(group, reduced, strict=False):
                 results[index] = gradient
         return results

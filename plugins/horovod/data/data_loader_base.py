@@ -25,7 +25,7 @@ class BaseDataLoader:
 
 
 class AsyncDataLoaderMixin:
-    """Listed ahead of a loader's class, makes a thread read up to so many batches ahead."""
+    """Reads batches ahead in a thread. List it before the loader among a class's bases."""
 
     def __init__(self, async_loader_queue_size: int = 64, *args: Any, **kwargs: Any) -> None:
         self.async_loader_queue_size = async_loader_queue_size

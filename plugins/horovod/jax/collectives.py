@@ -1,5 +1,6 @@
 """The collectives. Each takes a pytree of arrays as one group, and works under jit and grad."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from horovod.common.constants import (
     REDUCESCATTER,
     Average,
 )
+from horovod.common.matching import guard_shape
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.jax.callbacks import as_array, run, wait_for_callbacks
 
@@ -32,13 +34,39 @@ FP16Compressor, Compression = compression_classes(
 )
 
 
+def _path_text(path: Any) -> str:
+    """The same for a dict's key and for a field, as a restored checkpoint may have either."""
+    return "/".join(jax.tree_util.keystr((key,)).strip("[]'.") for key in path)
+
+
+def _in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any], Any]]:
+    """Returns the leaves sorted by path, their paths, and a function that makes a tree of results.
+
+    An array or a flat list has no paths: it is a plain group, as in the other frameworks.
+    """
+    pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
+    paths = [_path_text(path) for path, _ in pairs]
+    is_flat = type(tree) in (list, tuple) and paths == [*map(str, range(len(tree)))]
+    is_plain = is_flat or jax.tree_util.treedef_is_leaf(structure)
+    order = sorted(range(len(pairs)), key=None if is_plain else paths.__getitem__)
+
+    def unflatten(results: Any) -> Any:
+        by_place = dict(zip(order, results, strict=True))
+        return jax.tree.unflatten(structure, [by_place[place] for place in range(len(order))])
+
+    return [pairs[place][1] for place in order], None if is_plain else sorted(paths), unflatten
+
+
 def _on_tree(call: Collective, tree: Any, compression: Any = NoneCompressor) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, paths, unflatten = _in_key_order(tree)
+    # An alltoall takes one tensor, and a group needs room for its guard.
+    size = 1 if call.kind == ALLTOALL else MAX_GROUP_TENSORS - 1
+    contents = guard_shape((paths, len(leaves))) if paths or len(leaves) > size else None
     results = []
-    for start in range(0, len(leaves), MAX_GROUP_TENSORS):
-        group = map(as_array, leaves[start : start + MAX_GROUP_TENSORS])
-        results += compressed(compression, group, lambda some: run(call, some))
-    return jax.tree.unflatten(structure, results)
+    for start in range(0, len(leaves), size):
+        group = map(as_array, leaves[start : start + size])
+        results += compressed(compression, group, lambda some: run(call, some, None, contents))
+    return unflatten(results)
 
 
 def allreduce(
@@ -86,7 +114,7 @@ def alltoall(
     call = Collective(ALLTOALL, name, process_set)
     if splits is not None:
         return tuple(run(call, [tree], splits))
-    return jax.tree.map(lambda leaf: run(call, [leaf])[0], tree)
+    return _on_tree(call, tree)
 
 
 def reducescatter(
@@ -108,7 +136,9 @@ def broadcast_parameters(
 ) -> Any:
     """Returns the root's parameters or optimizer state, which may hold PRNG keys. Not under jit."""
     wait_for_callbacks()
-    return from_arrays(tree, broadcast_arrays(to_arrays(tree), root_rank, process_set))
+    leaves, paths, unflatten = _in_key_order(tree)
+    arrays = broadcast_arrays([*map(to_array, leaves)], paths, root_rank, process_set)
+    return unflatten(map(from_array, arrays, map(key_impl_of, leaves)))
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -122,21 +152,18 @@ def join() -> int:
     return int(Collective(JOIN).run(None).value())
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def key_impl_of(leaf: Any) -> Any:
+    """The generator of a typed PRNG key, or None for any other leaf."""
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_impl(leaf) if is_key else None
 
 
-def to_arrays(tree: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _is_key(x) else as_array(x) for x in jax.tree.leaves(tree)]
+def to_array(leaf: Any) -> Any:
+    return as_array(leaf) if key_impl_of(leaf) is None else jax.random.key_data(leaf)
 
 
-def from_arrays(like: Any, arrays: Any) -> Any:
-    """The reverse of to_arrays(). It reads only the types of `like`, which may be donated."""
-    leaves, structure = jax.tree.flatten(like)
-    results = [
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        if _is_key(leaf)
-        else jnp.asarray(array)
-        for leaf, array in zip(leaves, arrays, strict=True)
-    ]
-    return jax.tree.unflatten(structure, results)
+def from_array(array: Any, key_impl: Any) -> Any:
+    """The reverse of to_array()."""
+    if key_impl is None:
+        return jnp.asarray(array)
+    return jax.random.wrap_key_data(array, impl=key_impl)

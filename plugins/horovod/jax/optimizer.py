@@ -32,9 +32,13 @@ def DistributedOptimizer(
             )
         if reduction.needed:
             gradients = allreduce(gradients, name="gradients", **reduction.arguments)
-            # Optimizers such as polyak_sgd and reduce_on_plateau steer by these.
+            # Optimizers such as polyak_sgd and reduce_on_plateau decide by these values.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
             extra |= allreduce(steering, op=op, name="loss", process_set=process_set)
         return inner.update(gradients, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    class Distributed(optax.GradientTransformationExtraArgs):
+        def __getattr__(self, name: str) -> Any:  # Such as has_updated() of optax.MultiSteps.
+            return getattr(optimizer, name)
+
+    return Distributed(inner.init, update)

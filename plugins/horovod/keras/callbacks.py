@@ -4,22 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
-from horovod._keras.optimizers import is_distributed
+from horovod._keras.logs import average_logs
+from horovod._keras.optimizers import agree_on_passes
+from horovod._keras.slots import optimizer_variables, trained_places
 from horovod._keras.versions import (
     default_keras,
     inner_of,
     local_accumulators,
-    optimizer_variables,
     read_variables,
     scale_variables,
     without_tables,
     write_variables,
 )
 from horovod.common import basics
-from horovod.common.arrays import Collective, broadcast_arrays
-from horovod.common.constants import ALLREDUCE
+from horovod.common.arrays import broadcast_arrays
+from horovod.common.matching import keyed_variables
+from horovod.common.runtime import runtime
 
 __all__ = [
     "BestModelCheckpoint",  # noqa: F822
@@ -50,38 +51,44 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank = root_rank
         self.broadcast_done = False
         self._local = list(local_variables or [])
+        self._generation_of_broadcast: int | None = None
 
     def register_local_var(self, var: Any) -> None:
         self._local.append(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = self.model.optimizer
-        if not self.broadcast_done and is_distributed(optimizer):
-            inner_of(optimizer)._agree_on_passes(self.root_rank)
+        if self._generation_of_broadcast not in (None, runtime.topology.generation):
+            self.broadcast_done = False  # An elastic newcomer's callback has yet to broadcast.
+        if not self.broadcast_done:
+            agree_on_passes(self.model.optimizer, self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self.broadcast_done:
             return
-        local = set(map(id, [*self._local, *local_accumulators(self.model.optimizer)]))
-        every = [*without_tables(self.model.weights), *optimizer_variables(self.model.optimizer)]
-        variables = [variable for variable in every if id(variable) not in local]
-        write_variables(variables, broadcast_arrays(variables, self.root_rank, read=read_variables))
+        optimizer = self.model.optimizer
+        local = set(map(id, [*self._local, *local_accumulators(optimizer)]))
+        weights = [x for x in without_tables(self.model.weights) if id(x) not in local]
+        by_key = keyed_variables(weights) | optimizer_variables(optimizer, weights)
+        keys = sorted(key for key, variable in by_key.items() if id(variable) not in local)
+        variables = [by_key[key] for key in keys]
+        contents = keys, trained_places(optimizer, weights)
+        values = broadcast_arrays(variables, contents, self.root_rank, read=read_variables)
+        write_variables(variables, values)
         self.broadcast_done = True
+        self._generation_of_broadcast = runtime.topology.generation
 
 
 class MetricAverageCallback(Callback):
-    """Replaces the numbers in an epoch's logs by their averages. List it before their readers."""
+    """Replaces each number in an epoch's logs by its average over the ranks that logged it.
+
+    List it before the callbacks that read the logs.
+    """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        arrays = {name: np.asarray(value) for name, value in sorted((logs or {}).items())}
-        names = [name for name, array in arrays.items() if array.dtype.kind in "fiub"]
-        call = Collective(ALLREDUCE, "metrics")
-        means = call.on_arrays([arrays[name].astype(np.float64) for name in names])
-        for name, mean in zip(names, means, strict=True):
-            logs[name] = mean if mean.ndim else float(mean)
+        average_logs({} if logs is None else logs, self.model)
 
 
 class LearningRateScheduleCallback(Callback):
@@ -147,8 +154,8 @@ class LearningRateScheduleCallback(Callback):
         old, optimizer = self._rate(), self._optimizer
         optimizer.learning_rate = rate
         if self.momentum_correction and old and getattr(optimizer, "momentum", None) is not None:
-            # The velocity includes the old rate. Scaling it equals scaling the momentum for one
-            # batch, which a compiled step would not notice.
+            # Horovod scales the momentum for one batch, but a compiled step has the momentum built
+            # in. Scaling the velocities has the same effect.
             scale_variables(_velocities(optimizer), rate / old)
 
 
@@ -208,7 +215,7 @@ class _BestOnly:
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, by when the program has shown which Keras it uses.
+    # Made on first use: only by then is it known whether the program uses Keras 2 or 3.
     if name != "BestModelCheckpoint":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     bases = _BestOnly, default_keras().callbacks.ModelCheckpoint

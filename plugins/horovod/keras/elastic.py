@@ -18,8 +18,8 @@ __all__ = [
 class CommitStateCallback(Callback):
     """Commits after so many batches, and after each epoch.
 
-    It does so just before the next batch, when the other callbacks have updated the state,
-    wherever they stand in the list.
+    The commit waits for the start of the next batch. By then all other callbacks have updated the
+    state, whatever their order in the list.
     """
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
@@ -29,6 +29,8 @@ class CommitStateCallback(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._batches_left = self.batches_per_commit
+        if isinstance(self.state, KerasState):
+            self.state.finish_sync()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches_left -= 1
@@ -42,12 +44,12 @@ class CommitStateCallback(Callback):
             self.state.commit()
 
     def on_train_end(self, logs: Any = None) -> None:
-        # Not commit(): a change of hosts is no reason to go on once training has stopped.
+        # commit() would restart the finished training if hosts have changed.
         self.state.save()
 
 
 class _TrueOnce:
-    """As a model's stop_training, this ends the epoch but not the fit."""
+    """As model.stop_training, ends only the epoch: the batch loop reads True, then fit() False."""
 
     _asked = False
 

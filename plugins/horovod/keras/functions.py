@@ -94,7 +94,7 @@ def load_model(
 
 
 def _reload_optimizer(model: Any, filepath: Any) -> None:
-    """From an .h5 file, Keras 3 builds an optimizer for no variables, which then can't train."""
+    """Keras 3 builds an .h5 file's optimizer for no variables. This builds it for the model's."""
     import h5py
     from keras.src.legacy.saving.legacy_h5_format import load_optimizer_weights_from_hdf5_group
 
@@ -118,7 +118,7 @@ def allreduce(
     op: int | None = None,
     compression: Any = NoneCompressor,
 ) -> Any:
-    """Like the functions below, takes a number, array or tensor and returns a tensor."""
+    """Takes a number, array or tensor and returns a tensor, as do the other collectives."""
     return _hvd.allreduce(
         _tensor(value),
         name=name,

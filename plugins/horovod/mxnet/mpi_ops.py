@@ -1,9 +1,10 @@
-"""The collectives. Each has finished when it returns, so `priority` has nothing to order."""
+"""The collectives. Each has finished when it returns, so `priority` has no effect."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from horovod.common import basics
 from horovod.common.arrays import Collective
@@ -33,20 +34,31 @@ def _like(tensor: Any, array: Any) -> Any:
         return create(array, ctx=tensor.context, dtype=array.dtype)
 
 
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    with mx.np_shape(True):
+        return tuple(tensor.shape)
+
+
 def _run(call: Collective, tensors: Sequence[Any]) -> list[Any]:
     arrays = call.on_arrays([tensor.asnumpy() for tensor in tensors])
     return [_like(tensor, array) for tensor, array in zip(tensors, arrays, strict=True)]
 
 
 def _run_in_place(call: Collective, tensors: Sequence[Any]) -> Any:
-    if all(x.context.device_type == "cpu" and x.stype == "default" and x.size for x in tensors):
-        # Each capsule waits until MXNet's engine is done with the tensor.
-        capsules = [tensor.to_dlpack_for_write() for tensor in tensors]
+    shapes = [_shape_of(tensor) for tensor in tensors]
+    filled = [tensor for tensor, shape in zip(tensors, shapes, strict=True) if all(shape)]
+    if all(x.context.device_type == "cpu" and x.stype == "default" for x in filled):
+        # Each capsule waits until MXNet's engine is done with the tensor. An empty one has none.
+        capsules = [
+            tensor.to_dlpack_for_write() if all(shape) else np.empty(shape, tensor.dtype)
+            for tensor, shape in zip(tensors, shapes, strict=True)
+        ]
         if capsules:
             call.run(capsules, capsules)
     else:
-        for tensor, result in zip(tensors, _run(call, tensors), strict=True):
-            result.copyto(tensor)
+        for tensor, shape, result in zip(tensors, shapes, _run(call, tensors), strict=True):
+            if all(shape):
+                result.copyto(tensor)
     return tensors
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from horovod.common.util import require_framework
 
-# Until then, the C API destroyed an asynchronous kernel's callback before the kernel could use it.
+# Before 2.22, the C API destroys an asynchronous kernel's callback before the kernel can use it.
 require_framework("tensorflow", "tensorflow", oldest=(2, 22))
 
 from horovod._keras.versions import keep_xla_off
@@ -32,7 +32,7 @@ keep_xla_off()
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, by when the program has shown which Keras it uses.
+    # Imported on first use: only by then is it known whether the program uses Keras 2 or 3.
     if name == "SyncBatchNormalization":
         from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization
 

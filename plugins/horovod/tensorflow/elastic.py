@@ -8,7 +8,8 @@ import tensorflow as tf
 from horovod._keras.state import KerasState
 from horovod._keras.versions import without_tables
 from horovod.common.elastic import ObjectState, State
-from horovod.common.elastic_variables import ArrayState, run
+from horovod.common.elastic_variables import VariableState, run
+from horovod.common.matching import keyed_variables
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -20,7 +21,7 @@ class TensorFlowKerasState(KerasState):
         super().__init__(model, optimizer, **kwargs)
 
 
-class TensorFlowState(ArrayState):
+class TensorFlowState(VariableState):
     """Tracks `variables`, by default the v1 graph's global ones, and the keyword arguments."""
 
     def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
@@ -30,14 +31,17 @@ class TensorFlowState(ArrayState):
         self.session = session or tf.compat.v1.get_default_session()
         super().__init__(**kwargs)
 
-    def _read(self) -> Sequence[Any]:
-        if self.session is None:
-            return [variable.numpy() for variable in self.variables]
-        return list(self.session.run(self.variables))
+    def _variables(self) -> dict[str, Any]:
+        return keyed_variables(self.variables)
 
-    def _write(self, arrays: Sequence[Any]) -> None:
-        for variable, array in zip(self.variables, arrays, strict=True):
+    def _read(self, variables: Sequence[Any]) -> Sequence[Any]:
+        if self.session is None:
+            return [variable.numpy() for variable in variables]
+        return list(self.session.run(variables))
+
+    def _write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        for variable, array in zip(variables, arrays, strict=True):
             if self.session is None:
                 variable.assign(array)
-            else:  # Feeding the initializer adds nothing to the graph, which may be final.
+            else:  # Feeding the initializer adds nothing to the graph, which may be finalized.
                 self.session.run(variable.initializer, {variable.initializer.inputs[1]: array})

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from horovod._keras.versions import without_tables
 from horovod.common import objects
-from horovod.common.arrays import buckets, byte_size
+from horovod.common.arrays import Collective, buckets, byte_size
+from horovod.common.constants import BROADCAST
+from horovod.common.matching import guard_shape, keyed_variables
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.tensorflow.mpi_ops import broadcast_
+from horovod.tensorflow.kernels import guard, run
 
 
 def broadcast_variables(
@@ -20,12 +22,16 @@ def broadcast_variables(
     inplace: bool = False,
 ) -> Any:
     """Gives the variables the root's values. In a v1 graph, returns the operation that does so."""
-    listed = without_tables(variables)
-    values = [
-        broadcast_(listed[bucket.start : bucket.stop], root_rank, process_set=process_set)
-        for bucket in buckets([byte_size(variable) for variable in listed])
-    ]
-    return tf.group(values)
+    by_key = keyed_variables(without_tables(variables))
+    listed, checksum = [by_key[key] for key in sorted(by_key)], guard_shape(sorted(by_key))
+    call = Collective(BROADCAST, None, process_set, root_rank=root_rank)
+    done = []
+    # A rank without variables takes part too, so that it hears if another rank has some.
+    for bucket in [*buckets([byte_size(variable) for variable in listed])] or [range(0)]:
+        some = listed[bucket.start : bucket.stop]
+        *values, checked = run(call, [*some, guard(checksum)], node="HorovodBroadcastVariables")
+        done += [checked, *(x.assign(value) for x, value in zip(some, values, strict=True))]
+    return tf.group([*map(tf.identity, done)])
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

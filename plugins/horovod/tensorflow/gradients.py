@@ -20,7 +20,8 @@ _reduced: weakref.WeakValueDictionary[tuple[Any, int], Any] = weakref.WeakValueD
 
 def are_reduced(reduction: Reduction, gradients: Sequence[Any]) -> bool:
     set_id = reduction.process_set.process_set_id
-    return all(x is None or _reduced.get((set_id, id(x))) is x for x in gradients)
+    present = [x for x in gradients if x is not None]
+    return bool(present) and all(_reduced.get((set_id, id(x))) is x for x in present)
 
 
 def mark_reduced(reduction: Reduction, gradients: list[Any]) -> list[Any]:
@@ -34,12 +35,14 @@ def densify(gradients: Sequence[Any]) -> list[Any]:
 
 
 def reduce_gradients(
-    reduction: Reduction, gradients: Sequence[Any], variables: Sequence[Any]
+    reduction: Reduction,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    keys: Sequence[object] | None = None,
 ) -> list[Any]:
-    def allreduce(tensors: list[Any], name: str, **_: Any) -> list[Any]:
-        label = name if tf.executing_eagerly() else None  # In a graph the node has a name.
-        call = Collective(ALLREDUCE, label, reduction.process_set, reduction.op, *reduction.factors)
-        return reduce_group(call, tensors, reduction.compression, node="HorovodGradients")
+    def allreduce(tensors: list[Any], name: str, compression: Any, **_: Any) -> list[Any]:
+        call = Collective(ALLREDUCE, name, reduction.process_set, reduction.op, *reduction.factors)
+        return reduce_group(call, tensors, compression)
 
     def divide(gradient: Any) -> Any:
         return divide_by_size(gradient, reduction.process_set)
@@ -48,7 +51,7 @@ def reduce_gradients(
         return list(gradients)
     if reduction.sparse_as_dense:
         gradients = densify(gradients)
-    reduced = reduction.reduce(gradients, variables, allreduce, tf.zeros, divide)
+    reduced = reduction.reduce(gradients, variables, allreduce, tf.zeros, divide, keys=keys)
     return mark_reduced(reduction, reduced)
 
 
@@ -66,7 +69,7 @@ class LocalGradientAggregationHelper:
         self._stores: dict[int, Any] = {}
 
     def count(self) -> tuple[Any, Any]:
-        """Counts a pass, and returns whether it is the first of its step, and whether the last."""
+        """Counts a pass. Returns whether it is its step's first pass, and whether its last."""
         if self._counter is None:
             self._counter, self._generation = (_hidden_variable((), tf.int32) for _ in range(2))
         # After an elastic reset all ranks start a step afresh, as a newcomer must.
@@ -79,7 +82,7 @@ class LocalGradientAggregationHelper:
         return tf.equal(place, 0), tf.equal(place, self.passes - 1)
 
     def store_for(self, variable: Any) -> tuple[Any, Any]:
-        """Returns a variable like this one that lasts between passes, and its value, at first 0."""
+        """Returns a hidden variable of `variable`'s shape and its value, which starts as zeros."""
         if id(variable) not in self._stores:
             hidden = _hidden_variable(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
             self._stores[id(variable)] = hidden
@@ -91,7 +94,7 @@ class LocalGradientAggregationHelper:
         variables: Sequence[Any],
         reduce: Callable[[list[Any]], list[Any]],
     ) -> tuple[Any, list[Any]]:
-        """Returns whether this pass is the last, and the sums, which in that case are reduced."""
+        """Returns whether this is the last pass, and the sums so far: reduced, on the last pass."""
         if not self._sparse_as_dense and any(isinstance(x, tf.IndexedSlices) for x in gradients):
             raise ValueError(
                 "IndexedSlices need sparse_as_dense=True when backward_passes_per_step is above 1"
@@ -102,7 +105,7 @@ class LocalGradientAggregationHelper:
             if gradient is not None:
                 store, earlier = self.store_for(variable)
                 totals.append(tf.where(is_first, gradient, earlier + gradient))
-                # Not inside the conditional, whose branches need not wait for the read above.
+                # A write inside the tf.cond() below could run before `earlier` has been read.
                 writes.append(store.assign(totals[-1]))
 
         def with_gaps(present: list[Any]) -> list[Any]:
@@ -119,14 +122,14 @@ class LocalGradientAggregationHelper:
 
 
 def _hidden_variable(shape: Any, dtype: Any) -> Any:
-    """Neither saved nor broadcast, as it belongs to this rank alone."""
+    """A variable that is neither saved nor broadcast, as it belongs to this rank alone."""
     with tf.init_scope():
         zeros = tf.zeros(shape, dtype)
         return tf.compat.v1.Variable(zeros, trainable=False, collections=[], use_resource=True)
 
 
 def _value(hidden: Any) -> Any:
-    """No initializer of a v1 program covers a hidden variable."""
+    """Reads a hidden variable, which in a v1 graph no initializer has initialized."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return hidden.read_value()
     return tf.cond(hidden.is_initialized(), hidden.read_value, lambda: hidden.initial_value)

@@ -23,8 +23,10 @@ from horovod.common.constants import (
     Average,
     Sum,
 )
+from horovod.common.matching import UnnamedCalls, guard_shape
 from horovod.common.process_sets import registry
 from horovod.common.runtime import is_elastic, runtime
+from horovod.tensorflow.naming import OP_TYPES, gradient_label, label_in_function
 
 _PATH = str(Path(__file__).parent.parent / "lib/libhvd_tensorflow.so")
 _library = tf.load_op_library(_PATH)
@@ -35,17 +37,9 @@ if missing := _native.hvd_tf_missing_function():
         f"TensorFlow {tf.__version__} lacks {missing.decode()}: pip install 'tensorflow<2.23'"
     )
 
-_OP_TYPES = {
-    ALLREDUCE: "HorovodAllreduce",
-    ALLGATHER: "HorovodAllgather",
-    BROADCAST: "HorovodBroadcast",
-    ALLTOALL: "HorovodAlltoall",
-    REDUCESCATTER: "HorovodReducescatter",
-    JOIN: "HorovodJoin",
-}
 _FUNCTIONS = {
     kind: getattr(_library, name.replace("Horovod", "horovod_").lower())
-    for kind, name in _OP_TYPES.items()
+    for kind, name in OP_TYPES.items()
 }
 _XLA_ADVICE = (
     "hvd's collectives can't run under XLA. Compile the forward and backward pass with "
@@ -55,7 +49,7 @@ _XLA_ADVICE = (
 
 
 class _KernelSession:
-    """Keeps alive the session that the kernels use."""
+    """Tells the kernels which libhvd session to use, and keeps that session alive."""
 
     def follow_runtime(self) -> None:
         session = runtime.session if runtime.started and not runtime.in_child else None
@@ -67,6 +61,7 @@ _follow_runtime = _KernelSession().follow_runtime
 _follow_runtime()
 runtime.after_start.append(_follow_runtime)
 runtime.after_stop.append(_follow_runtime)
+_unnamed_calls = UnnamedCalls()
 
 
 def _bits(factor: float) -> int:
@@ -77,17 +72,24 @@ def _factor(bits: int) -> float:
     return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
+def guard(contents: object) -> Any:
+    """See horovod.common.matching."""
+    return tf.zeros(guard_shape(contents))
+
+
+@tf.autograph.experimental.do_not_convert  # It branches on no tensor, and converting is slow.
 def run(
     call: Collective,
     tensors: Sequence[Any],
     splits: Any = None,
     ignore_name_scope: bool = False,
     node: str | None = None,
+    label: Any = None,
 ) -> list[Any]:
     """Returns the results, which for an alltoall are followed by the received splits.
 
-    In a graph, a collective without a name matches by the name of its node, by default made from
-    that of its input.
+    In a graph, `node` stands in for a missing name. Without either, the collective is named after
+    its input. A `label` is the finished name, as a tensor.
     """
     if call.process_set.process_set_id is None:
         raise tf.errors.InvalidArgumentError(None, None, f"{call.process_set} is not registered")
@@ -95,21 +97,25 @@ def run(
     eager = tf.executing_eagerly()
     if eager and runtime.in_child:
         runtime.session.check()  # Raises an error that names the cause.
-    label, traced_parts = call.name or "", 0
-    if not eager:
+    traced_parts = 0
+    if eager:
+        # The kernel reads only the first string. The second is for _check_same_forward_call().
+        label = [call.name or "", "" if call.name else str(_unnamed_calls.ticket(call.process_set))]
+    else:
         graph = tf.compat.v1.get_default_graph()
         if control_flow_util.GraphOrParentsInXlaContext(graph):
             raise tf.errors.UnimplementedError(None, None, _XLA_ADVICE)
         source = tensors[0].name if tf.is_symbolic_tensor(tensors[0]) else "constant"
-        node = re.sub(r"\W", "_", label or node or f"{_OP_TYPES[call.kind]}_{source}", flags=re.A)
-        node = node.lstrip("_") or _OP_TYPES[call.kind]
-        # The scope, and the suffix of a repeated name, tell this node from its namesakes.
-        scope, slash, leaf = graph.unique_name(node, mark_as_used=False).rpartition("/")
-        if ignore_name_scope:
-            label = (label or node) + leaf[len(node) :]
-        elif label:
-            label = scope + slash + label + leaf[len(node) :]
-            traced_parts = (scope + slash).count("/") + 1
+        name = call.name or node
+        node = re.sub(r"\W", "_", name or f"{OP_TYPES[call.kind]}_{source}", flags=re.A)
+        node = node.lstrip("_") or OP_TYPES[call.kind]
+        if label is None and graph.building_function:
+            channel = call.kind, call.process_set.process_set_id
+            label = label_in_function(graph, channel, name, source, ignore_name_scope)
+        elif label is None:
+            label = _label_in_v1_graph(graph, call.name or node, node, ignore_name_scope)
+        if not ignore_name_scope:
+            traced_parts = graph.unique_name(node, mark_as_used=False).count("/") + 1
     if splits is not None:
         splits = tf.convert_to_tensor(splits, dtype_hint=tf.int64)
         if splits.shape.rank not in (1, None) or not splits.dtype.is_integer:
@@ -135,6 +141,12 @@ def run(
     return results
 
 
+def _label_in_v1_graph(graph: Any, name: str, node: str, ignore_name_scope: bool) -> str:
+    """The scope, and the suffix of a repeated name, tell the node from its namesakes."""
+    scope, slash, leaf = graph.unique_name(node, mark_as_used=False).rpartition("/")
+    return ("" if ignore_name_scope else str(scope + slash)) + name + str(leaf[len(node) :])
+
+
 def _describe_node(kind: int, tensors: list[Any], results: list[Any]) -> None:
     if kind in (ALLGATHER, ALLTOALL, REDUCESCATTER):
         for tensor, result in zip(tensors, results, strict=False):
@@ -152,10 +164,13 @@ def _describe_node(kind: int, tensors: list[Any], results: list[Any]) -> None:
 
 
 def _make_fence(op: Any) -> None:
-    """Holds the node to its place in a tf.function, as any loop or call may hide a collective."""
+    """Runs `op` after all earlier stateful nodes and before all later ones.
+
+    Ordering it only with the graph's collectives would miss those inside loops and calls.
+    """
     graph = op.graph
     op._add_control_inputs([x for x in graph.get_operations() if x._is_stateful and x is not op])
-    # Beneath the blocks that are open, so that it outlasts them.
+    # At the bottom of the stack, so that leaving an open control_dependencies() does not pop it.
     graph._control_dependencies_stack.insert(0, graph.control_dependencies([op]))
 
 
@@ -167,8 +182,23 @@ def read_when_run(read: Any, name: str | None = None) -> Any:
 
 
 def membership(read: Any) -> Any:
-    """A rank or a size, which only an elastic job can change after tracing."""
+    """A rank or a size: a constant, except in an elastic job, where it may change after tracing."""
     return read_when_run(read) if is_elastic() else read()
+
+
+def _forward_name(op: Any, label: Any) -> Any:
+    """The name of a collective, for its gradient in a graph."""
+    if op.get_attr("eager"):
+        return b"#".join(label.numpy()).decode()
+    # An op without a label, which a SavedModel may hold, matches by its node's name.
+    return op.name if tf.get_static_value(label) == b"" else label
+
+
+def _check_same_forward_call(label: Any, process_set: Any) -> None:
+    """Eager gradients match in order, and a backward pass follows each rank's own expression."""
+    name, ticket = label.numpy()
+    identity = name or _unnamed_calls.age(process_set, int(ticket))
+    run(Collective(ALLREDUCE, None, process_set), [guard(identity)])
 
 
 def _gradient(kind: int, op: Any, *incoming: Any) -> list[Any]:
@@ -182,10 +212,17 @@ def _gradient(kind: int, op: Any, *incoming: Any) -> list[Any]:
     ]
     reduce_op = op.get_attr("reduce_op")
     factors = _factor(op.get_attr("prescale_bits")), _factor(op.get_attr("postscale_bits"))
+    if tf.executing_eagerly():
+        _check_same_forward_call(op.inputs[count], process_set)
+        label, unscoped = None, False
+    else:
+        forward = _forward_name(op, op.inputs[count])
+        label = gradient_label(kind, forward)
+        unscoped = not isinstance(forward, str) and op.get_attr("traced_parts") == 0
 
     def again(kind: int, tensors: list[Any], *settings: Any, splits: Any = None) -> list[Any]:
         call = Collective(kind, None, process_set, *settings)
-        return run(call, tensors, splits, node=_OP_TYPES[kind])
+        return run(call, tensors, splits, unscoped, OP_TYPES[kind], label)
 
     if kind == ALLREDUCE:
         results = again(ALLREDUCE, gradients, reduce_op, *factors)
@@ -201,7 +238,7 @@ def _gradient(kind: int, op: Any, *incoming: Any) -> list[Any]:
         results = [mean[starts[i] : starts[i] + rows[i]] for i, mean in enumerate(means)]
     elif kind == ALLTOALL:
         returned, _ = again(ALLTOALL, gradients, splits=op.outputs[1])
-        unsent = tf.zeros_like(inputs[0][tf.shape(returned)[0] :])
+        unsent = tf.zeros_like(inputs[0][tf.shape(returned)[0] :], returned.dtype)
         results = [tf.concat([returned, unsent], axis=0)]
     else:
         size = membership(process_set.size) if reduce_op == Sum else 1
@@ -211,7 +248,7 @@ def _gradient(kind: int, op: Any, *incoming: Any) -> list[Any]:
 
 
 for _kind in (ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER):
-    tf.RegisterGradient(_OP_TYPES[_kind])(
+    tf.RegisterGradient(OP_TYPES[_kind])(
         lambda op, *incoming, kind=_kind: _gradient(kind, op, *incoming)
     )
-tf.no_gradient(_OP_TYPES[JOIN])
+tf.no_gradient(OP_TYPES[JOIN])

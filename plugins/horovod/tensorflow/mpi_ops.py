@@ -1,6 +1,6 @@
 """The collectives. They run eagerly, in tf.function and in v1 sessions, and have gradients.
 
-The `device` arguments are accepted for Horovod's sake: all tensors pass through host memory.
+The `device` arguments are accepted and ignored: all tensors pass through host memory.
 """
 
 from collections.abc import Sequence
@@ -40,8 +40,9 @@ def divide_by_size(tensor: Any, process_set: ProcessSet) -> Any:
     if isinstance(tensor, tf.IndexedSlices):
         values = divide_by_size(tensor.values, process_set)
         return tf.IndexedSlices(values, tensor.indices, tensor.dense_shape)
-    size = tf.cast(membership(process_set.size), tensor.dtype)
-    return tf.truncatediv(tensor, size) if tensor.dtype.is_integer else tensor / size
+    if tensor.dtype.is_integer:  # The dtype that `/` gives. The size may not fit the integer's.
+        tensor = tf.cast(tensor, tf.float32 if tensor.dtype.size < 4 else tf.float64)
+    return tensor / tf.cast(membership(process_set.size), tensor.dtype)
 
 
 def reduce_group(
@@ -215,7 +216,7 @@ def _process_set(process_set_id: int) -> ProcessSet:
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """Like the functions below, read when the graph runs: an elastic job may have changed."""
+    """The size when the graph runs, not when it was traced. The other *_op functions are alike."""
     return read_when_run(lambda: _process_set(process_set_id).size(), name)
 
 

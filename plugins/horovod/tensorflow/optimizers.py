@@ -12,14 +12,29 @@ from horovod.tensorflow.compression import Compression
 from horovod.tensorflow.gradients import LocalGradientAggregationHelper, reduce_gradients
 
 
-class _DistributedGradientTape:
-    def __init__(self, tape: Any, reduction: Reduction, local_layers: list[Any]) -> None:
-        self._wrapped = tape
-        self._local_layers = local_layers
-        self._reduction = reduction
+class _Wrapper:
+    """Reads and writes the attributes of `_wrapped`, apart from those given to _wrap()."""
+
+    _wrapped: Any
+
+    def _wrap(self, wrapped: Any, **own: Any) -> None:
+        vars(self).update(own, _wrapped=wrapped)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped":  # While being copied.
+            raise AttributeError(name)
         return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._wrapped, name, value)
+
+
+class _DistributedGradientTape(_Wrapper):
+    def __init__(self, tape: Any, reduction: Reduction, local_layers: list[Any]) -> None:
+        self._wrap(tape, _reduction=reduction, _local_layers=local_layers)
 
     def __enter__(self) -> "_DistributedGradientTape":
         self._wrapped.__enter__()
@@ -42,12 +57,14 @@ class _DistributedGradientTape:
         **options: Any,
     ) -> Any:
         """Returns the reduced gradients, in the structure of `sources`."""
-        for layer in self._local_layers:  # Only now, as the forward pass may have built them.
+        for layer in self._local_layers:  # Not earlier: the forward pass may have built them.
             for variable in layer.trainable_weights:
                 self.register_local_source(variable)
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
-        return tf.nest.pack_sequence_as(sources, reduce_gradients(self._reduction, gradients, flat))
+        keys = range(len(flat)) if use_generic_names else None
+        reduced = reduce_gradients(self._reduction, gradients, flat, keys)
+        return tf.nest.pack_sequence_as(sources, reduced)
 
     def get_local_and_global_gradients(
         self,
@@ -58,7 +75,8 @@ class _DistributedGradientTape:
     ) -> tuple[list[Any], list[Any]]:
         """Returns two lists of (variable, gradient)."""
         flat = tf.nest.flatten(sources)
-        pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+        gradients = self.gradient(target, flat, output_gradients, use_generic_names)
+        pairs = list(zip(flat, gradients, strict=True))
         is_local = self._reduction.is_local
         return [x for x in pairs if is_local(x[0])], [x for x in pairs if not is_local(x[0])]
 
@@ -106,7 +124,11 @@ def DistributedGradientTape(
     )  # fmt: skip
 
 
-class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
+class _DistributedOptimizer(_Wrapper, tf.compat.v1.train.Optimizer):
+    """Has no slots of its own, so a checkpoint of it is one of the wrapped optimizer."""
+
+    _is_last_pass: Any
+
     def __init__(
         self,
         optimizer: Any,
@@ -115,11 +137,15 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         reduction: Reduction,
         aggregation: LocalGradientAggregationHelper,
     ) -> None:
-        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
-        self._optimizer = optimizer
-        self._reduction = reduction
-        self._aggregation = aggregation
-        self._is_last_pass: Any = None
+        self._wrap(
+            optimizer,
+            _optimizer=optimizer,
+            _name=name or f"Distributed{type(optimizer).__name__}",
+            _use_locking=use_locking,
+            _reduction=reduction,
+            _aggregation=aggregation,
+            _is_last_pass=None,
+        )
 
     def register_local_var(self, var: Any) -> None:
         self._reduction.add_local(var)
@@ -147,7 +173,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
                 return tf.constant(True)
 
         done = tf.cond(self._is_last_pass, apply, lambda: tf.constant(False))
-        # The other passes must run too, though their sums are not used yet.
+        # Earlier passes apply nothing, but must still add their gradients to the sums.
         with tf.control_dependencies([done, *(x for x, _ in pairs if x is not None)]):
             return tf.group(done if global_step is None else global_step.assign_add(1), tf.no_op())
 

@@ -4,8 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod._keras.names import without_keras_number
 from horovod._keras.versions import default_keras
-from horovod.tensorflow.mpi_ops import allreduce
+from horovod.common.arrays import Collective
+from horovod.common.constants import ALLREDUCE
+from horovod.tensorflow.kernels import guard, run
 
 
 class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type: ignore[misc]
@@ -18,10 +21,13 @@ class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type
             kwargs["fused"] = False
         super().__init__(**kwargs)
         self.supports_jit = False
+        self._name_on_all_ranks = without_keras_number(self.name)
 
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*args, **kwargs)
         # In float64, where the difference of two large squares keeps its digits.
         wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
-        means = allreduce(tf.stack([wide_mean, wide_variance + tf.square(wide_mean)]))
+        own = tf.stack([wide_mean, wide_variance + tf.square(wide_mean)])
+        tensors = [own, guard(self._name_on_all_ranks)]
+        means, _ = run(Collective(ALLREDUCE), tensors, node="HorovodMoments")
         return tf.cast(means[0], mean.dtype), tf.cast(means[1] - tf.square(means[0]), mean.dtype)

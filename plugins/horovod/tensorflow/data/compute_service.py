@@ -94,8 +94,8 @@ class ComputeClient:
         self._folder = Path(config.folder)
 
     def shutdown(self) -> None:
-        """Ends the workers."""
-        with contextlib.suppress(FileNotFoundError):  # They have ended already.
+        """Ends the service's workers."""
+        with contextlib.suppress(FileNotFoundError):  # The workers have ended.
             _publish(self._folder / "shutdown")
 
     def wait_for_shutdown(self) -> None:
@@ -123,7 +123,7 @@ class ComputeClient:
             server.stop()
 
     def address_for(self, rank: int) -> str:
-        """That of a training rank's dispatcher, once its workers are there."""
+        """The address of a training rank's dispatcher. Waits until its workers have started."""
         index = rank if self._config.dispatchers > 1 else 0
         if index >= self._config.dispatchers:
             raise ValueError(f"there are {self._config.dispatchers} dispatchers: none for {rank}")
@@ -138,7 +138,7 @@ class ComputeClient:
 
 @contextlib.contextmanager
 def tf_data_service(compute_config: TfDataServiceConfig, rank: int) -> Iterator[str]:
-    """Yields this rank's dispatcher, and runs it meanwhile if that is the training side's part."""
+    """Yields the address of this rank's dispatcher. With dispatcher_side="training", runs it."""
     client = compute_config.compute_client()
     is_host = compute_config.dispatcher_side == "training" and rank < compute_config.dispatchers
     with client.dispatcher(rank) if is_host else contextlib.nullcontext():
@@ -154,7 +154,7 @@ def send_to_data_service(
     reuse_dataset: bool = False,
     round_robin: bool = False,
 ) -> Any:
-    """With `reuse_dataset` the ranks share one pass over the data, with `round_robin` in turn."""
+    """With `reuse_dataset` the ranks share one pass over the data. `round_robin` takes turns."""
     in_turn = reuse_dataset and round_robin
     distribute = _service.distribute(
         processing_mode,

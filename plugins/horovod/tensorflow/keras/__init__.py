@@ -34,7 +34,7 @@ def DistributedOptimizer(  # type: ignore[no-redef]
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """That of horovod.keras, whose arguments after `op` stand in another order."""
+    """Like horovod.keras.DistributedOptimizer, with the arguments after `op` in another order."""
     return PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
         gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,

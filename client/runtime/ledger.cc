@@ -146,7 +146,12 @@ void Ledger::NoteRecent(const Op& op) {
   RankBlock& block = link_.own_block();
   const uint64_t count = block.submitted.load(std::memory_order_relaxed);
   auto& text = block.recent[count % RankBlock::kRecentNames];
-  text[op.request.name.copy(text, sizeof(text) - 1)] = '\0';
+  // Atomic, because the agent may be reading an older name from this entry.
+  const std::string& name = op.request.name;
+  const size_t length = std::min(name.size(), sizeof(text) - 1);
+  for (size_t i = 0; i <= length; ++i) {
+    std::atomic_ref(text[i]).store(i < length ? name[i] : '\0', std::memory_order_relaxed);
+  }
   const int64_t rows = op.rows.empty() ? 1 : std::reduce(op.rows.begin(), op.rows.end());
   block.submitted_bytes.store(block.submitted_bytes.load(std::memory_order_relaxed) +
                                   (op.operands.size() == 1 ? rows : 1) * op.signature().bytes(),

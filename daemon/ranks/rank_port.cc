@@ -1,7 +1,5 @@
 #include "daemon/ranks/rank_port.h"
 
-#include <cstring>
-
 #include "absl/strings/str_cat.h"
 #include "platform/local_socket.h"
 #include "platform/status_macros.h"
@@ -73,9 +71,13 @@ std::string RankPort::DescribeRecent() const {
   std::string text = "last submitted";
   const uint64_t first = count - std::min<uint64_t>(count, RankBlock::kRecentNames);
   for (uint64_t index = first; index != count; ++index) {
-    const auto& name = block().recent[index % RankBlock::kRecentNames];
-    absl::StrAppend(&text, index == first ? " " : ", ",
-                    absl::string_view(name, strnlen(name, sizeof(name))));
+    text += index == first ? " " : ", ";
+    // The rank may be overwriting the entry, which at worst mixes two names in a report.
+    for (char& shared : block().recent[index % RankBlock::kRecentNames]) {
+      const char letter = std::atomic_ref(shared).load(std::memory_order_relaxed);
+      if (letter == '\0') break;
+      text += letter;
+    }
   }
   return text;
 }

@@ -15,7 +15,7 @@ from torch_support import PAIR, assert_equal
 
 import horovod.torch as hvd
 from harness import CaseTable, run
-from horovod.common.elastic import HostUpdateResult, ObjectState
+from horovod.common.elastic import HostUpdateResult, ObjectState, restart
 from horovod.common.exceptions import HorovodMismatchError, HostsUpdatedInterrupt
 from horovod.torch.elastic import ElasticSampler, TorchState
 from horovod.torch.elastic import state as handlers
@@ -210,12 +210,17 @@ def fine_tuning():
     return TorchState(model, optimizer, scheduler=None, average=None), plain
 
 
+def start_next_generation():
+    hvd.barrier()
+    restart()
+
+
 def thaw(state):
     layer = state.model[0].requires_grad_()
     state.optimizer.add_param_group({"params": layer.parameters(), "lr": 0.01})
 
 
-@table.case(thawed=[0])
+@table.case(thawed=[0, 1])
 def test_sync_takes_the_holders_groups_and_later_objects(thawed):
     state, plain = fine_tuning()
     if hvd.rank() == thawed:
@@ -229,6 +234,7 @@ def test_sync_takes_the_holders_groups_and_later_objects(thawed):
         state.average = copy.deepcopy(state.model)
         state.untracked = nn.Linear(1, 1)
     state.save()
+    start_next_generation()
     state.sync()
     for _ in range(2):
         step(state, hvd.rank())
@@ -242,6 +248,44 @@ def test_sync_takes_the_holders_groups_and_later_objects(thawed):
         assert_same_as_on_rank_zero([state.average.state_dict(), state.untracked.state_dict()])
     else:
         assert rates == [0.1] and state.scheduler is None and state.average is None
+
+
+@table.case(change=["append", "replace", "reshape"])
+def test_training_goes_on_with_the_holders_new_layers(change):
+    state, plain = fine_tuning()
+    model = state.model
+    if hvd.rank() == 0:
+        if change == "append":
+            model.append(nn.Linear(2, 3))
+            state.optimizer.add_param_group({"params": model[2].parameters()})
+        elif change == "replace":
+            model[1] = nn.Sequential(nn.Linear(2, 3))
+            plain.param_groups[0]["params"] = list(model[1].parameters())
+        else:
+            model[1].weight.data, model[1].bias.data = torch.randn(3, 2), torch.randn(3)
+    start_next_generation()
+    state.sync()
+    before = model(torch.ones(2)).detach()
+    for _ in range(2):
+        step(state, hvd.rank())
+    assert_same_as_on_rank_zero(snapshot(state))
+    assert before.shape == (3,) and (model(torch.ones(2)) != before).all()
+
+
+@table.case
+def test_parameters_outside_the_modules_match_in_order_or_are_refused():
+    model, outside = nn.Linear(2, 2), [nn.Parameter(torch.ones(1)) for _ in range(2)]
+    optimizer = torch.optim.SGD([outside[0], *model.parameters()], lr=1 + hvd.rank())
+    state = TorchState(model, optimizer)
+    state.sync()
+    assert (
+        optimizer.param_groups[0]["lr"] == 1
+        and optimizer.param_groups[0]["params"][0] is outside[0]
+    )
+    if hvd.rank() == 0:
+        optimizer.add_param_group({"params": outside[1:]})
+    with pytest.raises(ValueError if hvd.rank() else HorovodMismatchError, match="outside"):
+        state.sync()
 
 
 @table.case

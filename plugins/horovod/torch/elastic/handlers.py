@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from horovod.common.agreement import raise_together
 from horovod.common.basics import rank
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.torch.elastic import layout
@@ -186,11 +187,24 @@ class OptimizerStateHandler(StateDictHandler):
         names = broadcast_object(
             [[name for name, _ in group] for group in mine], name="elastic.groups"
         )
-        # Parameters outside the state's modules have no names, and keep their order.
-        unnamed = [p for group in mine for name, p in group if name is None]
+        with raise_together("elastic.groups.fit"):
+            self._take_groups(names, parameters)
+
+    def _take_groups(self, names: list[list[str | None]], parameters: Mapping[str, Tensor]) -> None:
+        mine = self._named_groups(parameters)
         wanted = [name for group in names for name in group]
-        if wanted.count(None) != len(unnamed) or not parameters.keys() >= set(wanted) - {None}:
-            return  # sync() reports that the groups differ.
+        if not parameters.keys() >= set(wanted) - {None}:
+            return  # The modules name their parameters differently, so sync() matches by position.
+        # Parameters outside the state's modules have no names, and keep their order.
+        unnamed = [p for group in mine for name, p in group if not name]
+        if wanted.count(None) < len(unnamed):  # Drop those of submodules that have been replaced.
+            had_names = {p for group in self._groups for name, p in group if name}
+            unnamed = [p for p in unnamed if p not in had_names]
+        if None in wanted and wanted.count(None) != len(unnamed):
+            raise ValueError(
+                f"the optimizer has {len(unnamed)} parameters outside the state's modules, and "
+                f"rank 0's has {wanted.count(None)}: put them in a module of the state"
+            )
         others = iter(unnamed)
         _regroup(self.value, [[parameters[n] if n else next(others) for n in g] for g in names])
 

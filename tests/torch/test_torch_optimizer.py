@@ -343,6 +343,18 @@ def test_a_write_on_one_rank_is_an_error(write, peer_reads, then):
         finish()
 
 
+@table.case(dtype=[torch.float32, torch.bfloat16, torch.complex64], write=WRITES)
+def test_a_write_to_a_large_gradient_is_found(dtype, write):
+    w = nn.Parameter(torch.zeros(40, 50, 60, dtype=dtype, device=DEVICE))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([w], lr=1))
+    w.backward(torch.ones_like(w))
+    nn.utils.clip_grad_norm_([w], 10)
+    if hvd.rank() == 0:
+        write(w)
+    with pytest.raises(AssertionError, match="replicas would differ"):
+        optimizer.step()
+
+
 @table.case
 def test_clipping_to_different_limits_is_an_error():
     w, optimizer = zeros(1)
@@ -420,6 +432,28 @@ def test_reentrant_checkpoints_make_one_pass():
     assert len(names) == 4  # Each gradient once, and the notes.
     optimizer.step()
     assert_all(torch.cat([a, b, c]), -1.5)
+
+
+@table.case(compiled=["step", "autograd"])
+@pytest.mark.extended
+def test_compiled_code_that_clips(compiled):
+    w, unused, optimizer = zeros(2)
+
+    def train():
+        optimizer.zero_grad()
+        loss = (w * k()).sum()
+        if compiled == "autograd":
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+        else:
+            loss.backward()
+        nn.utils.clip_grad_value_([w, unused], 1.25)
+        optimizer.step()
+
+    torch.compiler.reset()
+    for step in (1, 2, 3):
+        (torch.compile(train, backend="eager") if compiled == "step" else train)()
+        assert_all(w, -1.25 * step)
 
 
 @table.case
@@ -617,6 +651,7 @@ def test_copies_are_made_as_the_optimizer_would_make_them(op):
     for duplicate in (copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):
         twin = duplicate(optimizer)
         assert type(twin) is Counting and twin is not original and twin.steps == 1
+    assert type(type(optimizer)([tensor(0.0)])) is Counting and original.steps == 1
     outer, inner = copy.deepcopy([optimizer, original])
     assert outer is inner
     assert b"horovod" not in pickle.dumps(hvd.DistributedOptimizer(torch.optim.SGD([tensor(0.0)])))

@@ -55,6 +55,7 @@ class Bucket:
         self.slots = slots
         self.parameters = [slot.parameter for slot in slots]
         self.name = slots[0].name if len(slots) == 1 else f"{slots[0].name}..{slots[-1].name}"
+        self.is_complex = any(parameter.is_complex() for parameter in self.parameters)
         self.on_gpu = self.parameters[0].is_cuda
         self.missing = 0  # The gradients that have yet to complete their passes in this round.
         # The CUDA streams on which gradients were accumulated, by their handles.
@@ -93,6 +94,7 @@ class Layout:
                 slot.bucket = bucket
         self.slots = [slot for bucket in self.buckets for slot in bucket.slots]
         self.parameters = [slot.parameter for slot in self.slots]
+        self.is_on_one_device = len({parameter.device for parameter in self.parameters}) == 1
         self.tag = tag_of([[slot.name for slot in bucket.slots] for bucket in self.buckets])
 
 

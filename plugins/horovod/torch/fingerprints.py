@@ -6,6 +6,7 @@ hosts with other processors or thread counts round the same clipping differently
 
 import itertools
 import math
+import operator
 from array import array
 from collections.abc import Iterable, Sequence
 
@@ -16,9 +17,10 @@ from torch._utils import _flatten_dense_tensors
 from horovod.torch.tensors import resolved
 
 _MISSING, _ZERO, _NOT_FINITE = 1e-200, 1e-150, 1e150
-_SAMPLE_ELEMENTS = 4096
-# A float32 norm over more elements than this loses digits, so it is taken row by row.
-_ONE_NORM_ELEMENTS = 1 << 18
+# Of a larger tensor, only the first row is in the sample. Its norm is taken row by row, because a
+# float32 norm over many elements loses digits.
+_LARGE_ELEMENTS = 1 << 16
+_is_sparse = operator.attrgetter("is_sparse")
 # Besides one norm for each tensor, a group has this many fields for the signs.
 SIGN_FIELDS = 2
 
@@ -42,17 +44,17 @@ def real_values(tensor: Tensor) -> Tensor:
 
 
 def _summarize(tensors: list[Tensor]) -> Tensor:
-    """Each tensor's norm, and then the sum and the norm of a sample of them all."""
-    samples, parts = [], []
-    for tensor in map(real_values, tensors):
-        count = tensor.numel()
-        whole = count <= _SAMPLE_ELEMENTS
-        samples.append(tensor if whole else tensor[(0,) * (tensor.ndim - 1)][:_SAMPLE_ELEMENTS])
-        by_rows = count > _ONE_NORM_ELEMENTS and tensor.ndim > 1
-        rows = range(1, tensor.ndim)
-        parts.append(torch.linalg.vector_norm(tensor, dim=tuple(rows)) if by_rows else tensor)
-    sample = _flatten_dense_tensors(samples).double()
-    return torch.stack([*torch._foreach_norm(parts), sample.sum(), sample.norm()])
+    """Each tensor's norm, and then the sum of a sample of them all, which shows their signs."""
+    if any(map(_is_sparse, tensors)) or any(map(Tensor.is_complex, tensors)):
+        tensors = list(map(real_values, tensors))
+    samples, parts = list(tensors), list(tensors)
+    for index, count in enumerate(map(Tensor.numel, tensors)):
+        if count > _LARGE_ELEMENTS:
+            tensor = tensors[index]
+            samples[index] = tensor[(0,) * (tensor.ndim - 1)][:_LARGE_ELEMENTS]
+            if tensor.ndim > 1:
+                parts[index] = torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)))
+    return torch.stack([*torch._foreach_norm(parts), _flatten_dense_tensors(samples).sum()])
 
 
 @torch.no_grad()
@@ -62,10 +64,10 @@ def fingerprint(groups: Sequence[Sequence[Tensor | None]]) -> list[float]:
     summaries = [_summarize(tensors) if tensors else None for tensors in present]
     fields: list[float] = []
     for group, summary in zip(groups, summaries, strict=True):
-        *norms, total, scale = [0.0, 0.0] if summary is None else summary.tolist()
-        remaining = map(positive, norms)
+        *norms, total = [0.0] if summary is None else summary.tolist()
+        remaining = iter(n if _ZERO < n < _NOT_FINITE else positive(n) for n in norms)
         fields += [_MISSING if tensor is None else next(remaining) for tensor in group]
-        fields += signed(total, scale)
+        fields += signed(total, math.hypot(*norms))
     return fields
 
 

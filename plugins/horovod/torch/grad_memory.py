@@ -13,7 +13,7 @@ program may assign any tensor. So there are three kinds:
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,16 +27,29 @@ _LEAST_USERS = 2
 _storage_handle = operator.attrgetter("_cdata")
 
 
-def are_private(gradients: Sequence[Tensor], parameters: Iterable[Tensor]) -> bool:
-    """Whether all of these dense `.grad`s are private. It runs on every gradient of every step."""
+def have_no_other_users(gradients: Sequence[Any]) -> bool:
+    """Whether all of these `.grad`s are dense, and nothing else refers to their memory.
+
+    It runs on every gradient of every step, so it has no loop in Python.
+    """
     if not _COUNTS_USERS:
         return False
-    storages = list(map(Tensor.untyped_storage, gradients))
+    try:
+        storages = list(map(Tensor.untyped_storage, gradients))
+    except (TypeError, RuntimeError):  # A gradient is None, or sparse.
+        return False
     return (
         max(map(torch._C._storage_Use_Count, map(_storage_handle, storages))) <= _LEAST_USERS
         and max(map(Tensor._use_count, gradients)) <= _LEAST_USERS
         # PyTorch can't resize memory that it has borrowed, such as NumPy's.
         and all(map(torch.UntypedStorage.resizable, storages))
+    )
+
+
+def are_private(gradients: Sequence[Tensor], parameters: Iterable[Tensor]) -> bool:
+    """Also looks at the layout, which autograd vouches for only in real gradients of its own."""
+    return (
+        have_no_other_users(gradients)
         and not any(map(Tensor.is_neg, gradients))
         and not any(map(Tensor.is_conj, gradients))
         and (
@@ -126,6 +139,7 @@ class GradientMemory:
     """
 
     def __init__(self, neighbours: Callable[[], Iterable[Tensor]]) -> None:
+        self.found_overlaps = False
         self._neighbours = neighbours
         # By the id of the parameter, since a tensor's hash is a call of Python code.
         self._given: dict[int, tuple[Tensor, Tensor]] = {}
@@ -149,15 +163,13 @@ class GradientMemory:
                 self._probably_given = gradient
         self._previous_first = weakref.ref(gradient)
 
-    def exclude_overlaps(self) -> bool:
-        """Stops treating overlapping gradients as given. Returns whether there were any."""
+    def exclude_overlaps(self) -> None:
+        """Stops treating overlapping gradients as given."""
         given = [(p, g) for p, g in self._given.values() if raw_grad(p) is g]
-        if not given or are_private([g for _, g in given], [p for p, _ in given]):
-            return False
-        overlapping = _unwritable(dict(given), self._neighbours())
-        for parameter in overlapping:
-            del self._given[id(parameter)]
-        return bool(overlapping)
+        if given and not are_private([g for _, g in given], [p for p, _ in given]):
+            for parameter in _unwritable(dict(given), self._neighbours()):
+                del self._given[id(parameter)]
+                self.found_overlaps = True
 
     def claim(self, parameter: Tensor) -> Tensor:
         """Makes the parameter's dense `.grad` safe to overwrite, and returns it."""
@@ -174,7 +186,7 @@ class GradientMemory:
     def give_back(self) -> None:
         """Once backward is over, moves results into the given gradients that claim() replaced."""
         replaced, self._replaced = self._replaced, {}
-        self._given, self._probably_given = {}, None
+        self._given, self._probably_given, self.found_overlaps = {}, None, False
         unwritable = _unwritable(replaced, self._neighbours()) if replaced else set()
         for parameter, gradient in replaced.items():
             if parameter not in unwritable and is_dense(raw_grad(parameter)):

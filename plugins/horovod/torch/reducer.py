@@ -66,6 +66,8 @@ class Reducer:
         self._graph_task: int | None = None  # Autograd's number for the running pass.
         self._first_parameter: Tensor | None = None  # Of the running pass.
         self._complete_buckets: list[Bucket] = []
+        # Whether _take_gradient() would only count the next gradient, which the hook does faster.
+        self._only_counts = False
         _reducers.add(self)
 
     @property
@@ -126,7 +128,7 @@ class Reducer:
             self.handle(outcome)
 
     def _enter(self, phase: Phase) -> None:
-        self.phase = phase
+        self.phase, self._only_counts = phase, False
         if phase not in (Phase.ACCUMULATING, Phase.BACKWARD):
             self._graph_task = None
         if phase in (Phase.IDLE, Phase.CLEARED):
@@ -151,35 +153,51 @@ class Reducer:
 
     def _make_hook(self, slot: Slot) -> Callable[[Tensor], None]:
         def on_gradient(parameter: Tensor) -> None:
-            if slot.passes >= self.passes_per_step:
-                raise AssertionError(
-                    f"The gradient of {slot.name} was computed more than backward_passes_per_step "
-                    f"({self.passes_per_step}) times before step(). Increase "
-                    "backward_passes_per_step to accumulate gradients locally."
-                )
-            with self._lock:
-                if self._graph_task != _current_graph_task():
-                    self._begin_pass(parameter)
-                # A bucket goes one hook after its last gradient's. Until then autograd itself
-                # holds that gradient's memory, and the program's own hooks may still change it.
-                if self._complete_buckets:
-                    self._send_complete_buckets()
-                if (bucket := slot.bucket) is None:
-                    return
+            bucket = slot.bucket
+            if self._only_counts and bucket is not None and bucket.missing > 1 and not slot.passes:
+                slot.passes = 1
+                bucket.missing -= 1
                 if bucket.on_gpu:
                     bucket.note_stream(parameter.get_device())
-                self._rounds.arrived.add(slot)
-                slot.passes += 1
-                if slot.passes == self.passes_per_step:
-                    if self.phase is not Phase.BACKWARD:
-                        self.handle(Event.GRADIENT_COMPLETE)
-                    bucket.missing -= 1
-                    if bucket.missing == 0:
-                        self._complete_buckets.append(bucket)
-                    elif bucket.missing < 0:
-                        raise AssertionError(f"A parameter of {bucket.name} thawed in backward.")
+            else:
+                with self._lock:
+                    self._take_gradient(slot)
 
         return on_gradient
+
+    def _take_gradient(self, slot: Slot) -> None:
+        if slot.passes >= self.passes_per_step:
+            raise AssertionError(
+                f"The gradient of {slot.name} was computed more than backward_passes_per_step "
+                f"({self.passes_per_step}) times before step(). Increase "
+                "backward_passes_per_step to accumulate gradients locally."
+            )
+        if self._graph_task != _current_graph_task():
+            self._begin_pass(slot.parameter)
+        # A bucket goes one hook after its last gradient's. Until then autograd itself holds that
+        # gradient's memory, and the program's own hooks may still change it.
+        if self._complete_buckets:
+            self._send_complete_buckets()
+        if (bucket := slot.bucket) is None:
+            return
+        if bucket.on_gpu:
+            bucket.note_stream(slot.parameter.get_device())
+        self._rounds.arrived.add(slot)
+        slot.passes += 1
+        if slot.passes == self.passes_per_step:
+            if self.phase is not Phase.BACKWARD:
+                self.handle(Event.GRADIENT_COMPLETE)
+            bucket.missing -= 1
+            if bucket.missing == 0:
+                self._complete_buckets.append(bucket)
+            elif bucket.missing < 0:
+                raise AssertionError(f"A parameter of {bucket.name} thawed during backward.")
+        self._only_counts = (
+            self.passes_per_step == 1
+            and self._layout.is_on_one_device
+            and not self._rounds.needs_arrivals
+            and not self._complete_buckets
+        )
 
     @torch._disable_dynamo
     def _begin_pass(self, parameter: Tensor) -> None:
@@ -228,8 +246,8 @@ class Reducer:
 
     def _open_round(self) -> None:
         self._require_own_names()
-        # Gradients that overlap are final only when the whole pass is.
-        must_wait = self._memory.exclude_overlaps()
+        self._memory.exclude_overlaps()
+        must_wait = self._memory.found_overlaps  # Such gradients are final only with the pass.
         for bucket in self._layout.buckets:
             bucket.missing = sum(map(_requires_grad, bucket.parameters)) + must_wait
         self._rounds.open()

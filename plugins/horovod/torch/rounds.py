@@ -26,7 +26,13 @@ from horovod.common.runtime import runtime
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
 from horovod.torch.compression import Compression
 from horovod.torch.grad_guard import raw_grad, set_raw_grad
-from horovod.torch.grad_memory import GradientMemory, are_private, is_dense, private_copy
+from horovod.torch.grad_memory import (
+    GradientMemory,
+    are_private,
+    have_no_other_users,
+    is_dense,
+    private_copy,
+)
 from horovod.torch.notes import Flag, Notes
 from horovod.torch.tensors import start_sparse_allreduce
 from horovod.torch.write_check import WriteCheck
@@ -56,9 +62,8 @@ class _Round:
         # Gives the reduced gradient, for each that is not simply reduced in its `.grad`.
         self.results: dict[Slot, Callable[[], Tensor]] = {}
         # The parameters that the round leaves with a gradient, even if the program has dropped it.
-        self.trained = (
-            [] if self.is_first else [s for s in layout.slots if s.parameter.requires_grad]
-        )
+        self.trained: list[Slot] = []
+        self._layout = layout
         self._settings = settings
         position = index % _MOST_ROUNDS_IN_FLIGHT
         self._suffix = layout.tag if position == 0 else f"{layout.tag}.{position}"
@@ -70,6 +75,8 @@ class _Round:
 
     def submit(self, bucket: Bucket, tensors: list[Tensor]) -> None:
         settings = self._settings
+        if not self.is_first and not self.sent:
+            self.trained = [slot for slot in self._layout.slots if slot.parameter.requires_grad]
         self.sent.add(bucket)
         if tensors:
             name, set_id = bucket.name + self._suffix, settings.process_set.process_set_id
@@ -80,10 +87,8 @@ class _Round:
         """Returns the gradient's part of its bucket. A dense `gradient` will be overwritten."""
         parameter, settings = slot.parameter, self._settings
         if slot.sparse_dim and not settings.sparse_as_dense:
-            sparse, name = (
-                _as_sparse(gradient, parameter, slot.sparse_dim),
-                slot.name + self._suffix,
-            )
+            sparse = _as_sparse(gradient, parameter, slot.sparse_dim)
+            name = slot.name + self._suffix
             self.results[slot] = start_sparse_allreduce(
                 sparse, name, settings.op, settings.process_set
             )
@@ -125,6 +130,11 @@ class Rounds:
         self._found_sparse: dict[Slot, int] = {}
         self._in_earlier_rounds: set[Slot] = set()
 
+    @property
+    def needs_arrivals(self) -> bool:
+        """Whether the next round depends on `arrived`."""
+        return self._count > 0 or self._settings.op not in (Average, Sum)
+
     def open(self) -> None:
         """Lets send_bucket() begin the next round."""
         self._open = _Round(self._count, self._layout, self._settings)
@@ -144,7 +154,7 @@ class Rounds:
             self.open()
         round_ = self._open
         assert round_ is not None
-        if round_.is_first and self._settings.op not in (Average, Sum):
+        if round_.is_first and self.needs_arrivals:
             round_.sparse_dims = dict.fromkeys(self.arrived, 0) | round_.sparse_dims
         for bucket in () if idle else reversed(self._layout.buckets):
             is_due = round_.is_first or not self.arrived.isdisjoint(bucket.slots)
@@ -216,8 +226,8 @@ class Rounds:
         if not (
             self._settings.compression is Compression.none
             and not any(map(_sparse_dim_of, bucket.slots))
-            and all(map(is_dense, tensors))
-            and are_private(tensors, bucket.parameters)
+            and not (bucket.is_complex or self._memory.found_overlaps)
+            and have_no_other_users(tensors)
         ):
             gradients, tensors = tensors, []
             with _outside_autograd():

@@ -23,6 +23,11 @@ class Wrapper:
     # Lightning copies `vars(optimizer)` into an instance of a further subclass, which finds the
     # real wrapper here. A strong reference would make a cycle that holds the optimizer's state.
     _hvd_wrapper: ClassVar[Callable[[], Any]]
+    _hvd_plain_class: ClassVar[type]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(wrapper)(...)` makes a plain optimizer, lest its `__init__` reset the original."""
+        return cls._hvd_plain_class(*args, **kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if _is_own(self, name):
@@ -63,7 +68,7 @@ def wrap(optimizer: torch.optim.Optimizer, base: type[Wrapper], module: str, hel
     """`helper` holds whatever the methods of `base` need, and helper_of() returns it."""
     cls: Any = type(type(optimizer).__name__, (base, type(optimizer)), {"__module__": module})
     wrapper = object.__new__(cls)
-    cls._hvd_wrapper = weakref.ref(wrapper)
+    cls._hvd_wrapper, cls._hvd_plain_class = weakref.ref(wrapper), type(optimizer)
     _own_dict(wrapper).update(_hvd_original=optimizer, _hvd_helper=helper)
     return wrapper
 

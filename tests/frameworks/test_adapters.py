@@ -26,12 +26,13 @@ def setup():
     rank = adapter.rank
 
 
+# The mixed job has a rank for each of three frameworks, so their own jobs are extended.
 table = CaseTable(
     Layout("torch", HOSTS, {"ADAPTERS": "Torch"}, marks=[pytest.mark.extended]),
-    Layout("tensorflow", HOSTS, {"ADAPTERS": "TensorFlow"}),
-    Layout("jax", HOSTS, {"ADAPTERS": "Jax"}),
+    Layout("tensorflow", HOSTS, {"ADAPTERS": "TensorFlow"}, marks=[pytest.mark.extended]),
+    Layout("jax", HOSTS, {"ADAPTERS": "Jax"}, marks=[pytest.mark.extended]),
     Layout("c++", HOSTS, {"ADAPTERS": "Cpp"}),
-    Layout("mixed", HOSTS, {"ADAPTERS": "Torch TensorFlow Jax"}, marks=[pytest.mark.extended]),
+    Layout("mixed", HOSTS, {"ADAPTERS": "Torch TensorFlow Jax"}),
     Layout(
         "mxnet",
         HOSTS,

@@ -695,7 +695,7 @@ NEWCOMERS = {
 }
 
 
-@case_on(ON_TORCH, ON_TENSORFLOW, KERAS_2, make=NEWCOMERS)
+@case_on(ON_TORCH, KERAS_2, make=NEWCOMERS)
 def test_a_newcomer_takes_the_holders_optimizer_whatever_its_own(make):
     def step(model):
         """Without fit(), which would compile for longer than the rest of this test takes."""

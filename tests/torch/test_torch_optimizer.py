@@ -343,6 +343,19 @@ def test_a_write_on_one_rank_is_an_error(write, peer_reads, then):
         finish()
 
 
+@table.case(peer_reads=[False, True])
+def test_a_peers_look_does_not_hide_a_small_write(peer_reads):
+    w, optimizer = zeros(1)
+    w.sum().backward()
+    if hvd.rank() == 0:
+        w.grad *= 1.0001
+        with pytest.raises(AssertionError, match="another rank did not"):
+            optimizer.step()
+    else:
+        assert not peer_reads or w.grad.sum() == 4
+        optimizer.step()
+
+
 @table.case(dtype=[torch.float32, torch.bfloat16, torch.complex64], write=WRITES)
 def test_a_write_to_a_large_gradient_is_found(dtype, write):
     w = nn.Parameter(torch.zeros(40, 50, 60, dtype=dtype, device=DEVICE))

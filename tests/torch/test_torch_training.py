@@ -420,7 +420,7 @@ def test_sparse_gradients(sparse_as_dense):
     optimizer = hvd.DistributedOptimizer(optimizer, sparse_as_dense=sparse_as_dense)
     for step in range(3):
         optimizer.zero_grad()
-        # At each step one rank has no gradient for the table, from the very first.
+        # At each step, even the first, one rank has no gradient for the table.
         rows = embedding(tensor([step, 4])).sum() if hvd.rank() != step % 2 else 0
         (other + rows).backward()
         optimizer.step()
@@ -606,7 +606,7 @@ def test_sync_batch_norm(options, shape):
     synced = hvd.SyncBatchNorm(3, **options).to(DEVICE)
     for step in range(3):
         whole = (batches(step, *shape)[0] * 3 + 20).requires_grad_()
-        # Unequal batches, and an empty one at first.
+        # The ranks' batches are unequal, and rank 0's is empty in the first step.
         bounds = [0, step, *range(5, 3 + hvd.size()), len(whole)]
         rows = slice(*bounds[hvd.rank() : hvd.rank() + 2])
         part, weights = whole[rows].detach().requires_grad_(), batches(9, *shape)[0]

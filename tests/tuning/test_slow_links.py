@@ -203,7 +203,7 @@ def test_states_stored_by_the_first_release_load():
     }
     for name, part in (parts | {"model": model}).items():
         part.load_state_dict(stored[name])
-    # The stored run went on in the same way, on one rank.
+    # The run that stored the states took these steps too, on one rank.
     for step in range(3, 6):
         parts["optimizer"].zero_grad()
         model(randn(8, seed=step)).square().sum().backward()

@@ -26,7 +26,7 @@ class Reader(enum.Enum):
     """The code that accesses a `.grad`."""
 
     OTHER = enum.auto()
-    CLIPPER = enum.auto()  # torch.nn.utils.clip_grad_norm_() and its kin.
+    CLIPPER = enum.auto()  # torch.nn.utils.clip_grad_norm_() and clip_grad_value_().
     SCALER = enum.auto()  # GradScaler.
 
 

@@ -14,8 +14,8 @@ class Flag(enum.IntEnum):
     AT_FENCE = 1
     IN_SYNCHRONIZE = 2
     IN_STEP = 3
-    # The rank's program has not had the reduced gradients, so the rank sends no fingerprint.
-    UNTOUCHED = 4
+    # The rank's program has left the reduced gradients as they were.
+    UNCHANGED = 4
 
 
 class Notes:
@@ -35,22 +35,21 @@ class Notes:
 
     def write(
         self,
-        flag: Flag,
+        flags: Iterable[Flag],
         buckets: set[Bucket],
         sparse_dims: dict[Slot, int],
         fingerprint: Sequence[float] | None,
     ) -> None:
         """`sparse_dims` has 0 for a dense gradient."""
         values = self.values
-        values[flag] = 1
+        for flag in flags:
+            values[flag] = 1
         for index, bucket in enumerate(self._layout.buckets, self._buckets_at):
             values[index] = bucket in buckets
         if sparse_dims:
             for index, slot in enumerate(self._layout.slots, self._slots_at):
                 values[index] = 1 + sparse_dims.get(slot, -1)
-        if fingerprint is None:
-            values[Flag.UNTOUCHED] = 1
-        else:
+        if fingerprint is not None:
             values[self._fingerprint_at :] = fingerprints.encode(fingerprint)
 
     def any_rank(self, *flags: Flag) -> bool:

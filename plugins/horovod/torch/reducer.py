@@ -274,11 +274,12 @@ class Reducer:
     def _meet_at_fence(self) -> Event | None:
         self._prepare_to_meet()
         notes = self._rounds.meet(Flag.AT_FENCE)
-        self._rounds.writes.touched = True
         if notes.any_rank(Flag.IN_SYNCHRONIZE, Flag.IN_STEP):
             self._rounds.writes.remember()
-        elif self._settings.op == Average:
-            return Event.ALL_AVERAGED
+        else:
+            self._rounds.writes.hand_over_unmeasured()
+            if self._settings.op == Average:
+                return Event.ALL_AVERAGED
         self._allow_more_passes()
         return None
 

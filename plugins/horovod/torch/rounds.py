@@ -160,7 +160,8 @@ class Rounds:
             is_due = round_.is_first or not self.arrived.isdisjoint(bucket.slots)
             if is_due and bucket not in round_.sent:
                 self.send_bucket(bucket)
-        round_.notes.write(flag, round_.sent, round_.sparse_dims, fingerprint)
+        flags = [flag, Flag.UNCHANGED] if self.writes.is_unchanged else [flag]
+        round_.notes.write(flags, round_.sent, round_.sparse_dims, fingerprint)
         round_.submit_notes()
         self._in_flight.append(round_)
         self._open = None

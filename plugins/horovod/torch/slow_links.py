@@ -203,7 +203,7 @@ class DiLoCo(_Averager):
         self._synchronized_at = self.steps
 
     def _require_same_state(self, *counts: int) -> None:
-        """The outer step only moves each rank's shared weights, so it never evens them out."""
+        """Raises if the ranks differ in their shared weights, which no outer step evens out."""
         has_synchronized = self._synchronized_at > 0
         progress = fingerprints.encode([1 + count for count in (*counts, has_synchronized)])
         glimpse = []

@@ -19,12 +19,22 @@ class WriteCheck:
         self.touched = False  # The program has had the reduced gradients in this step.
         self._before: list[float] | None = None
         self._changed_field: int | None = None
+        self._is_unmeasured = False
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the program is known to have left the reduced gradients as they were."""
+        return self._changed_field is None and not self._is_unmeasured
 
     def remember(self) -> None:
         """Call it before the program gets the reduced gradients."""
         self.touched = True
         if self._before is None:
             self._before = self._measure()
+
+    def hand_over_unmeasured(self) -> None:
+        """Saves a pass over the gradients where all ranks are about to change them."""
+        self.touched = self._is_unmeasured = True
 
     def assume_changed(self) -> None:
         self.touched, self._before, self._changed_field = True, None, 0
@@ -47,7 +57,7 @@ class WriteCheck:
         tolerance = fingerprints.tolerance_between_hosts({p.dtype for p in self._layout.parameters})
         if (field := fingerprints.first_disagreement(reduced, tolerance)) is not None:
             self._refuse(field, "The ranks changed {} in different ways after its reduction")
-        if notes.any_rank(Flag.UNTOUCHED):
+        if notes.any_rank(Flag.UNCHANGED):
             self.require_unchanged()
 
     def require_unchanged(self) -> None:

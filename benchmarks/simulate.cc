@@ -2,9 +2,9 @@
 //
 //     simulate HOSTS RANKS_PER_HOST LATENCY_MICROSECONDS
 //
-// Each simulated agent has a clock, which advances by the time that its code really takes: the
-// least in any round, lest one interrupt among thousands of agents decide the result. A message
-// arrives the given latency after it was sent. Prints one JSON line.
+// Each simulated agent has a clock, which advances by the time that its code really takes. The
+// shortest time of all rounds counts, so that one interrupt among thousands of agents does not
+// decide the result. A message arrives the given latency after it was sent. Prints one JSON line.
 #include <malloc.h>
 
 #include <algorithm>
@@ -173,7 +173,7 @@ class Job {
   std::multimap<int64_t, Packet> in_flight_;  // By the time of arrival.
 };
 
-// Whom a site talks to and how much does not depend on what it hears, so each can run alone.
+// A site's peers and message sizes do not depend on what it receives, so each site can run alone.
 struct CountingTransport final : Transport {
   absl::Status Connect(std::span<const int> sites) override {
     peers.insert(sites.begin(), sites.end());

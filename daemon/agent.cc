@@ -62,7 +62,8 @@ Agent::Agent(Fd listener, Fd lifeline)
 Agent::~Agent() {
   // A rank that starts now finds the name free, and starts an agent of its own.
   if (!lifeline_.valid()) shutdown(listener_.get(), SHUT_RDWR);
-  if (generation_) generation_->Fail("hvdrun has ended on host " + generation_->host_name());
+  if (!generation_) return;
+  generation_->Blame({.kind = Failure::Kind::kLauncherEnded, .suspects = {{first_hello_->host}}});
 }
 
 bool Agent::Done() const {
@@ -74,7 +75,8 @@ bool Agent::Done() const {
 void Agent::Run() {
   for (Clock::time_point next_tick = Clock::now() + kTick;;) {
     const bool may_sleep = !generation_ || generation_->Work();
-    if (Done()) return;
+    // The launcher's report needs word of the last exits too.
+    if (Done()) return NoticeEndedProcesses(/*watched_too=*/true);
     const auto until_tick = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
     loop_.RunOnce(may_sleep ? static_cast<int>(std::max<int64_t>(until_tick.count(), 0)) : 0);
     if (const Clock::time_point now = Clock::now(); now >= next_tick) {
@@ -88,11 +90,14 @@ void Agent::Tick() {
   if (generation_) generation_->Tick();
   if (doorway_) doorway_->Tick();
   if (monitor_) monitor_->Tick();
+  NoticeEndedProcesses(/*watched_too=*/false);
+}
+
+void Agent::NoticeEndedProcesses(bool watched_too) {
   std::vector<pid_t> ended;
   for (const auto& [pid, process] : processes_) {
-    if (!process.watch && process.watched->state() == WatchedProcess::State::kEnded) {
-      ended.push_back(pid);
-    }
+    if (process.watch && !watched_too) continue;
+    if (process.watched->state() == WatchedProcess::State::kEnded) ended.push_back(pid);
   }
   for (const pid_t pid : ended) OnProcessEnd(pid);
 }
@@ -109,7 +114,7 @@ void Agent::Accept() {
 }
 
 std::shared_ptr<const WatchedProcess> Agent::Watch(pid_t pid) {
-  // One in another PID namespace is known by its socket alone.
+  // A process in another PID namespace is known by its socket alone.
   if (pid == 0) return std::make_shared<WatchedProcess>(pid);
   Process& process = processes_[pid];
   if (!process.watched) {
@@ -131,12 +136,14 @@ void Agent::OnProcessEnd(pid_t pid) {
   if (generation_) generation_->NoticeEnd(*process.watched);
   // A script may run one program after another as the same worker.
   if (!process.worker || FindWaiting(*process.worker) != callers_.end()) return;
+  // A static job's workers are numbered like its ranks.
+  Suspect suspect{.host = first_hello_->host, .worker = *process.worker};
+  if (!first_hello_->elastic) suspect.rank = static_cast<int>(*process.worker);
+  const Failure end = LossOf(*process.watched, suspect);
   // An elastic job's workers end one by one when it is done, which is no loss.
-  const std::string end = DescribeLoss(*process.watched);
-  if (first_hello_->elastic && !was_waiting && end == "exited with code 0") return;
-  rendezvous_->Depart(*process.worker,
-                      absl::StrCat(first_hello_->elastic ? "worker " : "rank ", *process.worker,
-                                   " on host ", first_hello_->host, " ", end));
+  if (first_hello_->elastic && !was_waiting && end.wait_status == 0) return;
+  const bool told = !was_waiting && generation_ && generation_->WasTold(pid);
+  rendezvous_->Send(rendezvous::Depart{*process.worker, end, told});
 }
 
 void Agent::Hear(Callers::iterator caller) {
@@ -147,7 +154,7 @@ void Agent::Hear(Callers::iterator caller) {
     }
     return;
   }
-  if (caller->waiting) rendezvous_->Depart(caller->applicant.hello.worker, "");
+  if (caller->waiting) rendezvous_->Send(rendezvous::Depart{caller->applicant.hello.worker});
   callers_.erase(caller);
 }
 
@@ -185,7 +192,7 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
     found->second.worker = hello.worker;
   }
   caller.waiting = true;
-  rendezvous_->Arrive(hello.worker, hello.size, settings);
+  rendezvous_->Send(rendezvous::Arrive{hello.worker, hello.size, settings});
   return absl::OkStatus();
 }
 
@@ -231,13 +238,13 @@ RendezvousEvents Agent::EventsForLoop() {
         if (const auto caller = FindWaiting(worker); caller != callers_.end())
           Refuse(caller, reason);
       }),
-      .on_failure = on_loop([this, is_running](int64_t number, const std::string& cause) {
+      .on_failure = on_loop([this, is_running](int64_t number, const Failure& cause) {
         if (is_running(number)) generation_->Fail(cause);
       }),
       .on_hosts_updated = on_loop([this, is_running](int64_t number, uint32_t updates) {
         if (is_running(number)) generation_->NoticeHostUpdates(updates);
       }),
-      // A running generation needs it no more.
+      // A generation that is running does not need the rendezvous.
       .on_lost = on_loop([this](const absl::Status& reason) {
         rendezvous_lost_ = absl::UnavailableError(reason.message());
         for (auto caller = callers_.begin(); caller != callers_.end();) {
@@ -253,7 +260,7 @@ void Agent::StartGeneration(const Generation& generation) {
            host.port == (doorway_ ? doorway_->port() : 0);
   });
   if (own == generation.hosts.end()) return;
-  if (generation_) generation_->Fail("a new generation has formed");
+  if (generation_) generation_->Blame({.details = "a new generation has formed"});
   generation_.reset();
 
   std::vector<Applicant> applicants;
@@ -268,25 +275,29 @@ void Agent::StartGeneration(const Generation& generation) {
       absent = own->ranks[applicants.size() - 1];
     }
   }
-  auto started =
-      LiveGeneration::Start({loop_, gpu_library_, rendezvous_, first_hello_->token}, generation,
-                            static_cast<int>(own - generation.hosts.begin()), applicants);
+  auto started = LiveGeneration::Start(
+      {loop_, gpu_library_, reaper_, rendezvous_, first_hello_->token}, generation,
+      static_cast<int>(own - generation.hosts.begin()), applicants);
   if (started.ok()) {
     generation_ = *std::move(started);
     monitor_->Follow(generation, *rendezvous_);
     if (doorway_) doorway_->OfferAgain();
-    // The others are let in all the same, since elastic ranks recover only from a generation.
+    // The ranks that are present are welcomed all the same, since elastic ranks can recover from a
+    // failed generation, but not from a failed init().
     if (absent) {
-      generation_->Fail(absl::StrCat("rank ", *absent, " on host ", own->name,
-                                     " has left while the job was forming"));
+      generation_->Blame(
+          {.kind = Failure::Kind::kRankLeftWhileForming, .suspects = {{own->name, *absent}}});
     }
     return;
   }
-  const std::string cause = absl::StrCat("on host ", own->name, ": ", started.status().message());
-  rendezvous_->ReportEnd(generation.number, cause, "", "");
+  const Failure cause{.kind = Failure::Kind::kHostError,
+                      .suspects = {{own->name}},
+                      .details = std::string(started.status().message()),
+                      .reporter = own->name};
+  rendezvous_->Send(rendezvous::Report{generation.number, cause});
   for (Applicant& applicant : applicants) {
     Refuse(callers_.emplace(callers_.end(), std::move(applicant)),
-           {started.status().code(), cause});
+           {started.status().code(), Describe(cause)});
   }
 }
 

@@ -17,19 +17,21 @@ namespace hvd {
 // each generation that forms.
 class Agent {
  public:
-  // With a valid `lifeline` it runs until that is closed, and otherwise until its last rank ends.
+  // With a valid `lifeline`, the agent runs until that pipe is closed, and otherwise until its last
+  // rank ends.
   Agent(Fd listener, Fd lifeline);
   ~Agent();
 
   void Run();
 
  private:
+  // A process that has connected, and is in no generation yet.
   struct Caller {
     explicit Caller(Applicant applicant = {}) : applicant(std::move(applicant)) {}
 
     Applicant applicant;
     std::optional<EventLoop::Watch> watch;
-    bool waiting = false;  // Its hello has been passed on.
+    bool waiting = false;  // The rendezvous has been told that it waits for a generation.
   };
   using Callers = std::list<Caller>;
   struct Process {
@@ -40,6 +42,7 @@ class Agent {
 
   bool Done() const;
   void Tick();
+  void NoticeEndedProcesses(bool watched_too);
   void Accept();
   std::shared_ptr<const WatchedProcess> Watch(pid_t pid);
   void OnProcessEnd(pid_t pid);
@@ -53,6 +56,8 @@ class Agent {
   void Refuse(Callers::iterator caller, const absl::Status& reason);
 
   EventLoop loop_;
+  // Declared early, so that the agent has closed all its connections before it waits for engines.
+  EngineReaper reaper_;
   const Fd listener_, lifeline_;
   EventLoop::Watch listener_watch_;
   std::optional<EventLoop::Watch> lifeline_watch_;
@@ -61,12 +66,12 @@ class Agent {
   Callers callers_;
   std::map<pid_t, Process> processes_;
   std::optional<Hello> first_hello_;
-  std::vector<int> cpus_;  // Of all ranks so far.
+  std::vector<int> cpus_;  // Those on which any of the ranks so far may run.
   std::string address_;
   std::optional<Doorway> doorway_;
   std::shared_ptr<RendezvousClient> rendezvous_;
   absl::Status rendezvous_lost_;
-  GpuLibrary gpu_library_{loop_};
+  const std::shared_ptr<GpuLibrary> gpu_library_ = std::make_shared<GpuLibrary>(loop_);
   std::unique_ptr<LiveGeneration> generation_;
   std::unique_ptr<JobMonitor> monitor_;
 };

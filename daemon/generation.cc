@@ -1,11 +1,11 @@
 #include "daemon/generation.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
-#include "platform/tcp.h"
 
 namespace hvd {
 
@@ -18,7 +18,12 @@ LiveGeneration::LiveGeneration(const Context& context, const Generation& generat
       settings_(std::move(settings)),
       tree_(std::make_shared<HostTree>(generation)),
       log_(generation.hosts[host].name, settings_.log_level, settings_.log_time),
-      negotiator_(tree_, host, settings_.negotiation) {}
+      gate_(std::make_shared<LoopGate>(context.loop)),
+      negotiator_(tree_, host, settings_.negotiation),
+      neighbours_({context.loop, negotiator_, symptoms_, *tree_, settings_.negotiation, host,
+                   secret_, [this](int from, TimelineMessage message) {
+                     if (timeline_) timeline_->Receive(from, std::move(message));
+                   }}) {}
 
 absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
     const Context& context, const Generation& generation, int host,
@@ -28,25 +33,27 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       new LiveGeneration(context, generation, host, std::move(settings)));
   HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(HostSegment::Bytes(applicants.size())));
   self->segment_ = std::make_shared<HostSegment>(std::move(memory), MakeSignal());
-  std::vector<pid_t> pids(applicants.size());
-  std::ranges::transform(applicants, pids.begin(), [](auto& it) { return it.process->pid(); });
-  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address, std::move(pids)));
+  for (const Applicant& rank : applicants) self->rank_pids_.push_back(rank.process->pid());
+  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address));
   HVD_ASSIGN_OR_RETURN(
       auto global_set,
       self->engine_->AddSet(kGlobalSet, RankSet::Range(0, self->tree_->size()).List()));
 
-  self->Link(generation);
+  self->neighbours_.Open(generation, self->settings_.cache_capacity);
   HVD_RETURN_IF_ERROR(self->StartTimeline());
-  HVD_RETURN_IF_ERROR(self->StartAutotune());
+  HVD_ASSIGN_OR_RETURN(auto autotune, self->StartAutotune());
 
   const int signal = self->segment_->agent_signal();
   self->signal_watch_.emplace(context.loop, signal, [signal] { ClearSignal(signal); });
   self->ranks_.emplace(
-      LocalRanks::Context{context.loop, context.gpu_library, self->negotiator_, *self->tree_,
+      LocalRanks::Context{context.loop, *context.gpu_library, self->negotiator_, *self->tree_,
                           self->settings_, self->log_, host, *self->timeline_},
       self->segment_, std::exchange(applicants, {}));
   // Standing plans would hide the steps of a job on one host from the autotuner.
-  self->ranks_->AllowPlans(!self->autotune_ || self->tree_->host_count() > 1);
+  self->ranks_->AllowPlans(!autotune || self->tree_->host_count() > 1);
+  self->dispatcher_.emplace(Dispatcher::Context{self->negotiator_, *self->engine_, *self->ranks_,
+                                                *context.gpu_library, self->settings_, self->log_},
+                            std::move(autotune));
   self->ranks_->Welcome(generation.number, std::move(global_set));
   self->log_.Write(LogLevel::kInfo,
                    absl::StrCat("generation ", generation.number, " has ", self->tree_->size(),
@@ -54,24 +61,30 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
   return self;
 }
 
-absl::Status LiveGeneration::StartEngine(const std::string& address, std::vector<pid_t> rank_pids) {
+absl::Status LiveGeneration::StartEngine(const std::string& address) {
+  // The engine may outlive this object, so its threads reach it only through the gate.
   Engine::Options options{
       .segment = segment_,
       .tree = tree_,
       .host = host_,
-      .rank_pids = std::move(rank_pids),
+      .rank_pids = rank_pids_,
       .settings = settings_,
       .address = address,
       .secret = secret_,
       .open_store = [this] { return context_.rendezvous->OpenStore(number_); },
-      .on_error = [this](const absl::Status& error) { Post([this, error] { Suspect(error); }); },
+      .on_peer = [this, gate = gate_](
+                     const PeerEvent& event) { gate->Post([this, event] { OnPeer(event); }); },
+      .on_error =
+          [this, gate = gate_](const absl::Status& error) {
+            gate->Post([this, error] { OnEngineError(error); });
+          },
       .on_device_window =
-          [this](const std::vector<int>& local_ranks, Fd window) {
-            Post([this, local_ranks, window = std::make_shared<Fd>(std::move(window))] {
+          [this, gate = gate_](const std::vector<int>& local_ranks, Fd window) {
+            gate->Post([this, local_ranks, window = std::make_shared<Fd>(std::move(window))] {
               ranks_->DeliverDeviceWindow(*window, local_ranks);
             });
           }};
-  HVD_ASSIGN_OR_RETURN(engine_, Engine::Start(std::move(options), context_.gpu_library));
+  HVD_ASSIGN_OR_RETURN(engine_, Engine::Start(std::move(options), *context_.gpu_library));
   return absl::OkStatus();
 }
 
@@ -79,7 +92,7 @@ absl::Status LiveGeneration::StartTimeline() {
   timeline_.emplace(TimelineRelay::Context{
       context_.loop, *tree_, *segment_, log_, host_,
       settings_.use_oneccl ? Activity::Type::kOneCcl : Activity::Type::kGloo,
-      [this](int host, TimelineMessage message) { links_.at(host).Send(std::move(message)); },
+      [this](int host, TimelineMessage message) { neighbours_.Send(host, std::move(message)); },
       [this](Collator& collator) { engine_->CollectExchanges(collator); },
       [this](const std::string& path) { return OwnPath(path); }});
   if (settings_.has_timeline) segment_->host().timeline = TimelineState::kReady;
@@ -87,59 +100,17 @@ absl::Status LiveGeneration::StartTimeline() {
   return timeline_->Start(settings_.timeline);
 }
 
-absl::Status LiveGeneration::StartAutotune() {
-  if (!settings_.autotune || !negotiator_.scheduler()) return absl::OkStatus();
+absl::StatusOr<std::unique_ptr<Autotune>> LiveGeneration::StartAutotune() {
+  if (!settings_.autotune || !negotiator_.scheduler()) return nullptr;
   TunerOptions options = *settings_.autotune;
   if (tree_->host_count() == 1) options.choices = {options.choices[kFusionBytes]};
-  HVD_ASSIGN_OR_RETURN(autotune_, Autotune::Start(options, OwnPath(settings_.autotune_log),
-                                                  *negotiator_.scheduler(), log_));
-  return absl::OkStatus();
+  return Autotune::Start(options, OwnPath(settings_.autotune_log), *negotiator_.scheduler(), log_);
 }
 
 std::string LiveGeneration::OwnPath(const std::string& path) const {
   if (path.empty() || !settings_.elastic || number_ == 1) return path;
   std::filesystem::path own = path;
   return own.replace_extension(absl::StrCat(number_, own.extension().string()));
-}
-
-void LiveGeneration::Post(std::function<void()> task) {
-  context_.loop.Post([running = std::weak_ptr(running_), task = std::move(task)] {
-    if (const auto alive = running.lock(); alive && *alive) task();
-  });
-}
-
-void LiveGeneration::Link(const Generation& generation) {
-  for (const int host : negotiator_.Neighbours()) {
-    const auto on_broken = [this, host](const std::string& what) {
-      negotiator_.Fail(absl::StrCat("the agent on host ", tree_->names()[host], " ", what));
-    };
-    TreeLink::Events events{.on_bytes = [this, host] { negotiator_.Hear(host); },
-                            .on_message =
-                                [this, host](Message message) {
-                                  auto* note = std::get_if<TimelineMessage>(&message);
-                                  if (!note) return negotiator_.Receive(host, std::move(message));
-                                  if (timeline_) timeline_->Receive(host, std::move(*note));
-                                },
-                            .on_broken = on_broken};
-    TreeLink& link =
-        links_.try_emplace(host, context_.loop, settings_.cache_capacity, std::move(events))
-            .first->second;
-    if (host > host_) continue;  // A child connects to its parent.
-    absl::StatusOr<Fd> socket =
-        ConnectTcp(generation.hosts[host].address, generation.hosts[host].port);
-    if (socket.ok()) {
-      const Greeting greeting = Greeting::Make(number_, host_, secret_);
-      link.Attach(*std::move(socket), &greeting);
-    } else {
-      on_broken(absl::StrCat("can't be reached: ", socket.status().message()));
-    }
-  }
-}
-
-void LiveGeneration::Adopt(const Greeting& greeting, Fd socket) {
-  if (!greeting.Proves(secret_) || greeting.host <= host_) return;
-  const auto link = links_.find(static_cast<int>(greeting.host));
-  if (link != links_.end() && !link->second.attached()) link->second.Attach(std::move(socket));
 }
 
 bool LiveGeneration::Work() {
@@ -159,23 +130,24 @@ bool LiveGeneration::Work() {
 void LiveGeneration::Act() {
   // A delivery can recall a plan, which is a submission and may lead to more deliveries.
   for (bool more = true; more && !ended();) {
-    // While the network is busy, small tensors lose nothing by waiting for others to fuse with.
-    const int64_t chunk = autotune_ ? autotune_->chunk_bytes() : settings_.geometry.chunk_bytes;
-    Negotiator::Actions actions = negotiator_.TakeActions(engine_->busy() ? chunk : 0);
+    Negotiator::Actions actions = negotiator_.TakeActions(dispatcher_->BytesToKeepBack());
     for (const auto& [host, message] : actions.letters) {
-      // The root listens no longer than until the farewell.
+      // The root takes no timeline records after the ranks' farewell, so they must go first.
       if (negotiator_.closing() && std::holds_alternative<Ready>(message)) timeline_->Drain();
-      links_.at(host).Send(message);
+      neighbours_.Send(host, message);
     }
-    for (auto& [host, link] : links_) link.Flush();
+    neighbours_.Flush();
     for (const std::string& warning : actions.warnings) log_.Write(LogLevel::kWarning, warning);
     more = !actions.deliveries.empty();
     for (Negotiator::Delivery& delivery : actions.deliveries) {
-      if (const absl::Status status = Deliver(delivery); !status.ok()) {
-        actions.failure = actions.failure.value_or(
-            absl::StrCat("on host ", tree_->names()[host_], ": ", status.message()));
-        for (auto& [host, link] : links_) link.Send(Failure{*actions.failure});
-        for (auto& [host, link] : links_) link.Flush();
+      if (std::holds_alternative<Finished>(delivery.entry)) {
+        return End(Ending::kShutDown, negotiator_.departure().value_or(Failure{}));
+      }
+      if (const absl::Status status = dispatcher_->Dispatch(delivery); !status.ok()) {
+        // Not through the negotiator, which may have ended further on in these same actions.
+        actions.failure = actions.failure.value_or(HostError(status));
+        neighbours_.SendToAll(*actions.failure);
+        neighbours_.Flush();
         break;
       }
     }
@@ -183,72 +155,38 @@ void LiveGeneration::Act() {
   }
 }
 
-absl::Status LiveGeneration::Deliver(Negotiator::Delivery& delivery) {
-  absl::Status status;
-  Match(
-      delivery.entry,
-      [&](Batch& batch) {
-        Tune(batch);
-        if (!ranks_->HasMemberOf(batch.first().set)) return;
-        status = engine_->Run(batch);
-        if (status.ok()) ranks_->Deliver(std::move(batch));
-      },
-      [&](Refusal& refusal) { ranks_->Deliver(std::move(refusal), delivery.refused); },
-      [&](AllJoined& joined) { ranks_->Deliver(joined); },
-      [&](SetAdded& added) {
-        auto segment = engine_->AddSet(added.set, added.ranks);
-        status = segment.status();
-        if (status.ok()) ranks_->Deliver(std::move(added), *std::move(segment));
-      },
-      [&](SetFound& found) { ranks_->Deliver(std::move(found)); },
-      [&](SetRemoved& removed) {
-        engine_->RemoveSet(removed.set);
-        ranks_->Deliver(removed);
-      },
-      [&](DevicesChosen& chosen) { status = ChooseDevices(std::move(chosen)); },
-      [&](Shutdown& shutdown) {
-        shutdown_message_ = shutdown.message;
-        ranks_->Deliver(std::move(shutdown));
-      },
-      [&](Finished&) { End(Ending::kShutDown, shutdown_message_); }, [](Clash&) {});
-  return status;
+void LiveGeneration::OnPeer(const PeerEvent& event) {
+  symptoms_.NoteConnection({tree_->names()[event.host], event.opened_here, event.status.ok()},
+                           negotiator_.tick());
+  if (event.status.ok()) return;
+  symptoms_.Add({.kind = Failure::Kind::kConnectionBroken,
+                 .suspects = {tree_->HostAsSuspect(event.host)},
+                 .details = std::string(event.status.message())},
+                negotiator_.tick());
 }
 
-absl::Status LiveGeneration::ChooseDevices(DevicesChosen chosen) {
-  if (!ranks_->HasMemberOf(chosen.set)) return absl::OkStatus();
-  HVD_ASSIGN_OR_RETURN(const bool through_host, engine_->ChooseDevices(chosen));
-  GpuLibrary& library = context_.gpu_library;
-  if (through_host && !std::exchange(noted_no_nccl_, true)) {
-    const bool missing_here = library.Ready() && !library.nccl().ok();
-    log_.Write(LogLevel::kWarning,
-               absl::StrCat("GPU tensors go through host memory, which is slower, because NCCL is "
-                            "missing: ",
-                            missing_here ? library.nccl().message() : "see the other hosts"));
+void LiveGeneration::OnEngineError(const absl::Status& error) {
+  // These are the codes of a library that has lost a peer, and of a store whose generation has
+  // ended.
+  if ((absl::IsUnavailable(error) || absl::IsAborted(error)) && !neighbours_.empty()) {
+    symptoms_.Add(HostError(error), negotiator_.tick());
+  } else {
+    negotiator_.Fail(HostError(error));
   }
-  ranks_->Deliver(std::move(chosen));
-  return absl::OkStatus();
 }
 
-void LiveGeneration::Tune(const Batch& batch) {
-  if (!autotune_) return;
-  autotune_->Scheduled(batch);
-  if (autotune_->done()) ranks_->AllowPlans(true);
-}
-
-void LiveGeneration::Suspect(const absl::Status& error) {
-  if (suspicion_) return;
-  // A connection usually breaks because something else has failed, of which word is on its way.
-  const int64_t grace = absl::IsUnavailable(error) && !links_.empty() ? 4 : 0;
-  suspicion_.emplace(absl::StrCat("on host ", tree_->names()[host_], ": ", error.message()),
-                     negotiator_.tick() + grace);
-  if (grace == 0) negotiator_.Fail(suspicion_->first);
+Failure LiveGeneration::HostError(const absl::Status& error) const {
+  return {.kind = Failure::Kind::kHostError,
+          .suspects = {tree_->HostAsSuspect(host_)},
+          .details = std::string(error.message()),
+          .reporter = tree_->names()[host_]};
 }
 
 void LiveGeneration::Tick() {
   if (ended()) return;
   ranks_->Tick();
   negotiator_.Tick();
-  if (suspicion_ && negotiator_.tick() >= suspicion_->second) negotiator_.Fail(suspicion_->first);
+  if (auto symptom = symptoms_.Due(negotiator_.tick())) negotiator_.Blame(*std::move(symptom));
 }
 
 void LiveGeneration::NoticeEnd(const WatchedProcess& process) {
@@ -261,33 +199,58 @@ void LiveGeneration::NoticeHostUpdates(uint32_t updates) {
   if (!ended()) segment_->host().host_updates.fetch_or(updates);
 }
 
-void LiveGeneration::Fail(const std::string& cause) {
-  negotiator_.Fail(cause);
+void LiveGeneration::Blame(Failure failure) {
+  negotiator_.Blame(std::move(failure));
   Act();
 }
 
-void LiveGeneration::End(Ending ending, const std::string& cause) {
-  if (ended()) return;
+void LiveGeneration::Fail(Failure failure) {
+  negotiator_.Fail(std::move(failure));
+  Act();
+}
+
+void LiveGeneration::End(Ending ending, const Failure& cause) {
   negotiator_.Fail(cause);
   // Before the ranks hear of the end, so that they find the file complete.
   timeline_->Drain();
   timeline_.reset();
-  ranks_->End(ending, cause);
-  const bool failed = ending == Ending::kFailed;
-  if (failed) {
-    log_.Write(LogLevel::kInfo, absl::StrCat("generation ", number_, " has failed: ", cause));
+  const std::string message = Describe(cause);
+  ranks_->End(ending, message);
+  if (ending == Ending::kFailed) {
+    log_.Write(LogLevel::kInfo, absl::StrCat("generation ", number_, " has failed: ", message));
   }
-  std::string details;
-  for (const RankSnapshot& rank : ranks_->Snapshot()) {
-    absl::StrAppend(&details, "rank ", rank.rank, " ", rank.recent, "\n");
-  }
-  // A rank that dies of an exception shuts down in good order, and only its exit code tells.
-  context_.rendezvous->ReportEnd(number_, failed ? cause : "", details, shutdown_message_);
-  *running_ = false;
+  Report(ending, cause);
+  dispatcher_.reset();
   ranks_.reset();
   signal_watch_.reset();
-  segment_.reset();
-  reaper_ = std::jthread([engine = std::move(engine_)]() mutable { engine.reset(); });
+  RetireEngine();
+}
+
+void LiveGeneration::Report(Ending ending, const Failure& cause) {
+  // A rank that dies of an exception shuts down in good order, so the launcher needs the departure.
+  rendezvous::Report report{.generation = number_, .departure = negotiator_.departure()};
+  if (ending == Ending::kFailed) report.failure = cause;
+  for (const RankSnapshot& rank : ranks_->Snapshot()) {
+    absl::StrAppend(&report.details, "rank ", rank.rank, " ", rank.recent, "\n");
+  }
+  if (cause.IsAboutConnection()) {
+    neighbours_.Testify();
+    const bool found_here = cause.reporter == tree_->names()[host_];
+    report.connections =
+        symptoms_.Evidence(negotiator_.tick(), found_here ? cause.suspects.front().host : "");
+  }
+  context_.rendezvous->Send(std::move(report));
+}
+
+void LiveGeneration::RetireEngine() {
+  gate_->Close();
+  if (engine_) context_.reaper.Add(std::move(engine_), context_.gpu_library);
+}
+
+bool LiveGeneration::WasTold(pid_t pid) const {
+  const auto found = std::ranges::find(rank_pids_, pid);
+  return found != rank_pids_.end() &&
+         segment_->rank(static_cast<int>(found - rank_pids_.begin())).told_of_end;
 }
 
 GenerationSnapshot LiveGeneration::Snapshot() const {

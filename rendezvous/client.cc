@@ -104,7 +104,7 @@ class Store final : public KeyValueStore {
   bool cancelled_ = false;
 };
 
-// Events have a thread of their own, so that one may block on a store.
+// Events run on a thread of their own, so that a handler may block on a store.
 class Client final : public RendezvousClient {
  public:
   Client(const RendezvousOptions& options, RendezvousEvents events) : events_(std::move(events)) {
@@ -127,16 +127,7 @@ class Client final : public RendezvousClient {
     shared_->link.reset();
   }
 
-  void Arrive(int64_t worker, int size, const Variables& settings) override {
-    shared_->Send(rendezvous::Arrive{worker, size, settings});
-  }
-  void Depart(int64_t worker, const std::string& cause) override {
-    shared_->Send(rendezvous::Depart{worker, cause});
-  }
-  void ReportEnd(int64_t generation, const std::string& cause, const std::string& details,
-                 const std::string& shutdown) override {
-    shared_->Send(Report{generation, cause, details, shutdown});
-  }
+  void Send(Request request) override { shared_->Send(std::move(request)); }
   std::unique_ptr<KeyValueStore> OpenStore(int64_t generation) override {
     return std::make_unique<Store>(shared_, generation);
   }

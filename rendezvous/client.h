@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "proto/key_value_store.h"
-#include "rendezvous/generation.h"
+#include "rendezvous/messages.h"
 
 namespace hvd {
 
@@ -29,38 +29,32 @@ struct RendezvousOptions {
   int connect_timeout_seconds = 30;
 };
 
-// Called one at a time, on a thread of the client's.
+// Called one at a time, on a thread that the client owns.
 struct RendezvousEvents {
-  // Every worker in it has arrived, and counts as waiting no more.
+  // All the workers of this generation have arrived, and have stopped waiting.
   std::function<void(Generation)> on_generation;
   // The worker will be in no generation. kNotFound means that an elastic job has retired it.
   std::function<void(int64_t worker, absl::Status reason)> on_refused;
   // The first cause that anyone reported for that generation.
-  std::function<void(int64_t generation, std::string cause)> on_failure;
+  std::function<void(int64_t generation, Failure cause)> on_failure;
   // HVD_HOSTS_ADDED and HVD_HOSTS_REMOVED, for the running generation of an elastic job.
   std::function<void(int64_t generation, uint32_t updates)> on_hosts_updated;
   // The rendezvous refused this agent, could not be reached or is gone. The last event.
   std::function<void(absl::Status)> on_lost;
 };
 
-// No method blocks. Destruction sends what is queued, briefly, and ends the events; it must not
-// happen within one. Without a launcher it also says that this agent's workers will not come back.
+// No method blocks. The destructor waits briefly for queued requests to be sent, and ends the
+// events, so an event handler must not call it. Without a launcher, destruction also tells the
+// rendezvous that this agent's workers will not come back.
 class RendezvousClient {
  public:
   static absl::StatusOr<std::unique_ptr<RendezvousClient>> Connect(const RendezvousOptions& options,
                                                                    RendezvousEvents events);
   virtual ~RendezvousClient() = default;
 
-  // The worker waits for the next generation. Unless the launcher has given the rendezvous a
-  // roster, that forms when `size` workers wait.
-  virtual void Arrive(int64_t worker, int size, const Variables& settings) = 0;
-  // The worker waits no more. If its process has ended, `cause` says how, and is otherwise empty.
-  virtual void Depart(int64_t worker, const std::string& cause) = 0;
-  // `details` is text for the launcher's report, such as the last collectives of this host's ranks.
-  // `cause` is empty if the generation has not failed, and `shutdown` then says who has ended it.
-  virtual void ReportEnd(int64_t generation, const std::string& cause, const std::string& details,
-                         const std::string& shutdown) = 0;
-  // May outlive the client.
+  // messages.h explains the requests.
+  virtual void Send(rendezvous::Request request) = 0;
+  // The store may outlive the client.
   virtual std::unique_ptr<KeyValueStore> OpenStore(int64_t generation) = 0;
 };
 

@@ -23,7 +23,7 @@ struct NodeEntry {
   int jobs = 0;
 };
 
-// One that has failed may go on failing for a moment; a new one connects at once.
+// A client whose call has failed may go on failing for a moment, but a new client connects at once.
 class ClusterClient {
  public:
   ClusterClient(std::string target, const std::string& credentials);

@@ -20,7 +20,8 @@ namespace {
 
 constexpr auto kFlushTimeout = std::chrono::milliseconds(500);
 
-// The reader opens and ends the call. The writer sends in between, and keeps the time.
+// The reader thread opens and ends the call. The writer thread sends requests and heartbeats, and
+// notices timeouts.
 class GrpcLink final : public Link {
  public:
   GrpcLink(RendezvousOptions options, LinkEvents events)
@@ -77,6 +78,7 @@ class GrpcLink final : public Link {
     wire::Request request;
     wire::Request::Hello& hello = *request.mutable_hello();
     hello.set_protocol(kRpcVersion);
+    hello.set_agent_protocol(kProtocolVersion);
     hello.set_version(kVersion);
     hello.set_job(options_.job);
     hello.set_proof(Prove(options_.token, AgentClaim(notice.challenge())));
@@ -129,7 +131,7 @@ class GrpcLink final : public Link {
     }
   }
 
-  // At least two beats, so that the first has time to be answered.
+  // At least two beats, so that the first beat has time to be answered.
   std::chrono::seconds timeout() const {
     return std::max(std::chrono::seconds(options_.connect_timeout_seconds), 2 * kHeartbeatPeriod);
   }

@@ -1,41 +1,52 @@
 #include "rendezvous/job.h"
 
-#include "absl/strings/match.h"
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace hvd::rendezvous {
 namespace {
 
-bool Includes(const std::string& subset, int64_t worker) {
-  return absl::StrContains(absl::StrCat(",", subset, ","), absl::StrCat(",", worker, ","));
+std::vector<int64_t> WorkersIn(const std::string& subset) {
+  std::vector<int64_t> workers;
+  for (const absl::string_view word : absl::StrSplit(subset, ',')) {
+    if (int64_t worker = 0; absl::SimpleAtoi(word, &worker)) workers.push_back(worker);
+  }
+  return workers;
 }
 
 }  // namespace
 
 Job::Job(Policy policy, const std::string& nonce)
-    : subset_policy_{.silence = policy.silence}, nonce_(nonce) {
+    : subset_policy_{.silence = policy.silence, .report_grace = policy.report_grace},
+      nonce_(nonce) {
   memberships_.try_emplace("", policy, nonce);
 }
 
 Membership& Job::Find(const std::string& subset) {
-  const auto [entry, is_new] = memberships_.try_emplace(
-      subset, subset_policy_, absl::StrCat(nonce_, "-", memberships_.size()));
-  if (is_new) {
-    Actions nobody_to_tell;
-    for (const auto& [worker, cause] : ended_) {
-      if (Includes(subset, worker)) entry->second.End({worker}, cause, false, nobody_to_tell);
-    }
+  if (const auto found = memberships_.find(subset); found != memberships_.end()) {
+    return found->second;
   }
-  return entry->second;
+  const std::string nonce = absl::StrCat(nonce_, "-", memberships_.size());
+  Membership& membership =
+      memberships_.try_emplace(subset, subset_policy_, nonce, WorkersIn(subset)).first->second;
+  Actions nobody_to_tell;
+  for (const auto& [worker, cause] : ended_) {
+    if (membership.IsSubsetWith(worker)) membership.End({}, cause, false, nobody_to_tell);
+  }
+  return membership;
 }
 
-void Job::End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
+void Job::End(const std::vector<int64_t>& workers, const Failure& cause, bool failed,
               Actions& out) {
   Find("").End(workers, cause, failed, out);
   for (const int64_t worker : workers) {
     ended_.try_emplace(worker, cause);
     for (auto& [subset, membership] : memberships_) {
-      if (Includes(subset, worker)) membership.End({worker}, cause, failed, out);
+      // A subset is static, so it ends as a whole.
+      if (membership.IsSubsetWith(worker)) membership.End({}, cause, failed, out);
     }
   }
 }

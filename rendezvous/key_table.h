@@ -9,7 +9,7 @@
 
 namespace hvd::rendezvous {
 
-// The key-value store of the live generation. All others are empty and answer with an error.
+// The key-value store of the live generation. Reads from any other generation get an error.
 class KeyTable {
  public:
   void Open(int64_t generation, Actions& out);

@@ -16,7 +16,7 @@ struct LinkEvents {
   std::function<void(absl::Status)> on_lost;
 };
 
-// Destruction sends what is queued, briefly.
+// The destructor waits briefly for queued messages to be sent.
 class Link {
  public:
   virtual ~Link() = default;

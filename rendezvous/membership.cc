@@ -31,6 +31,12 @@ std::optional<Clock::duration> StallTime(Variables settings, const char* name,
   return time ? time : fallback;
 }
 
+using Kind = Failure::Kind;
+
+Failure NotViable(std::string why) {
+  return {.kind = Kind::kJobNotViable, .details = std::move(why)};
+}
+
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
 
 }  // namespace
@@ -45,8 +51,8 @@ void Policy::RemindLikeStallWarnings(const Variables& environment) {
   if (reminder) reminder = std::max(std::chrono::floor<seconds>(*reminder), seconds(1));
 }
 
-void Membership::Connect(AgentId agent, Host host, Clock::time_point now) {
-  agents_[agent] = {.host = std::move(host), .heard = now};
+void Membership::Connect(AgentId agent, Host host, Clock::time_point now, uint32_t protocol) {
+  agents_[agent] = {.host = std::move(host), .heard = now, .protocol = protocol};
 }
 
 void Membership::Handle(AgentId agent, const Request& request, Clock::time_point now,
@@ -74,13 +80,14 @@ void Membership::Disconnect(AgentId agent, Actions& out) {
   }
   if (orphans.empty()) return;
   suspicions_ = {};
-  const std::string cause = absl::StrCat("the agent on host ", gone.host.name,
-                                         gone.said_goodbye ? " has left the job" : " has died");
+  const Failure cause{.kind = gone.said_goodbye ? Kind::kAgentLeft : Kind::kAgentDied,
+                      .suspects = {{gone.host.name}}};
+  if (unconfirmed_exit_ && unconfirmed_exit_->first.suspects.front().host == gone.host.name) {
+    Fail(unconfirmed_exit_->first, out);
+  }
   if (gone.member && !gone.said_goodbye) Fail(cause, out);
   // Elastic workers may come back through a new agent, and a launcher reports those that do not.
-  if (!policy_.elastic && (batches_ == 0 || !gone.said_goodbye)) {
-    Abandon(absl::AbortedError(cause), out);
-  }
+  if (!policy_.elastic && (batches_ == 0 || !gone.said_goodbye)) Abandon(cause, out);
 }
 
 void Membership::Add(const std::vector<int64_t>& workers) {
@@ -100,32 +107,47 @@ void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
       Remove(id, Retired(), out);
     }
   }
-  if (running && !failed_) Broadcast(HostsUpdated{generation_, kHostsRemoved}, out);
+  if (running && !failure_) Broadcast(HostsUpdated{generation_, kHostsRemoved}, out);
   Advance(out);
 }
 
-void Membership::End(const std::vector<int64_t>& workers, const std::string& cause, bool failed,
+void Membership::End(const std::vector<int64_t>& workers, const Failure& cause, bool failed,
                      Actions& out) {
   if (!policy_.elastic) {
-    if (failed) Fail(cause, out);
-    Abandon(absl::AbortedError(cause), out);
+    if (failed) FailOnLaunchersWord(cause, out);
+    Abandon(cause, out);
     return;
   }
   for (const int64_t id : workers) {
     const auto found = workers_.find(id);
     if (found == workers_.end()) continue;
-    if (failed && found->second.veteran) Fail(cause, out);
-    Remove(id, absl::AbortedError(cause), out);
+    if (failed && found->second.veteran) FailOnLaunchersWord(cause, out);
+    Remove(id, absl::AbortedError(Describe(cause)), out);
   }
   Advance(out);
+}
+
+// A rank that was told of a failure or a shutdown may exit at once. Relayed, the news of that exit
+// could overtake the true cause on its way to a slow agent.
+void Membership::FailOnLaunchersWord(const Failure& cause, Actions& out) {
+  if (!cause.IsEndOfProcess()) return Fail(cause, out);
+  if (failure_ || has_departure_ || unconfirmed_exit_) return;
+  const bool has_witness = std::ranges::any_of(agents_, [&](const auto& entry) {
+    return entry.second.member && entry.second.host.name == cause.suspects.front().host;
+  });
+  if (!has_witness) return Fail(cause, out);
+  unconfirmed_exit_.emplace(cause, last_tick_.value_or(Clock::time_point()) + policy_.report_grace);
 }
 
 void Membership::Tick(Clock::time_point now, Actions& out) {
   // If this process was itself held up, the silence was not the agents'.
   if (now - last_tick_.value_or(now) > 2 * kHeartbeatPeriod) {
     for (auto& [id, agent] : agents_) agent.heard = now;
+    if (unconfirmed_exit_) unconfirmed_exit_->second = now + policy_.report_grace;
   }
   last_tick_ = now;
+  // The agent sees no exit if, say, a wrapper script has ended and has left the rank running.
+  if (unconfirmed_exit_ && now >= unconfirmed_exit_->second) Fail(unconfirmed_exit_->first, out);
   // Newcomers may wait for as long as the running generation likes.
   const bool held_up = std::ranges::any_of(workers_, [&](const auto& entry) {
     return entry.second.waiting && (entry.second.veteran || generation_ == 0);
@@ -133,13 +155,14 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
   waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
   if (!held_up) reminded_ = {};
   // A healthy generation does not need the rendezvous, and so is not judged by it.
-  if (!held_up && !failed_) return;
+  if (!held_up && !failure_) return;
 
   for (const auto& [id, agent] : agents_) {
     if (now - agent.heard <= policy_.silence) continue;
     GiveUp(WorkersOf(id),
-           absl::StrCat("host ", agent.host.name, " has been silent for ", Seconds(policy_.silence),
-                        " s"),
+           {.kind = Kind::kHostSilent,
+            .suspects = {{agent.host.name}},
+            .amount = Seconds(policy_.silence)},
            out);
   }
   if (waiting_since_) JudgeAbsent(now - *waiting_since_, out);
@@ -147,7 +170,7 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
 
 void Membership::JudgeAbsent(Clock::duration waited, Actions& out) {
   std::vector<int64_t> absent;
-  std::vector<int64_t> stuck;  // They were training, so this is a stall like any other.
+  std::vector<int64_t> stuck;  // Those that were training, whose absence is a stall.
   for (const auto& [id, worker] : workers_) {
     if (!worker.waiting) absent.push_back(id);
     if (!worker.waiting && worker.veteran) stuck.push_back(id);
@@ -158,29 +181,36 @@ void Membership::JudgeAbsent(Clock::duration waited, Actions& out) {
   }
   if (!policy_.elastic) return;
   if (stall_limit_ && waited > *stall_limit_ && !stuck.empty()) {
-    return GiveUp(stuck,
-                  absl::StrCat("a worker did not rejoin within the stall shutdown time of ",
-                               Seconds(*stall_limit_), " s"),
+    return GiveUp(stuck, {.kind = Kind::kWorkerDidNotRejoin, .amount = Seconds(*stall_limit_)},
                   out);
   }
   if (waited <= policy_.patience) return;
-  const std::string late =
-      absl::StrCat(" within the elastic timeout of ", Seconds(policy_.patience), " s");
-  if (waiting_ >= policy_.min_size)
-    return GiveUp(absent, "a worker did not call init()" + late, out);
-  Abandon(absl::DeadlineExceededError(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
-                                                   " workers needed were ready", late)),
-          out);
+  const double patience = Seconds(policy_.patience);
+  if (waiting_ >= policy_.min_size) {
+    return GiveUp(absent, {.kind = Kind::kWorkerDidNotStart, .amount = patience}, out);
+  }
+  Abandon(NotViable(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
+                                 " workers needed were ready within the elastic timeout of ",
+                                 patience, " s")),
+          out, absl::StatusCode::kDeadlineExceeded);
 }
 
 void Membership::OnReport(AgentId agent, const Report& report, Clock::time_point now,
                           Actions& out) {
-  if (report.generation == generation_ && !report.cause.empty()) {
-    Fail(report.cause, out);
-    suspicions_.Hear(generation_, report.cause, now - formed_);
+  const std::string& host = agents_.at(agent).host.name;
+  std::optional<Failure> departure;
+  if (report.generation == generation_) {
+    if (report.departure) {
+      departure = WithWorkers(*report.departure);
+      has_departure_ = true;
+      unconfirmed_exit_.reset();
+    }
+    if (report.failure) {
+      Fail(WithWorkers(*report.failure), out);
+      if (report.failure->kind != Kind::kRankLeft) suspicions_.Hear(host, report, now - formed_);
+    }
   }
-  out.news.emplace_back(
-      HostDetails{report.generation, agents_.at(agent).host.name, report.details, report.shutdown});
+  out.news.emplace_back(HostDetails{report.generation, host, report.details, departure});
 }
 
 void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
@@ -192,13 +222,13 @@ void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
     refusal = found->second;
   } else if (refusal.ok()) {
     refusal = Check(agent, arrive);
-    // Some place would stay empty, and the others would wait for ever.
-    if (!refusal.ok() && !policy_.elastic) Abandon(refusal, out);
+    // This worker's place would stay empty, and the others would wait for ever.
+    if (!refusal.ok() && !policy_.elastic) {
+      Abandon(NotViable(std::string(refusal.message())), out, refusal.code());
+    }
   }
-  if (!refusal.ok()) {
-    out.letters.push_back({agent, Refused{arrive.worker, refusal}});
-    return;
-  }
+  if (!refusal.ok()) return Refuse(agent, arrive.worker, refusal, out);
+  if (!first_agent_) first_agent_ = agents_.at(agent);
   if (batches_ == 0) size_ = arrive.size;
   Worker& worker = workers_[arrive.worker];
   worker.agent = agent;
@@ -209,8 +239,14 @@ void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
 }
 
 absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
-  const std::string who =
-      absl::StrCat("rank ", arrive.worker, " on host ", agents_.at(agent).host.name);
+  const Agent& sender = agents_.at(agent);
+  if (first_agent_ && first_agent_->protocol != sender.protocol) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the agent on host ", sender.host.name, " speaks protocol ", sender.protocol,
+                     ", but the agent on host ", first_agent_->host.name, " speaks ",
+                     first_agent_->protocol, "; install the same version of hvd on every host"));
+  }
+  const std::string who = absl::StrCat("rank ", arrive.worker, " on host ", sender.host.name);
   if (!policy_.elastic && (batches_ > 0 || waiting_ > 0) && arrive.size != size_) {
     return absl::InvalidArgumentError(
         absl::StrCat(who, " says that the job has ", arrive.size, " ranks, but ",
@@ -232,13 +268,14 @@ absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
 void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
   const auto found = workers_.find(depart.worker);
   if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
-  if (depart.cause.empty()) return;
+  if (!depart.end) return;
+  if (depart.told) out.news.emplace_back(WorkerTold{LauncherId(depart.worker)});
   if (!policy_.elastic) {
     // A launcher reports the end of the whole worker, which may be a script with more to run.
-    if (batches_ == 0) Abandon(absl::AbortedError(depart.cause), out);
+    if (batches_ == 0) Abandon(*depart.end, out);
   } else if (found != workers_.end()) {
-    // It stays expected until the launcher has decided who else goes with it.
-    out.news.emplace_back(WorkerLost{depart.worker, depart.cause});
+    // The worker stays expected until the launcher has decided who else goes with it.
+    out.news.emplace_back(WorkerLost{depart.worker, *depart.end});
   }
 }
 
@@ -248,38 +285,59 @@ void Membership::SetWaiting(Worker& worker, bool waiting) {
 
 void Membership::Remove(int64_t id, const absl::Status& reason, Actions& out) {
   Worker worker = std::move(workers_.extract(id).mapped());
-  if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+  if (worker.waiting && worker.agent) Refuse(*worker.agent, id, reason, out);
   SetWaiting(worker, false);
   removed_[id] = reason;
   suspicions_ = {};
 }
 
-void Membership::GiveUp(const std::vector<int64_t>& workers, const std::string& cause,
-                        Actions& out) {
+void Membership::Refuse(AgentId agent, int64_t worker, const absl::Status& reason,
+                        Actions& out) const {
+  out.letters.push_back({agent, Refused{worker, reason}});
+  // The other codes are for a worker that is retired, or is itself set up wrongly.
+  if (absl::IsAborted(reason) || absl::IsDeadlineExceeded(reason)) {
+    out.news.emplace_back(WorkerTold{LauncherId(worker)});
+  }
+}
+
+void Membership::GiveUp(const std::vector<int64_t>& workers, const Failure& cause, Actions& out) {
   if (workers.empty()) return;
-  for (const int64_t id : workers) out.news.emplace_back(WorkerLost{id, cause});
-  End(workers, cause, /*failed=*/true, out);
-  // A static membership keeps them, and must not give them up again.
+  const auto cause_for = [&](int64_t id) {
+    Failure own = cause;
+    if (!own.suspects.empty()) return own;
+    const std::optional<AgentId> agent = workers_.at(id).agent;
+    own.suspects = {{.host = agent ? agents_.at(*agent).host.name : "", .worker = LauncherId(id)}};
+    return own;
+  };
+  for (const int64_t id : workers) out.news.emplace_back(WorkerLost{LauncherId(id), cause_for(id)});
+  End(workers, cause_for(workers.front()), /*failed=*/true, out);
+  // A static membership keeps its workers, and must not give them up again.
   for (const int64_t id : workers) {
     if (workers_.contains(id)) workers_[id].agent.reset();
   }
 }
 
-void Membership::Abandon(const absl::Status& reason, Actions& out) {
+void Membership::Abandon(const Failure& cause, Actions& out, absl::StatusCode code) {
   if (!verdict_.ok()) return;
-  verdict_ = reason;
+  // In a static job, an exit that comes after a failure is most likely its consequence.
+  const bool follows =
+      !policy_.elastic && cause.IsEndOfProcess() && failure_ && failure_->kind != Kind::kRankLeft;
+  verdict_ = {code, Describe(follows ? *failure_ : cause)};
+  if (policy_.elastic) out.news.emplace_back(Abandoned{cause});
   for (auto& [id, worker] : workers_) {
-    if (worker.waiting && worker.agent) out.letters.push_back({*worker.agent, Refused{id, reason}});
+    if (worker.waiting && worker.agent) Refuse(*worker.agent, id, verdict_, out);
     SetWaiting(worker, false);
   }
-  if (policy_.elastic) out.news.emplace_back(Abandoned{std::string(reason.message())});
 }
 
-void Membership::Fail(const std::string& cause, Actions& out) {
-  if (generation_ == 0 || std::exchange(failed_, true)) return;
-  Broadcast(Failed{generation_, cause}, out);
-  out.news.emplace_back(Failed{generation_, cause});
-  keys_.Close(cause, out);
+void Membership::Fail(const Failure& cause, Actions& out) {
+  if (generation_ == 0 || failure_) return;
+  const Failed failed{generation_, cause};
+  failure_ = failed.cause;
+  unconfirmed_exit_.reset();
+  Broadcast(failed, out);
+  out.news.emplace_back(failed);
+  keys_.Close(Describe(failed.cause), out);
 }
 
 void Membership::Broadcast(const Notice& notice, Actions& out) const {
@@ -298,10 +356,10 @@ void Membership::Advance(Actions& out) {
     return std::ranges::any_of(workers_, [&](const auto& entry) { return test(entry.second); });
   };
   if (generation_ > 0 && !any([](const Worker& worker) { return worker.veteran; })) {
-    Abandon(absl::AbortedError("no worker that holds the job's state is left"), out);
+    Abandon(NotViable("no worker that holds the job's state is left"), out);
     return;
   }
-  // Each arrival comes here, and most must not look at every worker.
+  // This runs for each arrival, so the common case must not look at every worker.
   has_newcomers_ = has_newcomers_ && any([](const Worker& worker) { return !worker.expected; });
   if (!has_newcomers_ && waiting_ < std::ssize(workers_)) return;
   if (has_newcomers_) AdmitCompleteBatches(out);
@@ -310,25 +368,23 @@ void Membership::Advance(Actions& out) {
       std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
   if (ready < policy_.min_size || DropSuspect(out)) return;
   if (policy_.reset_limit && generation_ > *policy_.reset_limit) {
-    Abandon(absl::AbortedError(
-                absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),
-            out);
+    Abandon(
+        NotViable(absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),
+        out);
     return;
   }
   Form(out);
 }
 
 bool Membership::DropSuspect(Actions& out) {
-  const std::optional<std::string> host = suspicions_.Culprit();
-  if (!host) return false;
+  const std::optional<Failure> verdict = latest_ ? suspicions_.Verdict(*latest_) : std::nullopt;
+  if (!verdict) return false;
+  const std::string& host = verdict->suspects.front().host;
   std::vector<int64_t> ids;
   for (const auto& [id, worker] : workers_) {
-    if (worker.agent && agents_.at(*worker.agent).host.name == *host) ids.push_back(id);
+    if (worker.agent && agents_.at(*worker.agent).host.name == host) ids.push_back(id);
   }
-  GiveUp(ids,
-         absl::StrCat("the job has failed ", Suspicions::kFailuresInARow,
-                      " times in a row, and most errors name host ", *host),
-         out);
+  GiveUp(ids, *verdict, out);
   return !ids.empty();
 }
 
@@ -345,7 +401,7 @@ void Membership::AdmitCompleteBatches(Actions& out) {
   }
   if (!admitted) return;
   ++batches_;
-  if (!failed_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
+  if (!failure_) Broadcast(HostsUpdated{generation_, kHostsAdded}, out);
 }
 
 void Membership::Form(Actions& out) {
@@ -359,6 +415,7 @@ void Membership::Form(Actions& out) {
     if (worker.expected && worker.waiting && worker.agent) by_seniority.emplace(worker.batch, id);
   }
   int rank = 0;
+  worker_of_rank_.clear();
   for (const auto& [batch, id] : by_seniority) {
     Worker& worker = workers_[id];
     if (rank == 0) next->settings = worker.settings;
@@ -366,12 +423,16 @@ void Membership::Form(Actions& out) {
     if (is_new) next->hosts.push_back(agents_.at(*worker.agent).host);
     next->hosts[place->second].workers.push_back(id);
     next->hosts[place->second].ranks.push_back(rank++);
+    worker_of_rank_.push_back(id);
     worker.veteran = true;
     worker.settings.clear();
     SetWaiting(worker, false);
   }
   for (auto& [id, agent] : agents_) agent.member = places.contains(id);
-  failed_ = false;
+  latest_ = next;
+  failure_.reset();
+  has_departure_ = false;
+  unconfirmed_exit_.reset();
   waiting_since_.reset();
   formed_ = last_tick_.value_or(Clock::time_point());
   stall_limit_ = StallTime(next->settings, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS");
@@ -386,6 +447,20 @@ std::vector<int64_t> Membership::WorkersOf(AgentId agent) const {
     if (worker.agent == agent) ids.push_back(id);
   }
   return ids;
+}
+
+int64_t Membership::LauncherId(int64_t worker) const {
+  return worker >= 0 && worker < std::ssize(subset_) ? subset_[worker] : worker;
+}
+
+Failure Membership::WithWorkers(Failure failure) const {
+  for (Suspect& suspect : failure.suspects) {
+    if (suspect.worker >= 0 || suspect.rank < 0) continue;
+    if (suspect.rank < std::ssize(worker_of_rank_)) {
+      suspect.worker = LauncherId(worker_of_rank_[suspect.rank]);
+    }
+  }
+  return failure;
 }
 
 }  // namespace hvd::rendezvous

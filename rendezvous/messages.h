@@ -5,12 +5,14 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "proto/failure.h"
 #include "rendezvous/generation.h"
 
 namespace hvd::rendezvous {
@@ -23,22 +25,29 @@ inline constexpr auto kHeartbeatPeriod = std::chrono::seconds(1);
 inline constexpr uint32_t kHostsAdded = 1;
 inline constexpr uint32_t kHostsRemoved = 2;
 
-// From an agent. RendezvousClient explains them.
-struct Heartbeat {};  // Answered in kind.
+// Requests: from an agent to the rendezvous. ------------------------------------------------------
+
+struct Heartbeat {};  // The rendezvous answers with a Heartbeat.
+// The worker waits for the next generation. Unless the launcher has given the rendezvous a roster,
+// a generation forms when `size` workers wait.
 struct Arrive {
   int64_t worker = 0;
   int size = 0;
   Variables settings;
 };
+// The worker has stopped waiting, or its process has ended.
 struct Depart {
   int64_t worker = 0;
-  std::string cause;
+  std::optional<Failure> end;  // Set if its process has ended.
+  bool told = false;           // Before that, the end of its generation had given it an error.
 };
+// A generation has ended on the agent's host.
 struct Report {
   int64_t generation = 0;
-  std::string cause;
-  std::string details;
-  std::string shutdown;
+  std::optional<Failure> failure;       // Empty if it ended in good order.
+  std::string details;                  // For the launcher's report: the ranks' last collectives.
+  std::optional<Failure> departure;     // The rank that shut down first, if any did.
+  std::vector<Connection> connections;  // Only if the failure is about a connection.
 };
 struct SetKey {
   int64_t generation = 0;
@@ -52,7 +61,8 @@ struct GetKey {
 struct Goodbye {};  // Tells an agent that leaves from one that dies.
 using Request = std::variant<Heartbeat, Arrive, Depart, Report, SetKey, GetKey, Goodbye>;
 
-// To an agent. RendezvousEvents explains them.
+// Notices: from the rendezvous to an agent. RendezvousEvents explains them. -----------------------
+
 struct Formed {
   std::shared_ptr<const Generation> generation;
 };
@@ -62,7 +72,7 @@ struct Refused {
 };
 struct Failed {
   int64_t generation = 0;
-  std::string cause;
+  Failure cause;
 };
 struct HostsUpdated {
   int64_t generation = 0;
@@ -75,19 +85,24 @@ struct Value {
 };
 using Notice = std::variant<Heartbeat, Formed, Refused, Failed, HostsUpdated, Value>;
 
-// To the launcher, which also hears Formed and Failed.
+// News: from the rendezvous to the launcher, which also gets Formed and Failed. -------------------
+
+// From one host's Report.
 struct HostDetails {
   int64_t generation = 0;
   std::string host;
   std::string details;
-  std::string shutdown;  // What its ranks were told, if the generation ended in good order.
+  std::optional<Failure> departure;
 };
-struct WorkerLost {
+struct WorkerLost {  // Its agent saw it end, or the rendezvous has given it up.
   int64_t worker = 0;
-  std::string cause;
+  Failure cause;
+};
+struct WorkerTold {  // hvd gave it an error, so its exit will be a consequence and not a cause.
+  int64_t worker = 0;
 };
 struct Abandoned {  // An elastic job will have no further generation.
-  std::string cause;
+  Failure cause;
 };
 struct Overdue {  // Others wait in init() for these workers.
   std::vector<int64_t> workers;
@@ -96,9 +111,10 @@ struct Overdue {  // Others wait in init() for these workers.
 struct Returned {  // A worker that was in a generation has called init() again.
   int64_t worker = 0;
 };
-using News = std::variant<Formed, Failed, HostDetails, WorkerLost, Abandoned, Overdue, Returned>;
+using News =
+    std::variant<Formed, Failed, HostDetails, WorkerLost, WorkerTold, Abandoned, Overdue, Returned>;
 
-// What a state machine wants sent, in order.
+// What a membership wants sent, in order. A letter is a notice with the agent that it is for.
 struct Actions {
   struct Letter {
     AgentId agent;

@@ -29,8 +29,8 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(200);
 constexpr auto kIdleJobExpiry = std::chrono::minutes(2);
 constexpr int kMaxJobsPerUser = 4096;
 
-// Every agent gets the list of all hosts. As an unknown field it is the same on the wire, but a
-// copy costs one block of bytes, and not several objects for each host.
+// Every agent gets the list of all hosts. Stored as an unknown field, the list is the same on the
+// wire, but copying it copies one block of bytes and not several objects for each host.
 wire::Notice Serialized(const Formed& formed) {
   wire::Notice fields, bytes;
   Encode(formed, fields);
@@ -63,7 +63,7 @@ struct Call {
   Tag finish{this, Step::kFinish};
   int outstanding = 0;  // Tags that gRPC still holds.
   wire::Request incoming;
-  std::deque<wire::Notice> outgoing;  // The first is being written.
+  std::deque<wire::Notice> outgoing;  // The front one is being written.
   std::optional<grpc::Status> ending;
   std::optional<Clock::time_point> hello_due;
   std::string challenge;
@@ -232,7 +232,7 @@ class Server final : public RendezvousServer {
       heard_ = Clock::now();
       call.membership->Handle(call.id, *request, heard_, actions);
       if (call.membership != &call.job->state.Find("")) {
-        // The launcher's ranks are those of the whole job.
+        // A subset's generations and ranks are not those of the job, which the launcher follows.
         std::erase_if(actions.news, [](const News& news) {
           return std::holds_alternative<Formed>(news) || std::holds_alternative<Returned>(news);
         });
@@ -264,7 +264,7 @@ class Server final : public RendezvousServer {
     call.membership = &job.state.Find(hello.subset());
     call.membership->Connect(
         call.id, {.name = hello.host(), .address = hello.address(), .port = hello.port()},
-        Clock::now());
+        Clock::now(), hello.has_agent_protocol() ? hello.agent_protocol() : 1);
     wire::Notice notice;
     notice.set_welcome(Prove(job.served.token, ServerClaim(hello.nonce())));
     Send(call, std::move(notice));
@@ -276,7 +276,7 @@ class Server final : public RendezvousServer {
     call.ending = status;
     if (call.outgoing.empty()) Flush(call);
     JobEntry* job = std::exchange(call.job, nullptr);
-    // The end of the rendezvous is no failure of its agents.
+    // When the rendezvous itself shuts down, its agents have not failed.
     if (job == nullptr || stopping_) return;
     Actions actions;
     call.membership->Disconnect(call.id, actions);
@@ -317,7 +317,7 @@ class Server final : public RendezvousServer {
     if (call.outgoing.size() == 1) Flush(call);
   }
 
-  // Only while no write is under way.
+  // Call it only while no write is under way.
   static void Flush(Call& call) {
     if (!call.outgoing.empty()) {
       ++call.outstanding;

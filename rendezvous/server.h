@@ -27,18 +27,18 @@ struct ServedJob {
   std::optional<uint32_t> owner;
 };
 
-// Thread-safe. Destruction sends what is queued, briefly.
+// Thread-safe. The destructor waits briefly for queued messages to be sent.
 class RendezvousServer {
  public:
   // `address` is numeric; "::" is every address of either family. Port 0 picks a free one.
-  // The first job is served from the first connection on.
+  // The job `first` is added before the server listens, so that no agent finds it missing.
   static absl::StatusOr<std::unique_ptr<RendezvousServer>> Start(const std::string& address,
                                                                  int port, ServedJob first);
-  // One that does not listen yet.
+  // A server that does not listen yet.
   static std::unique_ptr<RendezvousServer> Create();
   virtual ~RendezvousServer() = default;
 
-  // Once. `add_ports` may add services too. `where` is for the error.
+  // Call it once. `add_ports` may add services too. `where` names the address in an error.
   virtual absl::Status Listen(const std::string& where,
                               const std::function<void(grpc::ServerBuilder&)>& add_ports) = 0;
   // Whether any agent is connected, and not silent.

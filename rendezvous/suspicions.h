@@ -1,11 +1,13 @@
 // Finds the host behind failures that repeat although every host still reaches the rendezvous, as
-// when the link between two of them is cut. Without it, such a job would reset for ever.
+// when a firewall keeps other hosts from connecting to one. Without it, such a job would reset for
+// ever.
 #ifndef HVD_RENDEZVOUS_SUSPICIONS_H_
 #define HVD_RENDEZVOUS_SUSPICIONS_H_
 
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "rendezvous/messages.h"
@@ -18,15 +20,22 @@ class Suspicions {
   // A generation that has run for this long shows that its hosts work together.
   static constexpr auto kHealthyAge = std::chrono::minutes(2);
 
-  // Each agent's word on why its generation failed. The first host in it is the one that it blames.
-  void Hear(int64_t generation, const std::string& cause, Clock::duration age);
-  // The host that was blamed most, once enough generations have failed.
-  std::optional<std::string> Culprit() const;
+  // `report` has a failure, and comes from the agent on `host`. `age` is that of its generation.
+  void Hear(const std::string& host, const Report& report, Clock::duration age);
+  // The host that the failures have in common, once enough generations have failed in a row.
+  std::optional<Failure> Verdict(const Generation& latest) const;
 
  private:
+  struct Record {
+    std::set<int64_t> generations;  // Those whose failure involved this host.
+    std::set<std::string> cut_from;
+    bool failed_to_open = false, failed_to_accept = false;
+    bool has_opened = false, has_accepted = false;
+  };
+
   int64_t generation_ = 0;
   int failures_ = 0;
-  std::map<std::string, int> votes_;
+  std::map<std::string, Record> records_;  // By host.
 };
 
 }  // namespace hvd::rendezvous

@@ -52,6 +52,75 @@ Formed DecodeGeneration(const wire::Notice::Generation& in) {
   return {generation};
 }
 
+void EncodeFailure(const Failure& failure, wire::Failure& out) {
+  out.set_kind(static_cast<uint32_t>(failure.kind));
+  for (const Suspect& suspect : failure.suspects) {
+    wire::Failure::Suspect& entry = *out.add_suspects();
+    entry.set_host(suspect.host);
+    if (suspect.rank >= 0) entry.set_rank(suspect.rank);
+    if (suspect.worker >= 0) entry.set_worker(suspect.worker);
+  }
+  out.set_details(failure.details);
+  out.set_reporter(failure.reporter);
+  if (failure.wait_status != Failure::kUnknownStatus) out.set_wait_status(failure.wait_status);
+  out.set_amount(failure.amount);
+}
+
+// A peer of another version may have sent `text` alone, or a kind that this version lacks.
+std::optional<Failure> DecodeFailure(const wire::Failure& in, const std::string& text) {
+  if (in.kind() == 0 || in.kind() >= Failure::kKindCount) {
+    return text.empty() ? std::nullopt : std::optional(Failure{.details = text});
+  }
+  Failure failure{.kind = static_cast<Failure::Kind>(in.kind()),
+                  .details = in.details(),
+                  .reporter = in.reporter(),
+                  .wait_status = in.has_wait_status() ? in.wait_status() : Failure::kUnknownStatus,
+                  .amount = in.amount()};
+  for (const wire::Failure::Suspect& suspect : in.suspects()) {
+    failure.suspects.push_back({suspect.host(), suspect.has_rank() ? suspect.rank() : -1,
+                                suspect.has_worker() ? suspect.worker() : -1});
+  }
+  return failure;
+}
+
+void EncodeDepart(const Depart& depart, wire::Request::Depart& out) {
+  out.set_worker(depart.worker);
+  out.set_told(depart.told);
+  if (!depart.end) return;
+  out.set_cause(Describe(*depart.end));
+  EncodeFailure(*depart.end, *out.mutable_end());
+}
+
+void EncodeReport(const Report& report, wire::Request::Report& out) {
+  out.set_generation(report.generation);
+  out.set_details(report.details);
+  if (report.failure) {
+    out.set_cause(Describe(*report.failure));
+    EncodeFailure(*report.failure, *out.mutable_failure());
+  }
+  if (report.departure) {
+    out.set_shutdown(Describe(*report.departure));
+    EncodeFailure(*report.departure, *out.mutable_departure());
+  }
+  for (const Connection& connection : report.connections) {
+    wire::Request::Report::Connection& entry = *out.add_connections();
+    entry.set_peer(connection.peer);
+    entry.set_opened_here(connection.opened_here);
+    entry.set_works(connection.works);
+  }
+}
+
+Report DecodeReport(const wire::Request::Report& in) {
+  Report report{.generation = in.generation(),
+                .failure = DecodeFailure(in.failure(), in.cause()),
+                .details = in.details(),
+                .departure = DecodeFailure(in.departure(), in.shutdown())};
+  for (const wire::Request::Report::Connection& entry : in.connections()) {
+    report.connections.push_back({entry.peer(), entry.opened_here(), entry.works()});
+  }
+  return report;
+}
+
 }  // namespace
 
 std::string VersionComplaint(uint32_t protocol, const std::string& version) {
@@ -67,16 +136,8 @@ void Encode(const Request& request, wire::Request& out) {
                      out.mutable_arrive()->set_size(arrive.size);
                      EncodeVariables(arrive.settings, *out.mutable_arrive()->mutable_settings());
                    },
-                   [&](const Depart& depart) {
-                     out.mutable_depart()->set_worker(depart.worker);
-                     out.mutable_depart()->set_cause(depart.cause);
-                   },
-                   [&](const Report& report) {
-                     out.mutable_report()->set_generation(report.generation);
-                     out.mutable_report()->set_cause(report.cause);
-                     out.mutable_report()->set_details(report.details);
-                     out.mutable_report()->set_shutdown(report.shutdown);
-                   },
+                   [&](const Depart& depart) { EncodeDepart(depart, *out.mutable_depart()); },
+                   [&](const Report& report) { EncodeReport(report, *out.mutable_report()); },
                    [&](const SetKey& set) {
                      out.mutable_set()->set_generation(set.generation);
                      out.mutable_set()->set_key(set.key);
@@ -102,7 +163,8 @@ void Encode(const Notice& notice, wire::Notice& out) {
                    },
                    [&](const Failed& failed) {
                      out.mutable_failed()->set_generation(failed.generation);
-                     out.mutable_failed()->set_cause(failed.cause);
+                     out.mutable_failed()->set_cause(Describe(failed.cause));
+                     EncodeFailure(failed.cause, *out.mutable_failed()->mutable_failure());
                    },
                    [&](const HostsUpdated& updated) {
                      out.mutable_hosts_updated()->set_generation(updated.generation);
@@ -128,10 +190,10 @@ std::optional<Request> Decode(const wire::Request& in) {
       return Arrive{in.arrive().worker(), in.arrive().size(),
                     DecodeVariables(in.arrive().settings())};
     case wire::Request::kDepart:
-      return Depart{in.depart().worker(), in.depart().cause()};
+      return Depart{in.depart().worker(), DecodeFailure(in.depart().end(), in.depart().cause()),
+                    in.depart().told()};
     case wire::Request::kReport:
-      return Report{in.report().generation(), in.report().cause(), in.report().details(),
-                    in.report().shutdown()};
+      return DecodeReport(in.report());
     case wire::Request::kSet:
       return SetKey{in.set().generation(), in.set().key(), in.set().value()};
     case wire::Request::kGet:
@@ -153,7 +215,8 @@ std::optional<Notice> Decode(const wire::Notice& in) {
       return Refused{in.refused().worker(),
                      {static_cast<absl::StatusCode>(in.refused().code()), in.refused().reason()}};
     case wire::Notice::kFailed:
-      return Failed{in.failed().generation(), in.failed().cause()};
+      return Failed{in.failed().generation(),
+                    DecodeFailure(in.failed().failure(), in.failed().cause()).value_or(Failure{})};
     case wire::Notice::kHostsUpdated:
       return HostsUpdated{in.hosts_updated().generation(), in.hosts_updated().updates()};
     case wire::Notice::kValue: {

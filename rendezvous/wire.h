@@ -1,4 +1,4 @@
-// Between messages.h and rendezvous.proto.
+// Converts between the types of messages.h and those of rendezvous.proto.
 #ifndef HVD_RENDEZVOUS_WIRE_H_
 #define HVD_RENDEZVOUS_WIRE_H_
 
@@ -20,7 +20,7 @@ inline constexpr int kMaxMessageBytes = 16 << 20;
 inline std::string AgentClaim(const std::string& nonce) { return "rendezvous agent " + nonce; }
 inline std::string ServerClaim(const std::string& nonce) { return "rendezvous server " + nonce; }
 
-// Why the rendezvous refuses a host that has that other release.
+// The message with which the rendezvous refuses a host whose RPCs have another version.
 std::string VersionComplaint(uint32_t protocol, const std::string& version);
 
 void Encode(const Request& request, wire::Request& out);

@@ -13,6 +13,13 @@
 
 namespace hvd {
 
+// What has become of the connection to another host.
+struct PeerEvent {
+  int host = 0;
+  bool opened_here = false;  // Otherwise the other host opens it, and this one accepts.
+  absl::Status status;       // OK when the connection has been made.
+};
+
 struct GlooOptions {
   int host = 0;
   int host_count = 1;
@@ -22,8 +29,10 @@ struct GlooOptions {
   int64_t tree_threshold_bytes = 64 << 10;
   std::vector<std::string> host_names;                          // Optional, for messages.
   std::chrono::milliseconds silence = std::chrono::seconds(4);  // As for the agents' heartbeats.
-  // Called on any thread when a link is cut, since no collective may be running to return that.
-  std::function<void(absl::Status)> on_cut = [](const absl::Status&) {};
+  // Called on any thread. If it is set, a call whose connection breaks does not return until the
+  // owner aborts the back end. Returning needs all connections closed, and other hosts would then
+  // report this one before they have heard the true cause.
+  std::function<void(PeerEvent)> on_peer;
 };
 
 // Connects nothing and so returns at once. `store` must outlive the back end, and a failure or an

@@ -10,7 +10,7 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::milliseconds kPeriod{500};
-// Longer than the heartbeats take, since they can tell which end of a link is at fault.
+// Longer than the agents' heartbeats take to notice silence, since they give the better cause.
 constexpr int kSilencesForData = 2;
 // Connecting also waits for the rendezvous.
 constexpr int kSilencesToConnect = 4;

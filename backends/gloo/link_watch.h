@@ -17,7 +17,7 @@ namespace hvd {
 
 class LinkWatch {
  public:
-  // `on_cut` is called at most once, on a thread of the watch's.
+  // `on_cut` is called at most once, on the watch's own thread.
   LinkWatch(std::chrono::milliseconds silence, std::function<void(int site)> on_cut);
 
   // The peer is known to be connecting too.
@@ -27,7 +27,8 @@ class LinkWatch {
  private:
   struct Link {
     std::optional<int> socket;
-    // Counted in the watch's own turns, so that a pause of this process is nobody's fault.
+    // Counted in the watch's own periods, so that a pause of this process does not count as
+    // silence.
     std::chrono::milliseconds unanswered{0};
   };
 

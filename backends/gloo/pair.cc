@@ -4,6 +4,7 @@
 #include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/tcp/pair.h>
+#include <netinet/in.h>
 
 #include <atomic>
 #include <exception>
@@ -15,13 +16,15 @@ namespace {
 
 namespace tcp = gloo::transport::tcp;
 
-// Gloo's event loop catches nothing, and a pair throws there when, for one, the peer has reset a
-// connection before it is accepted. Here that fails the pair, and not the process.
+// Gloo's event loop catches nothing, and a pair can throw there, as when the peer has reset a
+// connection before it is accepted. This class makes such an exception fail the pair, not the
+// process.
 class GuardedPair final : public tcp::Pair {
  public:
   using Pair::Pair;
 
-  // Before the base class would, so that no event finds the pair without its guard.
+  // Closes the pair before the base class's destructor does, so that no event reaches the base
+  // class's unguarded handler.
   ~GuardedPair() override {
     const std::lock_guard lock(m_);
     if (state_ != CLOSED) changeState(CLOSED);
@@ -66,6 +69,20 @@ class GuardedContext final : public tcp::Context {
   }
 };
 
+// The bytes of the IP address, and the port as it is stored.
+std::pair<std::string, in_port_t> SortKey(const std::vector<char>& address) {
+  const sockaddr_storage storage = tcp::Address(address).getSockaddr();
+  const auto key = [](const auto& ip, in_port_t port) {
+    return std::pair(std::string(reinterpret_cast<const char*>(&ip), sizeof(ip)), port);
+  };
+  if (storage.ss_family == AF_INET6) {
+    const auto& v6 = reinterpret_cast<const sockaddr_in6&>(storage);
+    return key(v6.sin6_addr, v6.sin6_port);
+  }
+  const auto& v4 = reinterpret_cast<const sockaddr_in&>(storage);
+  return key(v4.sin_addr, v4.sin_port);
+}
+
 }  // namespace
 
 std::shared_ptr<gloo::transport::Context> MakeContextWithPair(
@@ -79,6 +96,11 @@ std::shared_ptr<gloo::transport::Context> MakeContextWithPair(
 
 int SocketOf(gloo::transport::Context& context) {
   return static_cast<GuardedPair&>(*context.getPair(kPeer)).socket();
+}
+
+// Gloo lets the end with the greater address open, but tells only once it has connected.
+bool OpensConnection(const std::vector<char>& own, const std::vector<char>& peer) {
+  return SortKey(own) > SortKey(peer);
 }
 
 }  // namespace hvd

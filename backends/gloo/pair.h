@@ -6,6 +6,7 @@
 #include <gloo/transport/device.h>
 
 #include <memory>
+#include <vector>
 
 namespace hvd {
 
@@ -17,8 +18,11 @@ inline constexpr int kPeer = 1;
 std::shared_ptr<gloo::transport::Context> MakeContextWithPair(
     const std::shared_ptr<gloo::transport::Device>& device);
 
-// The socket of such a context's pair. -1 once it is closed.
+// The socket of the pair that MakeContextWithPair() has made, or -1 once it is closed.
 int SocketOf(gloo::transport::Context& context);
+
+// Whether the pair at `own` opens the connection to the pair at `peer`, and does not accept it.
+bool OpensConnection(const std::vector<char>& own, const std::vector<char>& peer);
 
 }  // namespace hvd
 

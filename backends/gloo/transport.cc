@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include <chrono>
+#include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <future>
@@ -46,13 +47,11 @@ class GlooTransport final : public Transport {
       : options_(std::move(options)), store_(store), device_(std::move(device)) {
     if (device_ == nullptr) return;
     watch_ = std::make_unique<LinkWatch>(options_.silence, [this](int site) {
-      // The owner aborts. To close the pairs first would make other hosts report this one.
-      options_.on_cut(absl::DeadlineExceededError(
-          absl::StrCat("The connection to ", NameOf(site), " failed: its packets get no answer")));
+      Tell(site, absl::DeadlineExceededError("its packets get no answer"));
     });
   }
 
-  // Unlike a failure, this lets what was sent reach the peers.
+  // Unlike Fail(), destruction lets what was sent reach the peers.
   ~GlooTransport() override {
     watch_.reset();
     ForEachAtOnce(pairs_, [](auto& pair) { pair.second.reset(); });
@@ -112,12 +111,13 @@ class GlooTransport final : public Transport {
     return failure_;
   }
 
-  // Returns the first failure, once Gloo has let go of all memory. Closing a pair ends a connect.
-  // It does not end a wait for a message that is half sent, and nor does a peer's death.
+  // Returns the first failure, once Gloo has let go of all memory. Closing a pair interrupts its
+  // connect(), but not a wait for a half-sent message, so that wait is aborted separately.
   absl::Status Fail(absl::Status cause) {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return failure_;
     failure_ = std::move(cause);
+    failed_.notify_all();
     store_.Cancel();
     ForEachAtOnce(pairs_, [](auto& pair) { pair.second->getPair(kPeer)->close(); });
     if (awaited_ != nullptr) {
@@ -136,10 +136,28 @@ class GlooTransport final : public Transport {
       status = action();
     } catch (const std::exception& error) {
       status = absl::UnavailableError(error.what());
+      if (options_.on_peer) return TellAndAwaitAbort(site, status);
     }
     if (status.ok()) return status;
     return Fail({status.code(),
                  absl::StrCat("The connection to ", NameOf(site), " failed: ", status.message())});
+  }
+
+  void Tell(int site, absl::Status status) {
+    if (!options_.on_peer) return;
+    std::unique_lock lock(mutex_);
+    // After a failure, connections break because this host has closed them.
+    if (!failure_.ok()) return;
+    const bool opened_here = opened_here_.contains(site);
+    lock.unlock();
+    options_.on_peer({site, opened_here, std::move(status)});
+  }
+
+  absl::Status TellAndAwaitAbort(int site, absl::Status status) {
+    Tell(site, std::move(status));
+    std::unique_lock lock(mutex_);
+    failed_.wait(lock, [&] { return !failure_.ok(); });
+    return failure_;
   }
 
   std::string NameOf(int site) const {
@@ -154,6 +172,7 @@ class GlooTransport final : public Transport {
       const std::lock_guard lock(mutex_);
       HVD_RETURN_IF_ERROR(failure_);
       pairs_[site] = std::move(context);
+      own_addresses_[site] = address;
     }
     return store_.Set(Direction(options_.host, site), {address.begin(), address.end()});
   }
@@ -161,9 +180,15 @@ class GlooTransport final : public Transport {
   absl::Status Dial(int site) {
     HVD_ASSIGN_OR_RETURN(const std::string address, store_.Get(Direction(site, options_.host)));
     Context& context = *pairs_.at(site);
+    const std::vector<char> peer(address.begin(), address.end());
+    {
+      const std::lock_guard lock(mutex_);
+      if (OpensConnection(own_addresses_.at(site), peer)) opened_here_.insert(site);
+    }
     watch_->Connecting(site);
-    context.getPair(kPeer)->connect({address.begin(), address.end()});
+    context.getPair(kPeer)->connect(peer);
     watch_->Connected(site, SocketOf(context));
+    Tell(site, absl::OkStatus());
     return absl::OkStatus();
   }
 
@@ -213,9 +238,12 @@ class GlooTransport final : public Transport {
   KeyValueStore& store_;
   const std::shared_ptr<Device> device_;
 
-  std::mutex mutex_;  // Guards the next three. The calling thread reads `pairs_` without it.
+  std::mutex mutex_;  // Guards this block. The calling thread reads `pairs_` without it.
+  std::condition_variable failed_;
   absl::Status failure_;
   std::map<int, std::shared_ptr<Context>> pairs_;
+  std::map<int, std::vector<char>> own_addresses_;
+  std::set<int> opened_here_;
   UnboundBuffer* awaited_ = nullptr;
 
   std::deque<Message> sends_;
@@ -224,7 +252,7 @@ class GlooTransport final : public Transport {
 };
 
 // Gloo's event loop spins while a caller holds a pair's lock, so it must not preempt that caller.
-// It inherits the scheduling policy of the thread that makes the device.
+// The loop's thread inherits the scheduling policy of the thread that makes the device.
 std::shared_ptr<Device> MakeDevice(const std::string& address) {
   return std::async(std::launch::async,
                     [&] {

@@ -91,7 +91,7 @@ class Communicator final : public Collectives {
     if (size() == 1) return worker_.Health();
     std::vector<std::span<std::byte>> out(sends.begin(), sends.end());
     std::vector<std::span<std::byte>> in(receives.begin(), receives.end());
-    // A byte to itself keeps a site with nothing to do from skipping the call.
+    // Each site sends itself one byte, because a site with nothing to send would skip the call.
     std::byte token{};
     out[group_.position] = in[group_.position] = {&token, 1};
     return Exchange(Verb::kAlltoall, out, in);

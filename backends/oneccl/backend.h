@@ -15,8 +15,8 @@ namespace hvd {
 
 struct OneCclOptions {
   std::string worker;  // The path of hvd-oneccl.
-  // The folder that holds lib/libccl.so.1. If empty, the nearest such above `worker`, which is
-  // where pip puts it.
+  // The folder that holds lib/libccl.so.1. If empty, the folders above `worker` are searched, since
+  // pip installs oneCCL there.
   std::string root;
   std::string address;  // Numeric. TCP uses the interface that has it.
 };

@@ -29,7 +29,7 @@ Packet Hear(const Fd& agent) {
   return *std::move(packet);
 }
 
-// In place of oneCCL's own store, which would be a server that asks for no secret.
+// Replaces oneCCL's own store, which would open a port that asks for no secret.
 class AgentStore final : public ccl::kvs_interface {
  public:
   AgentStore(const Fd& agent, int id) : agent_(agent), id_(id) {}

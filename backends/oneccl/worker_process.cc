@@ -49,7 +49,7 @@ absl::StatusOr<std::vector<std::string>> WorkerEnvironment(const OneCclOptions& 
       {"CCL_PROCESS_LAUNCHER", "none"},
       {"CCL_LOCAL_RANK", "0"},
       {"CCL_LOCAL_SIZE", "1"},
-      // No thread that is pinned to a core and spins.
+      // Keeps oneCCL from pinning a spinning thread to a core.
       {"CCL_WORKER_OFFLOAD", "0"},
       {"CCL_YIELD", "sched_yield"},
       {"FI_PROVIDER_PATH", root + "/lib"},

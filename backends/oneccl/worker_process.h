@@ -25,7 +25,8 @@ class WorkerProcess {
 
   // The shared segment, with at least so many bytes. Its contents are lost if it has to grow.
   absl::StatusOr<std::byte*> Segment(int64_t bytes);
-  // Serves the worker's use of the store meanwhile, under keys that start with `prefix`.
+  // While it waits, it serves the worker's requests to the store, under keys that start with
+  // `prefix`.
   absl::Status Call(Command command, const std::string& prefix);
   absl::Status Health() const;
   void Abort();

@@ -18,7 +18,7 @@ class CompressingCollectives final : public Collectives {
   CompressingCollectives(std::unique_ptr<Collectives> plain, Compression compression)
       : plain_(std::move(plain)), compressor_(compression) {}
 
-  // Precedes the calls for each batch.
+  // Call it before the collectives of each batch.
   void Expect(const Batch& batch);
 
   absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) override;

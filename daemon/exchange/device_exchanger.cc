@@ -25,7 +25,7 @@ DeviceExchanger::~DeviceExchanger() {
       for (; !done.stop_requested(); std::this_thread::sleep_for(kInterval)) ReleaseWaits();
     });
     thread_.Join();
-    std::vector<std::jthread> aborts;  // Side by side, since each waits for the others' kernels.
+    std::vector<std::jthread> aborts;  // In parallel: each waits for the others' kernels.
     for (auto& entry : channels_) {
       aborts.emplace_back([&entry] { entry.second.communicator.reset(); });
     }
@@ -68,7 +68,8 @@ absl::Status DeviceExchanger::Open(int64_t serial, const std::shared_ptr<const S
     channels_[serial].window = std::move(window);
   }
   HVD_ASSIGN_OR_RETURN(channels_.at(serial).communicator, driver_.Connect(*gpu_, options, *store_));
-  // Only now, so that a failure to connect reaches the ranks before they count on the exchange.
+  // The window is shared last, so that a failure to connect reaches the ranks before they rely on
+  // it.
   share(std::move(descriptor));
   return absl::OkStatus();
 }

@@ -44,7 +44,7 @@ class DeviceExchanger {
   const std::string uuid_;
   const std::unique_ptr<KeyValueStore> store_;
   std::unique_ptr<Gpu> gpu_;  // Opened only for an exchange, since a context takes half a GiB.
-  std::mutex mutex_;          // The thread changes `channels_` under it, and reads it without.
+  std::mutex mutex_;          // Guards `channels_`, but `thread_` reads it without.
   std::map<int64_t, Channel> channels_;
   WorkerThread thread_;
 };

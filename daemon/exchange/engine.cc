@@ -16,7 +16,7 @@ namespace {
 absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& options,
                                                          KeyValueStore& store) {
   if (options.settings.use_oneccl) {
-    const char* root = std::getenv("CCL_ROOT");  // Each host's own.
+    const char* root = std::getenv("CCL_ROOT");  // It may differ between hosts.
     return MakeOneCclBackend(
         {FolderOf(kVersion) + "/hvd-oneccl", root ? root : "", options.address}, store);
   }
@@ -27,7 +27,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& 
                           .tree_threshold_bytes = options.settings.tree_threshold_bytes,
                           .host_names = options.tree->names(),
                           .silence = options.settings.negotiation.silence_ticks * kTick,
-                          .on_cut = options.on_error},
+                          .on_peer = options.on_peer},
                          store);
 }
 
@@ -54,7 +54,7 @@ absl::Status Engine::StartExchanger() {
 }
 
 Engine::~Engine() {
-  // Side by side, since NCCL ends one GPU's communicator together with its peers in this process.
+  // In parallel, since NCCL ends one GPU's communicator together with its peers in this process.
   std::vector<std::jthread> endings;
   for (auto& entry : gpus_) endings.emplace_back([&entry] { entry.second.reset(); });
   exchanger_.reset();
@@ -74,7 +74,7 @@ absl::StatusOr<std::shared_ptr<const SetSegment>> Engine::AddSet(int id, std::ve
   numa_.PlaceWindow({memory->data(), memory->data() + memory->bytes()}, members);
   segment->Attach(std::move(memory));
   sets_[id] = {serial, segment, segment->window(SetSegment::Lane::kScheduled).shape.exchanged};
-  // Connecting needs the rendezvous, which a running job should be able to lose.
+  // Connect at once, because connecting needs the rendezvous and a running job may lose it.
   if (id == kGlobalSet && exchanger_ && !options_.settings.use_oneccl) {
     exchanger_->Connect(serial, segment);
   }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/gloo/backend.h"
 #include "daemon/exchange/device_exchanger.h"
 #include "daemon/exchange/exchanger.h"
 #include "daemon/exchange/gpu_library.h"
@@ -16,8 +17,9 @@
 
 namespace hvd {
 
-// The agent's part in carrying out one generation's schedule: it hands each batch that leaves its
-// site to the right back end. Destruction aborts them all, and may take a while.
+// The agent's part in carrying out one generation's schedule: it hands each batch that must leave
+// this host or GPU to the right back end. Destruction aborts the back ends and may take a while, so
+// it is left to an EngineReaper.
 class Engine {
  public:
   struct Options {
@@ -28,7 +30,8 @@ class Engine {
     Settings settings;
     std::string address, secret;
     std::function<std::unique_ptr<KeyValueStore>()> open_store;
-    // These two are called on the engine's threads.
+    // The rest are called on the engine's threads, until its destruction has finished.
+    std::function<void(PeerEvent)> on_peer;
     std::function<void(absl::Status)> on_error;
     std::function<void(std::vector<int> local_ranks, Fd window)> on_device_window;
   };
@@ -36,12 +39,14 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Start(Options options, const GpuLibrary& library);
   ~Engine();
 
-  // For every set, in the schedule's order. The result is null if no member is on this host.
+  // Call it for every set, in the schedule's order. The result is null if no member is on this
+  // host.
   absl::StatusOr<std::shared_ptr<const SetSegment>> AddSet(int id, std::vector<int> ranks);
   void RemoveSet(int id);
-  // These two are for sets that have a member here. The first returns true on one of the hosts
-  // if GPU tensors will go through host memory.
+  // For a set that has a member on this host. Returns whether this host is the one to warn that the
+  // set's GPU tensors will go through host memory.
   absl::StatusOr<bool> ChooseDevices(const DevicesChosen& devices);
+  // For a batch whose set has a member on this host.
   absl::Status Run(const Batch& batch);
 
   bool busy() const { return exchanger_ && exchanger_->busy(); }
@@ -55,7 +60,7 @@ class Engine {
     std::shared_ptr<const SetSegment> segment;
     bool exchanged = false;
     bool has_devices = false, through_host = false;
-    std::vector<DeviceExchanger*> gpus;  // Those that exchange its windows.
+    std::vector<DeviceExchanger*> gpus;  // Those that exchange the set's windows.
   };
 
   Engine(Options options, const GpuLibrary& library)

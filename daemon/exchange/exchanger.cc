@@ -95,7 +95,8 @@ absl::Status Exchanger::Exchange(int64_t serial, const SetSegment& segment, cons
       HVD_RETURN_IF_ERROR(AwaitCombined(window, steps + 1));
       if (times.sending == 0) times.sending = SteadyNanos();
       HVD_RETURN_IF_ERROR(transfer->Exchange(within, window.slot(steps), *channel.collectives));
-      // Before the ranks can finish, so that their reports never come without this one.
+      // Recorded before the ranks can finish, so that the timeline has the exchange when their
+      // times come.
       if (transfer == transfers.back() && within + 1 == transfer->steps() &&
           host_.host().timeline == TimelineState::kRecording) {
         const std::lock_guard lock(times_mutex_);
@@ -117,7 +118,7 @@ absl::Status Exchanger::AwaitCombined(const Window& window, uint64_t steps) cons
   while (!all_combined()) {
     const uint32_t ticket = bell.Arm();
     if (thread_.stopping()) return absl::CancelledError("the generation has ended");
-    // The limit guards against a rank that has overwritten the bell.
+    // The timeout guards against a rank that has overwritten the bell.
     if (!all_combined()) bell.Sleep(ticket, std::chrono::milliseconds(250));
     bell.Disarm();
   }

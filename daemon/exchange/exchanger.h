@@ -24,13 +24,13 @@ class Exchanger {
             std::function<void(absl::Status)> on_error);
   ~Exchanger();
 
-  // `serial` tells apart all the sets that a generation has had.
+  // `serial` identifies the set. Unlike a set's id, it is never reused within a generation.
   void Add(int64_t serial, std::shared_ptr<const SetSegment> segment, Batch batch);
   // Connects the set's sites now. Otherwise its first batch does.
   void Connect(int64_t serial, std::shared_ptr<const SetSegment> segment);
   void RemoveSet(int64_t serial);
   // Whether a batch added now would wait behind one that has not even begun. The agent is woken
-  // when that ends.
+  // when this turns false.
   bool busy() const { return unfinished_.load() > 1; }
   // Hands over the times of the batches that have ended while a timeline was being recorded.
   void CollectTimes(Collator& collator);
@@ -38,7 +38,7 @@ class Exchanger {
  private:
   struct Channel {
     std::unique_ptr<Collectives> collectives;
-    CompressingCollectives* compressing = nullptr;  // The same object, if it is one.
+    CompressingCollectives* compressing = nullptr;  // `collectives`, if it compresses.
     std::map<SetSegment::Lane, uint64_t> steps;
   };
 
@@ -56,7 +56,7 @@ class Exchanger {
   const Compression compression_;
   std::mutex times_mutex_;
   std::vector<Times> times_;             // Guarded by times_mutex_.
-  std::map<int64_t, Channel> channels_;  // The thread's.
+  std::map<int64_t, Channel> channels_;  // Owned by `thread_`.
   std::atomic<int> unfinished_{0};
   WorkerThread thread_;
 };

@@ -11,14 +11,14 @@
 namespace hvd {
 
 // The CUDA library and NCCL, loaded when a rank first needs them. That can take seconds on a shared
-// file system, so it happens on another thread, and the agent's heart goes on beating.
+// file system, so it happens on another thread, and the agent's heartbeats go on.
 class GpuLibrary {
  public:
   explicit GpuLibrary(EventLoop& loop) : loop_(loop) {}
 
   // Starts the loading if need be. The loop wakes once this has become true.
   bool Ready();
-  // Null before that, or if the library can't be loaded.
+  // Null until Ready(), or if the library can't be loaded.
   GpuDriver* driver() const { return ready_ ? driver_.get() : nullptr; }
   // Once ready: why there is no NCCL, if there is none.
   const absl::Status& nccl() const { return nccl_; }

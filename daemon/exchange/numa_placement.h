@@ -22,7 +22,8 @@ class NumaPlacement {
   ~NumaPlacement();
 
   // Narrows the processors of this thread, and of those that it starts, to the node of the network
-  // card whose sysfs folder is `device`. If that leaves none or all, to the nodes of the ranks.
+  // card whose sysfs folder is `device`. If that would leave no processor or all of them, it
+  // narrows them to the ranks' nodes instead.
   void PlaceThread(const std::string& device, std::span<const pid_t> ranks) const;
   // Spreads the untouched pages of `memory` evenly over the nodes on which the ranks may run.
   void PlaceWindow(std::span<std::byte> memory, std::span<const pid_t> ranks) const;

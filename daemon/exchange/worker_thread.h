@@ -17,15 +17,15 @@ namespace hvd {
 class WorkerThread {
  public:
   using Job = std::function<absl::Status()>;
-  // Looks after work that goes on elsewhere. While it returns true, it is called every few
-  // milliseconds that the thread has no job.
+  // Checks on work that runs elsewhere, such as on a GPU. While it returns true and the thread has
+  // no job, it is called every few milliseconds.
   using Poll = std::function<absl::StatusOr<bool>()>;
 
   WorkerThread(const char* name, std::function<void(absl::Status)> on_error, Poll poll = nullptr);
   ~WorkerThread() { Join(); }
 
   void Add(Job job);
-  // The running job should look at stopping(). The others are dropped.
+  // Drops the jobs that wait. The running job should check stopping() and return.
   void Stop();
   bool stopping() const { return stopping_.load(); }
   void Join();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/negotiation/rank_set.h"
+#include "proto/failure.h"
 #include "rendezvous/generation.h"
 
 namespace hvd {
@@ -34,6 +35,8 @@ class HostTree {
 
   // Such as "rank 2 on host b" or "ranks 0-3 on 2 hosts". They must be ranks of this generation.
   std::string Describe(const RankSet& ranks) const;
+  Suspect RankAsSuspect(int rank) const { return {names_[host_of_rank_[rank]], rank}; }
+  Suspect HostAsSuspect(int host) const { return {names_[host]}; }
 
  private:
   static std::vector<Branch> Split(Branch branch);

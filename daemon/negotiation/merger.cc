@@ -124,7 +124,7 @@ absl::Status Merger::Join(int source, std::vector<Ready>& complete) {
   for (auto& [name, pending] : sets_.at(kGlobalSet).pending) {
     if (!pending.complete) CompleteIfDue(pending, complete);
   }
-  // The table's order differs from run to run.
+  // Sorted, because the hash table's order differs from run to run.
   std::sort(complete.begin() + first, complete.end(),
             [](const Ready& a, const Ready& b) { return a.request().name < b.request().name; });
   return absl::OkStatus();

@@ -18,9 +18,9 @@ class Merger {
  public:
   struct Pending {
     Ready ready;                         // Passed on once it is complete.
-    RequestPtr request;                  // The first that came.
+    RequestPtr request;                  // From the first source to submit.
     absl::InlinedVector<bool, 16> seen;  // By source.
-    int absent = 0;                      // Sources that have a member and are not seen.
+    int absent = 0;                      // Sources with a member that has yet to submit.
     bool complete = false;
     int64_t since = 0;
   };
@@ -34,7 +34,8 @@ class Merger {
   bool HasMember(int source, int set) const { return !sets_.at(set).by_source[source].empty(); }
   const RankSet& ranks_of(int source) const { return sources_[source]; }
 
-  // These append what is now complete. An error means that the source has broken the protocol.
+  // Both append the collectives that have become complete. An error means that the source has
+  // broken the protocol.
   absl::Status Add(int source, Ready ready, int64_t tick, std::vector<Ready>& complete);
   absl::Status Join(int source, std::vector<Ready>& complete);
   bool joined(int source) const { return joined_[source]; }
@@ -46,7 +47,7 @@ class Merger {
   std::optional<Pending> Forget(int set, const std::string& name);
   void ForgetAll();
 
-  // The incomplete collectives that are at least that old.
+  // The incomplete collectives that have waited for at least the given number of ticks.
   std::vector<Stall> Stalls(int64_t tick, int64_t age) const;
 
  private:
@@ -54,7 +55,7 @@ class Merger {
     RankSet members;
     int size = 0;
     std::vector<RankSet> by_source;
-    int sources = 0;  // That have a member.
+    int sources = 0;  // How many have a member of the set.
     absl::flat_hash_map<std::string, Pending> pending;
   };
 

@@ -9,16 +9,18 @@
 
 #include "daemon/negotiation/rank_set.h"
 #include "daemon/timeline/record.h"
+#include "proto/failure.h"
 #include "proto/records.h"
 
 namespace hvd {
 
-// Agents count time in their own ticks, so one that was held up itself blames nobody for that.
+// Agents count time in their own ticks, so an agent that was itself held up blames nobody.
 inline constexpr std::chrono::milliseconds kTick{250};
 
 // Up the tree. ------------------------------------------------------------------------------------
 
-// These ranks have all asked for the same. `rows` holds theirs, one rank after the other.
+// These ranks have all made the same request. `rows` holds their row counts, one rank after the
+// other.
 struct Claim {
   RequestPtr request;
   RankSet ranks;
@@ -68,7 +70,7 @@ struct SetWanted {
 struct Stall {
   int set = kGlobalSet;
   std::string name;
-  RankSet ranks;  // Those that have.
+  RankSet ranks;  // The ranks that have submitted it.
   bool needs_every_rank = false;
   int64_t ticks = 0;
   static void Fields(auto& self, auto& visit) {
@@ -96,10 +98,7 @@ struct Pulse {
   }
 };
 
-struct Failure {
-  std::string cause;
-  static void Fields(auto& self, auto& visit) { visit(self.cause); }
-};
+// A Failure, from proto/failure.h, travels both ways too.
 
 // Down the tree. ----------------------------------------------------------------------------------
 
@@ -110,11 +109,17 @@ struct Clash {
   static void Fields(auto& self, auto& visit) { visit(self.refusal); }
 };
 
-// All ranks have done all that was scheduled before the Shutdown.
+// Nothing more will be scheduled, because this rank has left. Ranks get it as a Shutdown.
+struct Closing {
+  int rank = 0;
+  static void Fields(auto& self, auto& visit) { visit(self.rank); }
+};
+
+// All ranks have done all that was scheduled before the Closing.
 struct Finished {};
 
 using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemoved, DevicesChosen,
-                           Shutdown, Finished, SetFound>;
+                           Closing, Finished, SetFound>;
 
 using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted,
                              TimelineMessage>;

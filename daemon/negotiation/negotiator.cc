@@ -9,7 +9,7 @@
 namespace hvd {
 namespace {
 
-// What has been stuck for fewer ticks is not worth a word.
+// A stall or a wait is reported up the tree only once it is this many ticks old.
 constexpr int64_t kStallAge = 2, kWaitAge = 3;
 
 std::vector<RankSet> SourcesOf(const HostTree& tree, int host) {
@@ -39,6 +39,7 @@ bool IsAbout(const Pulse& pulse, const RankSet& ranks) {
 
 Negotiator::Negotiator(std::shared_ptr<const HostTree> tree, int host, NegotiationOptions options)
     : tree_(std::move(tree)),
+      host_(host),
       parent_(tree_->ParentOf(host)),
       local_ranks_(tree_->ranks_of(host).List()),
       options_(options),
@@ -63,10 +64,6 @@ std::vector<int> Negotiator::Neighbours() const {
   return hosts;
 }
 
-std::string Negotiator::DescribeLocal(int local_rank) const {
-  return tree_->Describe(RankSet::Of(local_ranks_[local_rank]));
-}
-
 void Negotiator::Submit(int local_rank, Item item) {
   if (ended_) return;
   const int rank = local_ranks_[local_rank];
@@ -78,11 +75,14 @@ void Negotiator::Submit(int local_rank, Item item) {
           ? Join(local_rank, rank)
           : Merge(local_rank,
                   {{{std::move(item.request), RankSet::Of(rank), std::move(item.rows)}}, clashes_});
-  if (!status.ok()) Fail(absl::StrCat(DescribeLocal(local_rank), " sent ", status.message()));
+  if (status.ok()) return;
+  Blame({.kind = Failure::Kind::kRankMalformed,
+         .suspects = {tree_->RankAsSuspect(rank)},
+         .details = absl::StrCat("sent ", status.message())});
 }
 
 void Negotiator::Leave(int local_rank) {
-  if (!ended_ && !closing_) SendUp(Leaving{local_ranks_[local_rank]});
+  if (!ended_ && !closing()) SendUp(Leaving{local_ranks_[local_rank]});
 }
 
 void Negotiator::UseDevice(int local_rank, std::string uuid, bool have_nccl) {
@@ -99,14 +99,16 @@ void Negotiator::Receive(int host, Message message) {
   if (ended_) return;
   Hear(host);
   if (const absl::Status status = Handle(neighbours_.at(host), message); !status.ok()) {
-    Fail(absl::StrCat("the agent on host ", tree_->names()[host], " sent ", status.message()));
+    Blame({.kind = Failure::Kind::kAgentMalformed,
+           .suspects = {tree_->HostAsSuspect(host)},
+           .details = std::string(status.message())});
   }
 }
 
 absl::Status Negotiator::Handle(Neighbour& from, Message& message) {
   const bool from_parent = from.source < 0;
   if (const auto* failure = std::get_if<Failure>(&message)) {
-    Fail(failure->cause);
+    Fail(*failure);
     return absl::OkStatus();
   }
   if (from_parent) {
@@ -139,7 +141,7 @@ absl::Status Negotiator::Handle(Neighbour& from, Message& message) {
 
 absl::Status Negotiator::Merge(int source, Ready ready) {
   const Request& request = ready.request();
-  if (closing_ && request.name != kFarewellName) return absl::OkStatus();
+  if (closing() && request.name != kFarewellName) return absl::OkStatus();
   if (ready.clashes_seen < clashes_) {
     const auto clash = clashed_.find({request.set, request.name});
     if (clash != clashed_.end() && ready.clashes_seen < clash->second) return absl::OkStatus();
@@ -155,7 +157,7 @@ absl::Status Negotiator::Merge(int source, Ready ready) {
 }
 
 absl::Status Negotiator::Join(int source, int rank) {
-  if (closing_) return absl::OkStatus();
+  if (closing()) return absl::OkStatus();
   HVD_RETURN_IF_ERROR(merger_.Join(source, complete_));
   PassOnComplete();
   const size_t children = neighbours_.size() - (parent_ >= 0 ? 1 : 0);
@@ -190,7 +192,7 @@ void Negotiator::ApplyScheduled() {
   for (Entry& entry : scheduler_->TakeEntries()) {
     if (ended_) return;
     const absl::Status status = Apply(std::move(entry));
-    if (!status.ok()) Fail(absl::StrCat("the requests made for ", status.message()));
+    if (!status.ok()) Blame({.details = absl::StrCat("the requests made for ", status.message())});
   }
 }
 
@@ -241,14 +243,17 @@ absl::Status Negotiator::Apply(Entry entry) {
         return Expect(members && members->size() == chosen.uuids.size(),
                       "a malformed list of GPUs");
       },
-      [&](Shutdown&) {
-        closing_ = true;
+      [&](Closing& cause) {
+        HVD_RETURN_IF_ERROR(
+            Expect(cause.rank >= 0 && cause.rank < tree_->size(), "the shutdown of no rank"));
+        departure_ = {.kind = Failure::Kind::kRankLeft,
+                      .suspects = {tree_->RankAsSuspect(cause.rank)}};
         merger_.ForgetAll();
         return absl::OkStatus();
       },
       [&](Finished&) {
-        ended_ = closing_;
-        return Expect(closing_, "an end without a shutdown");
+        ended_ = closing();
+        return Expect(closing(), "an end without a shutdown");
       }));
 
   for (const auto& [host, neighbour] : neighbours_) {
@@ -291,9 +296,9 @@ void Negotiator::Tick() {
   ++tick_;
   for (auto& [host, neighbour] : neighbours_) {
     if (++neighbour.silent_ticks <= options_.silence_ticks) continue;
-    return Fail(absl::StrCat("host ", tree_->names()[host], " has been silent for ",
-                             std::chrono::duration<double>(options_.silence_ticks * kTick).count(),
-                             " s"));
+    return Blame({.kind = Failure::Kind::kHostSilent,
+                  .suspects = {tree_->HostAsSuspect(host)},
+                  .amount = std::chrono::duration<double>(options_.silence_ticks * kTick).count()});
   }
   for (const auto& [host, neighbour] : neighbours_) {
     if (neighbour.source >= 0) actions_.letters.emplace_back(host, Pulse{});
@@ -324,7 +329,7 @@ void Negotiator::Judge(const Pulse& pulse) {
   if (tick_ < stale_until_) return;
   StallWatch::Verdict verdict = stall_watch_.Judge(pulse, tick_);
   for (std::string& warning : verdict.warnings) actions_.warnings.push_back(std::move(warning));
-  if (verdict.failure) return Fail(*verdict.failure);
+  if (verdict.failure) return Blame(*verdict.failure);
   for (Clash& clash : verdict.clashes) {
     // A name that is complete has its place in the schedule already.
     const Merger::Pending* pending = merger_.Find(clash.refusal.set, clash.refusal.name);
@@ -334,12 +339,21 @@ void Negotiator::Judge(const Pulse& pulse) {
   }
 }
 
-void Negotiator::Fail(const std::string& cause) {
+void Negotiator::Blame(Failure failure) {
+  failure.reporter = tree_->names()[host_];
+  Fail(std::move(failure));
+}
+
+void Negotiator::Fail(Failure failure) {
   if (std::exchange(ended_, true)) return;
-  for (const auto& [host, neighbour] : neighbours_) {
-    actions_.letters.emplace_back(host, Failure{cause});
+  // A rank that has been told of a shutdown may exit before the others have finished closing. The
+  // cause is still the rank that shut down.
+  if (departure_ && failure.IsEndOfProcess() &&
+      failure.suspects.front().rank != departure_->suspects.front().rank) {
+    failure = *departure_;
   }
-  actions_.failure = cause;
+  for (const auto& [host, neighbour] : neighbours_) actions_.letters.emplace_back(host, failure);
+  actions_.failure = std::move(failure);
 }
 
 Negotiator::Actions Negotiator::TakeActions(int64_t keep_below) {

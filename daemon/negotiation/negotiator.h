@@ -17,7 +17,7 @@ namespace hvd {
 struct NegotiationOptions {
   int64_t fusion_bytes = 128 << 20;
   StallLimits stall{.warning = 240};
-  int64_t silence_ticks = 16;  // After which a neighbour is given up.
+  int64_t silence_ticks = 16;  // A neighbour that is silent for longer is given up.
 };
 
 // One agent's part in negotiating one generation. Pure: events in, actions out. What its ranks have
@@ -32,22 +32,25 @@ class Negotiator {
     std::vector<std::pair<int, Message>> letters;  // To neighbouring hosts.
     std::vector<Delivery> deliveries;              // Never a Clash, which comes as a Refusal.
     std::vector<std::string> warnings;
-    std::optional<std::string> failure;  // Once. Nothing follows it, or a Finished.
+    std::optional<Failure> failure;  // No action follows a failure, or a Finished.
   };
   struct LocalWait {
     Blocked on;
-    int64_t since = 0;  // A tick.
+    int64_t since = 0;  // In ticks.
   };
 
   Negotiator(std::shared_ptr<const HostTree> tree, int host, NegotiationOptions options);
 
   std::vector<int> Neighbours() const;
   bool ended() const { return ended_; }
-  bool closing() const { return closing_; }
+  bool closing() const { return departure_.has_value(); }
+  // Names the rank whose shutdown is closing the generation.
+  const std::optional<Failure>& departure() const { return departure_; }
+  int64_t silent_ticks(int host) const { return neighbours_.at(host).silent_ticks; }
   bool any_joined() const { return merger_.joined_count() > 0; }
   int64_t tick() const { return tick_; }
   const LocalWait& wait_of(int local_rank) const { return waits_[local_rank]; }
-  // Null but at the root.
+  // Null except at the root.
   Scheduler* scheduler() const { return scheduler_.get(); }
 
   // From local ranks.
@@ -61,14 +64,17 @@ class Negotiator {
   void Hear(int host) { neighbours_.at(host).silent_ticks = 0; }
 
   void Tick();
-  void Fail(const std::string& cause);
+  // Ends the generation with a failure that was found on this host.
+  void Blame(Failure failure);
+  // Ends the generation with a failure that already has its reporter. Only the first one counts.
+  void Fail(Failure failure);
   // Call it when no more events are at hand, which is what lets collectives be fused.
   // See Scheduler::Flush() for `keep_below`.
   Actions TakeActions(int64_t keep_below = 0);
 
  private:
   struct Neighbour {
-    int source = -1;  // In the merger. -1 for the parent.
+    int source = -1;  // Its number among the merger's sources. -1 for the parent.
     int64_t silent_ticks = 0;
     Pulse pulse;
   };
@@ -84,11 +90,10 @@ class Negotiator {
   absl::Status Refuse(const Refusal& refusal, Delivery& delivery);
   Pulse Survey() const;
   void Judge(const Pulse& pulse);
-  std::string DescribeLocal(int local_rank) const;
 
   const std::shared_ptr<const HostTree> tree_;
-  const int parent_;
-  const std::vector<int> local_ranks_;  // The first of the merger's sources.
+  const int host_, parent_;
+  const std::vector<int> local_ranks_;  // They come first among the merger's sources.
   const NegotiationOptions options_;
   Merger merger_;
   std::map<int, Neighbour> neighbours_;
@@ -101,7 +106,8 @@ class Negotiator {
   int64_t clashes_ = 0;
   int64_t tick_ = 0;
   int64_t stale_until_ = 0;  // The tick by which findings will reflect the last clash.
-  bool closing_ = false, ended_ = false;
+  std::optional<Failure> departure_;
+  bool ended_ = false;
   Actions actions_;
 };
 

@@ -14,8 +14,8 @@ namespace hvd {
 
 inline constexpr int kMaxCachedRequests = 1 << 16;
 
-// A request is coded as its slot plus one if it is known. Otherwise it follows the negative of
-// that, or 0 if it is not to be kept.
+// A known request is coded as slot + 1. A new one is coded as -(slot + 1) and then the whole
+// request, or as 0 and then the whole request if it is not to be cached.
 class SentRequests {
  public:
   explicit SentRequests(int capacity) : capacity_(std::min(capacity, kMaxCachedRequests)) {}

@@ -11,7 +11,7 @@ namespace hvd {
 absl::Status CheckClaims(const Ready& ready, const RankSet& members);
 // For everybody: whether a batch is one that the root could have scheduled.
 absl::Status CheckBatch(const Batch& batch, const RankSet& members);
-// Whether these are some ranks of a job of that size, ascending.
+// Whether the list is ascending, and holds only ranks of a job of that size.
 bool IsRankList(std::span<const int> ranks, int job_size);
 // Whether two collectives may share a batch.
 bool CanFuse(const Request& a, const Request& b);

@@ -170,9 +170,7 @@ void Scheduler::EndJoin(int last_rank) {
 
 void Scheduler::ShutDown(int rank) {
   if (std::exchange(closing_, true)) return;
-  held_shutdown_ =
-      Shutdown{absl::StrCat("Horovod has been shut down, because ",
-                            tree_.Describe(RankSet::Of(rank)), " has exited or called shutdown()")};
+  held_shutdown_ = Closing{rank};
   SendShutdownIfDue();
 }
 

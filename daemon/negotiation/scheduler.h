@@ -28,7 +28,7 @@ class Scheduler {
   void FindSet(const SetWanted& wanted);
   void EndJoin(int last_rank);
   void ShutDown(int rank);
-  // Schedules what waits, but for fusible host tensors that come to less than `keep_below` bytes.
+  // Schedules all that waits, except fusible host tensors that total less than `keep_below` bytes.
   void Flush(int64_t keep_below = 0);
   bool has_waiting() const { return !open_.empty(); }
 
@@ -57,7 +57,7 @@ class Scheduler {
   void ReleaseWhatWaitedFor(Set& set);
   void SendShutdownIfDue();
   void Fuse(Item item);
-  // After all that is ready.
+  // Schedules the entry after all the collectives that are ready.
   void Append(Entry entry);
 
   const HostTree& tree_;
@@ -69,7 +69,7 @@ class Scheduler {
   std::vector<OpenBatch> open_;
   std::vector<Entry> entries_;
   bool closing_ = false;
-  std::optional<Shutdown> held_shutdown_;
+  std::optional<Closing> held_shutdown_;
 };
 
 }  // namespace hvd

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -16,7 +17,8 @@ constexpr size_t kMostRanksListed = 32, kMostNamesListed = 6;
 
 double Seconds(int64_t ticks) { return std::chrono::duration<double>(ticks * kTick).count(); }
 
-// Keeps the first by `key`, so that what survives at the root has survived in every subtree.
+// Keeps the `most` entries with the lowest keys, so that an entry that is kept at the root was kept
+// in every subtree too, and lists all its ranks.
 template <typename T>
 void MergeByKey(std::vector<T>& into, const std::vector<T>& from, size_t most, auto key,
                 auto merge) {
@@ -66,6 +68,17 @@ RankSet StallWatch::Missing(const Stall& stall, const Pulse& pulse) const {
   return stall.set == kGlobalSet && !stall.needs_every_rank ? missing - pulse.joined : missing;
 }
 
+std::vector<Suspect> StallWatch::SuspectsAmong(const RankSet& ranks) const {
+  std::vector<Suspect> suspects;
+  std::set<int> hosts;
+  for (const int rank : ranks.List()) {
+    if (hosts.size() == kMostRanksListed) break;
+    const bool is_new = hosts.insert(tree_.host_of_rank()[rank]).second;
+    if (is_new) suspects.push_back(tree_.RankAsSuspect(rank));
+  }
+  return suspects;
+}
+
 StallWatch::Verdict StallWatch::Judge(const Pulse& pulse, int64_t tick) {
   Verdict verdict{.clashes = FindClashes(pulse)};
   const Stall* oldest = nullptr;
@@ -76,7 +89,7 @@ StallWatch::Verdict StallWatch::Judge(const Pulse& pulse, int64_t tick) {
   deadlocked_ticks_ = deadlocked ? deadlocked_ticks_ + 1 : 0;
   if (!oldest || !verdict.clashes.empty()) return verdict;
 
-  // Findings arrive late, so a single tick may put together moments that never coincided.
+  // Hosts' findings arrive with different delays, so a deadlock that one tick shows may be false.
   if (limits_.warning > 0 && deadlocked_ticks_ == 2) {
     verdict.warnings.push_back(
         "Every rank is blocked, on different collectives. Unless another thread submits what is "
@@ -86,9 +99,13 @@ StallWatch::Verdict StallWatch::Judge(const Pulse& pulse, int64_t tick) {
   if (limits_.failure > 0 && oldest->ticks >= limits_.failure) {
     verdict.warnings.push_back("The ranks marked ! are overdue, so the job shuts down." +
                                ListMissing(pulse, std::min(limits_.warning, limits_.failure)));
-    verdict.failure = absl::StrCat("the job has stalled: ", NameInSet(oldest->set, oldest->name),
-                                   " has waited ", Seconds(limits_.failure), " s for ",
-                                   tree_.Describe(Missing(*oldest, pulse)), ListWaits(pulse));
+    const RankSet missing = Missing(*oldest, pulse);
+    verdict.failure = {.kind = Failure::Kind::kStalled,
+                       .suspects = SuspectsAmong(missing),
+                       .details = absl::StrCat(NameInSet(oldest->set, oldest->name), " has waited ",
+                                               Seconds(limits_.failure), " s for ",
+                                               tree_.Describe(missing), ListWaits(pulse)),
+                       .amount = Seconds(limits_.failure)};
   } else if (limits_.warning > 0 && oldest->ticks >= limits_.warning && tick >= next_warning_) {
     next_warning_ = tick + limits_.warning;
     verdict.warnings.push_back(absl::StrCat("Some ranks have waited ", Seconds(oldest->ticks),

@@ -25,7 +25,7 @@ class StallWatch {
   struct Verdict {
     std::vector<std::string> warnings;
     std::vector<Clash> clashes;
-    std::optional<std::string> failure;
+    std::optional<Failure> failure;
   };
 
   StallWatch(const HostTree& tree, const Merger& sets, StallLimits limits)
@@ -36,6 +36,8 @@ class StallWatch {
 
  private:
   RankSet Missing(const Stall& stall, const Pulse& pulse) const;
+  // One of `ranks` on each of the first few hosts that have any.
+  std::vector<Suspect> SuspectsAmong(const RankSet& ranks) const;
   std::vector<Clash> FindClashes(const Pulse& pulse) const;
   std::string ListMissing(const Pulse& pulse, int64_t age) const;
   std::string ListWaits(const Pulse& pulse) const;

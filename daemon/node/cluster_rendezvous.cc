@@ -1,5 +1,5 @@
 // The standing rendezvous: the list of a cluster's nodes, and the memberships of their jobs. It
-// keeps nothing that a restart would lose for long.
+// stores nothing: after a restart, nodes register again within seconds.
 #include <fcntl.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
@@ -45,7 +45,7 @@ grpc::Status CheckNode(const grpc::ServerContext& context, const wire::Release& 
 
 class Registry final : public wire::Cluster::Service {
  public:
-  // Before the first connection.
+  // Call it before the server accepts connections.
   void set_server(RendezvousServer* server) { server_ = server; }
 
   grpc::Status Register(grpc::ServerContext* context, const wire::Node* node,

@@ -12,12 +12,12 @@ namespace hvd {
 // touches the job. For the event loop's thread.
 class JobMonitor {
  public:
-  // `snapshot` gives that of the latest generation, if there has been one.
+  // `snapshot` describes the latest generation, if there has been one.
   static std::unique_ptr<JobMonitor> Open(EventLoop& loop, const RendezvousOptions& access,
                                           std::function<GenerationSnapshot()> snapshot);
   virtual ~JobMonitor() = default;
 
-  // Once the generation has started.
+  // Call it when a generation has started.
   virtual void Follow(const Generation& generation, RendezvousClient& rendezvous) = 0;
   virtual void Tick() = 0;
 };

@@ -29,8 +29,10 @@ void Obey(const std::string& line, rendezvous::Job& job, rendezvous::Actions& ou
   std::string cause;
   std::getline(words, cause);
   if (verb == "add") job.Find("").Add(ids);
-  if (verb == "end" || verb == "fail") job.End(ids, cause, verb == "fail", out);
-  if (verb == "finish") job.Find("").Abandon(absl::NotFoundError("the job is over"), out);
+  if (verb == "end" || verb == "fail") job.End(ids, {.details = cause}, verb == "fail", out);
+  if (verb == "finish") {
+    job.Find("").Abandon({.details = "the job is over"}, out, absl::StatusCode::kNotFound);
+  }
 }
 
 void Tell(const std::string& line) {
@@ -42,7 +44,7 @@ void Relay(const rendezvous::News& news) {
   if (const auto* lost = std::get_if<rendezvous::WorkerLost>(&news)) {
     Tell("lost " + std::to_string(lost->worker));
   } else if (const auto* abandoned = std::get_if<rendezvous::Abandoned>(&news)) {
-    Tell("abandoned " + abandoned->cause);
+    Tell("abandoned " + Describe(abandoned->cause));
   }
 }
 
@@ -73,7 +75,7 @@ absl::Status ServeJob() {
     server->Edit(job.id, [&](auto& state, auto& out) { Obey(line, state, out); });
     Tell("done");
   }
-  // The starter may only be the first to finish.
+  // The rank that started this process may have finished before the others.
   while (server->InUse()) std::this_thread::sleep_for(kQuietPoll);
   return absl::OkStatus();
 }

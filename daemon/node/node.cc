@@ -1,5 +1,5 @@
 // The standing agent of a host. It registers the host, vouches for its users to the rendezvous, and
-// starts their jobs' agents. Those do not depend on it once they run.
+// starts their jobs' agents. A job's agent does not depend on it once it runs.
 #include <sys/stat.h>
 
 #include <atomic>

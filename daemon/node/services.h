@@ -9,7 +9,8 @@
 
 namespace hvd {
 
-// The exit code, if `mode` is one of these. Call it before any thread starts.
+// Runs the service that `mode` names, if any, and returns its exit code. Call it before any thread
+// starts.
 std::optional<int> RunService(const std::string& mode);
 
 // `node`: the standing agent of a host.

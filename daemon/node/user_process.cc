@@ -37,7 +37,8 @@ absl::StatusOr<Identity> Identify(const Fd& caller) {
   return Identity{ids, std::move(groups)};
 }
 
-// This and Arrange() run after fork() in a process that had threads, so they must not allocate.
+// This function and Arrange() run after fork() in a process that had threads, so they must not
+// allocate.
 bool Become(const Identity& user) {
   const auto& [pid, uid, gid] = user.ids;
   // A change of uid drops capabilities only if it is from root.

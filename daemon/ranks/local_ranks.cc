@@ -29,12 +29,12 @@ absl::StatusOr<SharedFd> Duplicate(int fd) {
 
 }  // namespace
 
-std::string DescribeLoss(const WatchedProcess& process) {
-  const std::string end = process.DescribeEnd();
-  if (!end.empty()) return end;
-  return process.state() == WatchedProcess::State::kEnded
-             ? "has ended"
-             : "has closed its connection to the agent";
+Failure LossOf(const WatchedProcess& process, Suspect suspect) {
+  const std::optional<int> status = process.wait_status();
+  const bool ended = status || process.state() == WatchedProcess::State::kEnded;
+  return {.kind = ended ? Failure::Kind::kRankEnded : Failure::Kind::kRankDisconnected,
+          .suspects = {std::move(suspect)},
+          .wait_status = status.value_or(Failure::kUnknownStatus)};
 }
 
 LocalRanks::LocalRanks(Context context, std::shared_ptr<const HostSegment> segment,
@@ -53,6 +53,18 @@ LocalRanks::LocalRanks(Context context, std::shared_ptr<const HostSegment> segme
 
 std::string LocalRanks::Describe(const Rank& rank) const {
   return context_.tree.Describe(RankSet::Of(rank.rank));
+}
+
+void LocalRanks::Blame(const Rank& rank, Failure::Kind kind, absl::string_view details) {
+  context_.negotiator.Blame({.kind = kind,
+                             .suspects = {context_.tree.RankAsSuspect(rank.rank)},
+                             .details = std::string(details)});
+}
+
+void LocalRanks::BlameHost(absl::string_view details) {
+  context_.negotiator.Blame({.kind = Failure::Kind::kHostError,
+                             .suspects = {context_.tree.HostAsSuspect(context_.host)},
+                             .details = std::string(details)});
 }
 
 void LocalRanks::Welcome(int64_t generation, std::shared_ptr<const SetSegment> global_set) {
@@ -100,8 +112,7 @@ void LocalRanks::SendDescriptor(const SharedFd& descriptor, std::span<const int>
 
 void LocalRanks::FailToShare(const Rank& rank, const absl::Status& error) {
   if (IsGone(rank.who)) return;
-  context_.negotiator.Fail(
-      absl::StrCat("can't share memory with ", Describe(rank), ": ", error.message()));
+  BlameHost(absl::StrCat("can't share memory with ", Describe(rank), ": ", error.message()));
 }
 
 void LocalRanks::Read() {
@@ -125,7 +136,7 @@ void LocalRanks::Read(int local_rank) {
     }
     auto record = rank.port.Next();
     if (!record.ok()) {
-      return negotiator.Fail(absl::StrCat(Describe(rank), " ", record.status().message()));
+      return Blame(rank, Failure::Kind::kRankMalformed, record.status().message());
     }
     if (!record->has_value()) return;
     Match(
@@ -133,7 +144,7 @@ void LocalRanks::Read(int local_rank) {
         [&](Leave&) { negotiator.Leave(local_rank); },
         [&](UseDevice& device) { rank.parked = std::move(device); },
         [&](Blocked& blocked) { negotiator.Block(local_rank, std::move(blocked)); },
-        [&](Abort& abort) { negotiator.Fail(Describe(rank) + " has failed: " + abort.cause); },
+        [&](Abort& abort) { Blame(rank, Failure::Kind::kRankFailed, abort.cause); },
         [&](SetTimeline& change) { context_.timeline.Change(change); },
         [&](OpTimes& times) { context_.timeline.Add(rank.rank, std::move(times)); });
   }
@@ -273,9 +284,10 @@ void LocalRanks::CheckStopped(Rank& rank) {
   rank.stopped_ticks = stopped ? rank.stopped_ticks + kTicksPerSecond : 0;
   const StallLimits& limits = context_.settings.negotiation.stall;
   if (limits.failure > 0 && rank.stopped_ticks > limits.failure) {
-    context_.negotiator.Fail(absl::StrCat("the job has stalled: ", Describe(rank),
-                                          " has been stopped for ",
-                                          rank.stopped_ticks / kTicksPerSecond - 1, " s"));
+    const int64_t seconds = rank.stopped_ticks / kTicksPerSecond - 1;
+    context_.negotiator.Blame({.kind = Failure::Kind::kRankStopped,
+                               .suspects = {context_.tree.RankAsSuspect(rank.rank)},
+                               .amount = static_cast<double>(seconds)});
   } else if (limits.warning > 0 && rank.stopped_ticks == kStoppedWarningTicks) {
     context_.log.Write(
         LogLevel::kWarning,
@@ -294,7 +306,7 @@ void LocalRanks::Lose(int local_rank) {
   Read(local_rank);  // Its last record may be an Abort, which gives the cause.
   Rank& rank = ranks_[local_rank];
   rank.watch.reset();
-  context_.negotiator.Fail(absl::StrCat(Describe(rank), " ", DescribeLoss(*rank.who.process)));
+  context_.negotiator.Blame(LossOf(*rank.who.process, context_.tree.RankAsSuspect(rank.rank)));
 }
 
 void LocalRanks::End(Ending ending, const std::string& cause) {

@@ -104,6 +104,8 @@ class LocalRanks {
   void Submit(int local_rank, Item item);
   void Lose(int local_rank);
   void Flush(Rank& rank);
+  void Blame(const Rank& rank, Failure::Kind kind, absl::string_view details);
+  void BlameHost(absl::string_view details);
   void CheckStopped(Rank& rank);
   void CheckKernelRoom(Rank& rank);
   absl::StatusOr<std::vector<SharedFd>> DescriptorsOfWelcome() const;
@@ -124,8 +126,8 @@ class LocalRanks {
   bool plans_allowed_ = true;
 };
 
-// Such as "was killed by SIGKILL", for a process that has ended or has closed its socket.
-std::string DescribeLoss(const WatchedProcess& process);
+// The failure for a process that has ended or has closed its socket.
+Failure LossOf(const WatchedProcess& process, Suspect suspect);
 
 }  // namespace hvd
 

@@ -5,7 +5,7 @@
 namespace hvd {
 namespace {
 
-// Anybody can connect, so what strangers can hold is bounded.
+// Anybody can connect, so connections that have proved nothing are limited in number and in time.
 constexpr size_t kMostVisitors = 128;
 constexpr int kLongestWait = std::chrono::minutes(1) / kTick;
 

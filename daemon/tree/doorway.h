@@ -11,7 +11,7 @@
 namespace hvd {
 
 // Where other agents connect. A child may hear of a generation before its parent does, so its
-// connection waits here until that is ready for it.
+// connection waits here until the parent has started that generation.
 class Doorway {
  public:
   // `offer` takes the socket, or returns false to have it offered again later.

@@ -54,22 +54,22 @@ void TreeLink::Read() {
   std::array<char, 64 << 10> buffer;
   const ssize_t count = recv(socket_.get(), buffer.data(), buffer.size(), 0);
   if (count < 0 && errno == EAGAIN) return;
-  if (count <= 0) return Break(heard_ ? "has died" : "can't be reached");
+  if (count <= 0) return Break(heard_ ? Breakage::kClosed : Breakage::kUnreachable);
   heard_ = true;
   events_.on_bytes();
   input_.Append({buffer.data(), static_cast<size_t>(count)});
   while (const auto frame = input_.Pop()) {
     Message message;
-    if (!wire::Decode(*frame, message, received_)) return Break("sent a malformed message");
+    if (!wire::Decode(*frame, message, received_)) return Break(Breakage::kMalformed);
     events_.on_message(std::move(message));
   }
-  if (input_.NextLength() > kMaxFrameBytes) Break("sent a malformed message");
+  if (input_.NextLength() > kMaxFrameBytes) Break(Breakage::kMalformed);
 }
 
-void TreeLink::Break(const std::string& what_the_agent_did) {
+void TreeLink::Break(Breakage how) {
   watch_.reset();
   shutdown(socket_.get(), SHUT_RDWR);
-  events_.on_broken(what_the_agent_did);
+  events_.on_broken(how);
 }
 
 }  // namespace hvd

@@ -18,7 +18,7 @@ struct Greeting {
   int64_t host = 0;
   char proof[64] = {};
 
-  // `secret` is the generation's.
+  // `secret` is known only to the agents of that generation.
   static Greeting Make(int64_t generation, int host, const std::string& secret);
   bool Proves(const std::string& secret) const;
 };
@@ -26,24 +26,28 @@ struct Greeting {
 // The connection to one neighbour in the tree. It never blocks. For the event loop's thread.
 class TreeLink {
  public:
+  enum class Breakage : uint8_t { kUnreachable, kClosed, kMalformed };
   struct Events {
     std::function<void()> on_bytes;
     std::function<void(Message)> on_message;
-    std::function<void(const std::string& what_the_agent_did)> on_broken;  // The last event.
+    std::function<void(Breakage)> on_broken;  // The last event.
   };
 
   TreeLink(EventLoop& loop, int cache_capacity, Events events)
       : loop_(loop), events_(std::move(events)), sent_(cache_capacity) {}
 
-  // What is sent before this waits for it. A child greets before it sends anything.
+  // Messages that were sent earlier wait in a queue for the socket. A child attaches, with its
+  // greeting, before it sends anything.
   void Attach(Fd socket, const Greeting* greeting = nullptr);
   bool attached() const { return socket_.valid(); }
+  // Whether any bytes have come from the neighbour.
+  bool heard() const { return heard_; }
   void Send(const Message& message) { output_.Push(message, sent_); }
   void Flush();
 
  private:
   void Read();
-  void Break(const std::string& what_the_agent_did);
+  void Break(Breakage how);
 
   EventLoop& loop_;
   const Events events_;

@@ -15,8 +15,8 @@ constexpr auto kFetchTimeout = std::chrono::seconds(3);
 // A rank stands out if the others wait this much more of their time, on average.
 constexpr double kNotableShare = 0.05;
 
-// What the other hosts have left at the job's rendezvous, to which an agent with no workers is free
-// to connect.
+// Reads the status that the other hosts have stored at the job's rendezvous. It connects as an
+// agent with no workers, which does not affect the job.
 void Fetch(const wire::StatusAnswer::Access& access, int generation, Hosts& hosts) {
   const auto client = RendezvousClient::Connect({.target = access.target(),
                                                  .job = access.job(),

@@ -5,7 +5,8 @@
 
 namespace hvd::ctl {
 
-// Adds the jobs that have an agent or an hvdrun on this machine; this user's with all their hosts.
+// Adds the jobs that have an agent or an hvdrun on this machine. This user's jobs come with the
+// status of their other hosts too.
 void GatherJobs(wire::Overview& overview);
 
 }  // namespace hvd::ctl

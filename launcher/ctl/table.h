@@ -7,7 +7,7 @@
 
 namespace hvd::ctl {
 
-// For people to read.
+// Formats the overview as tables for people to read.
 std::string FormatOverview(const wire::Overview& overview);
 
 }  // namespace hvd::ctl

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "launcher/system/environment.h"
 
 namespace hvd::launcher {
 
@@ -11,7 +12,7 @@ std::optional<absl::StatusOr<HostList>> Discovery::Poll(Clock::time_point now) {
   constexpr auto kTimeout = std::chrono::seconds(60);
   if (!run_) {
     if (now < next_run_) return std::nullopt;
-    next_run_ = now + kPeriod;
+    next_run_ = now + Scaled(kPeriod, time_scale_);
     run_.emplace(std::vector<std::string>{"/bin/sh", "-c", options_.discovery_script},
                  options_.environment, kTimeout);
   }

@@ -13,7 +13,8 @@ namespace hvd::launcher {
 // Runs the host discovery script, again and again.
 class Discovery {
  public:
-  explicit Discovery(const Options& options) : options_(options) {}
+  explicit Discovery(const Options& options, double time_scale = 1)
+      : options_(options), time_scale_(time_scale) {}
 
   // Never blocks. Has a result when a run has just ended.
   std::optional<absl::StatusOr<HostList>> Poll(Clock::time_point now);
@@ -21,6 +22,7 @@ class Discovery {
 
  private:
   const Options& options_;
+  const double time_scale_;
   std::optional<Errand> run_;
   Clock::time_point next_run_;
 };

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "launcher/supervisor/supervisor.h"
 #include "launcher/system/environment.h"
 #include "platform/crypto.h"
 #include "platform/routes.h"
@@ -19,7 +20,8 @@ namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
 
-// These describe one machine or one shell. Local workers inherit them all the same.
+// These variables describe one machine or one shell, so they are not sent to other hosts. Local
+// workers still inherit them.
 bool StaysHere(const std::string& name) {
   return absl::StartsWith(name, "BASH_FUNC_") || absl::EndsWith(name, "CUDA_VISIBLE_DEVICES") ||
          name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" || name == "SLURMD_NODENAME" ||
@@ -28,23 +30,22 @@ bool StaysHere(const std::string& name) {
 
 }  // namespace
 
-Fleet::Fleet(EventLoop& loop, const Options& options, Roster& roster, Events events)
+Fleet::Fleet(EventLoop& loop, const Options& options, Handlers handlers)
     : loop_(loop),
       options_(options),
-      roster_(roster),
-      events_(std::move(events)),
+      handlers_(std::move(handlers)),
       job_("hvdrun-" + RandomHex(8)),
       token_(RandomHex(32)),
       input_(options.exchange_fd ? std::optional(Contents(*options.exchange_fd)) : std::nullopt) {}
 
-absl::Status Fleet::Serve() {
-  // A script that names this machine as others would may name others later.
+absl::Status Fleet::Serve(const Workers& workers, const rendezvous::Policy& policy) {
+  // A discovery script that lists this machine by its public name may list other machines later.
   const auto confines = [&](const std::string& host) {
     return options_.discovery_script.empty() ? IsLocal(host) : IsLoopbackName(host);
   };
   one_machine_ =
-      std::ranges::all_of(roster_.workers(),
-                          [&](const auto& entry) { return confines(entry.second.host); }) &&
+      std::ranges::all_of(workers,
+                          [&](const auto& entry) { return confines(entry.second.slot.host); }) &&
       (!options_.elastic || std::ranges::all_of(options_.hosts, confines, &HostSlots::name));
   // Each host takes three descriptors.
   if (rlimit files{}; !one_machine_ && getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -61,63 +62,41 @@ absl::Status Fleet::Serve() {
     addresses_ = OutwardAddresses();
     if (addresses_.empty()) addresses_ = {kLoopback};
   }
-  rendezvous::Policy policy{.elastic = options_.elastic,
-                            .min_size = options_.min_size,
-                            .reset_limit = options_.reset_limit,
-                            .patience = options_.elastic_timeout};
-  policy.RemindLikeStallWarnings(options_.environment);
-  policy.AllowSilence(Lookup(options_.environment, "HVD_SILENCE_TIMEOUT_SECONDS"));
   const auto on_news = [this](rendezvous::News news) {
-    loop_.Post([this, news = std::move(news)] { events_.on_news(news); });
+    loop_.Post([this, news = std::move(news)] { handlers_.on_event(news); });
   };
   HVD_ASSIGN_OR_RETURN(server_,
                        RendezvousServer::Start(listen_on, 0, {job_, token_, policy, on_news}));
   return absl::OkStatus();
 }
 
-void Fleet::Edit(const std::function<void(rendezvous::Job&, rendezvous::Actions&)>& edit) {
-  if (server_ != nullptr) server_->Edit(job_, edit);
+void Fleet::Edit(const action::Edit& edit) {
+  if (server_ != nullptr) server_->Edit(job_, [&](auto& job, auto& out) { Apply(edit, job, out); });
 }
 
-void Fleet::Update(Clock::time_point now) {
-  std::set<std::string> needed;
-  std::set<std::string> unstarted;
-  for (auto& [id, worker] : roster_.workers()) {
-    if (!worker.started && worker.role != Worker::Role::kActive) worker.exited = true;
-    if (worker.exited || worker.role == Worker::Role::kDismissed || stopped_) continue;
-    needed.insert(worker.host);
-    if (!worker.started) unstarted.insert(worker.host);
-  }
-  for (const std::string& host : unstarted) {
-    if (!links_.contains(host)) Connect(host);
-  }
-  for (auto& [host, link] : links_) {
-    if (!needed.contains(host)) link->Stop();
-    link->Poll(now);
-    if (!link->over()) continue;
-    for (const int64_t id : roster_.On(host)) roster_.workers()[id].exited = true;
-  }
-  std::erase_if(links_, [](const auto& entry) { return entry.second->over(); });
-  if (!unstarted.empty() && !stopped_) StartWorkers();
+void Fleet::Close(const std::string& host) {
+  unannounced_.erase(host);
+  if (const auto link = links_.find(host); link != links_.end()) link->second->Stop();
+  loop_.Post([] {});  // A link that has yet to connect is over at the next Poll().
 }
 
-void Fleet::StopAll() {
-  stopped_ = true;
-  for (auto& [host, link] : links_) link->Stop();
+void Fleet::Poll(Clock::time_point now) {
+  for (auto next = links_.begin(); next != links_.end();) {
+    const auto entry = next++;
+    entry->second->Poll(now);
+    if (!entry->second->over()) continue;
+    const std::string host = entry->first;
+    links_.erase(entry);
+    unannounced_.erase(host);
+    handlers_.on_event(event::HostClosed{host});
+  }
+  if (!unannounced_.empty()) AnnounceReadyHosts();
 }
 
 wire::StatusAnswer Fleet::Describe(const Generation& generation) const {
   const std::string target =
       server_ == nullptr ? "" : Endpoint{addresses_.front(), server_->port()}.ToString();
   return DescribeJob({.target = target, .job = job_, .token = token_}, generation);
-}
-
-std::set<std::string> Fleet::Stopping() const {
-  std::set<std::string> hosts;
-  for (const auto& [host, link] : links_) {
-    if (link->stopping()) hosts.insert(host);
-  }
-  return hosts;
 }
 
 bool Fleet::IsLocal(const std::string& host) {
@@ -128,13 +107,14 @@ bool Fleet::IsLocal(const std::string& host) {
   return entry->second;
 }
 
-void Fleet::Connect(const std::string& host) {
+void Fleet::Open(const std::string& host) {
   const bool local = IsLocal(host);
   if (one_machine_ && !local) {
-    wire::Event event;
-    event.set_fatal(
-        "the job began on loopback alone; have the discovery script list this machine by its name");
-    events_.on_event(host, event);
+    handlers_.on_event(event::HostLost{{Failure::Kind::kSupervisorFailed,
+                                        {{host}},
+                                        "the job began on loopback alone; have the discovery "
+                                        "script list this machine by its name"}});
+    handlers_.on_event(event::HostClosed{host});
     return;
   }
   Variables variables = options_.environment;
@@ -162,39 +142,58 @@ void Fleet::Connect(const std::string& host) {
   if (input_) setup.set_input(*input_);
   links_[host] = std::make_unique<HostLink>(
       loop_, options_, host, local,
-      [this, host](const wire::Event& event) { events_.on_event(host, event); });
+      [this, host](const wire::Event& event) { OnSupervisorEvent(host, event); });
   links_[host]->Send(order);
+  unannounced_.insert(host);
 }
 
-void Fleet::StartWorkers() {
-  // An agent listens on the address by which it reaches the rendezvous. So this machine's must use
-  // one that other machines are known to reach.
-  bool all_ready = true;
+void Fleet::OnSupervisorEvent(const std::string& host, const wire::Event& event) {
+  if (event.has_output()) {
+    handlers_.on_output(event.output());
+  } else if (event.has_exit()) {
+    handlers_.on_event(event::Exited{event.exit().worker(), event.exit().wait_status()});
+  } else if (event.has_leaving()) {
+    handlers_.on_event(event::HostPreempted{host});
+  } else if (event.has_agent_gone()) {
+    handlers_.on_event(
+        event::AgentLost{{Failure::Kind::kSupervisorFailed, {{host}}, event.agent_gone()}});
+  } else if (event.has_fatal()) {
+    handlers_.on_event(event::HostLost{{FatalKindOf(event), {{host}}, event.fatal()}});
+  }
+}
+
+void Fleet::AnnounceReadyHosts() {
+  // An agent listens on the address by which it reaches the rendezvous. So the agents on this
+  // machine wait for an address that another machine is known to reach.
+  bool all_answered = true;
   for (const auto& [host, link] : links_) {
-    all_ready = all_ready && (link->route() || link->stopping());
+    all_answered = all_answered && (link->route() || link->stopping());
     if (local_route_.empty() && !link->local()) local_route_ = link->route().value_or("");
   }
-  if (local_route_.empty() && all_ready) local_route_ = addresses_.front();
-  // A static job starts nothing unless it can start everything.
-  if (!all_ready && !options_.elastic) return;
+  if (local_route_.empty() && all_answered) local_route_ = addresses_.front();
+  std::erase_if(unannounced_, [&](const std::string& host) {
+    const HostLink& link = *links_.at(host);
+    if (!link.route() || link.stopping() || (link.local() && local_route_.empty())) return false;
+    handlers_.on_event(event::HostReady{host});
+    return true;
+  });
+}
 
-  std::map<std::string, int> crowds;  // By machine; this one is "".
-  for (const auto& [id, worker] : roster_.workers()) {
-    if (worker.active()) ++crowds[IsLocal(worker.host) ? "" : worker.host];
+void Fleet::Start(const WorkerIds& ids, const Workers& workers) {
+  std::map<std::string, int> ranks_on_machine;  // This machine is "".
+  for (const auto& [id, worker] : workers) {
+    if (worker.active()) ++ranks_on_machine[IsLocal(worker.slot.host) ? "" : worker.slot.host];
   }
-  for (auto& [id, worker] : roster_.workers()) {
-    if (worker.started || !worker.active() || !links_.contains(worker.host)) continue;
-    HostLink& link = *links_[worker.host];
-    const std::string route = link.local() ? local_route_ : link.route().value_or("");
-    if (!link.route() || link.stopping() || route.empty()) continue;
+  for (const int64_t id : ids) {
+    const Worker& worker = workers.at(id);
+    HostLink& link = *links_.at(worker.slot.host);
     wire::Order order;
     wire::Order::Start& start = *order.mutable_start();
     start.set_worker(id);
     for (const std::string& entry : Assignments(worker.placement)) start.add_environment(entry);
-    start.set_rendezvous_address(route);
-    start.set_ranks_on_machine(crowds[link.local() ? "" : worker.host]);
+    start.set_rendezvous_address(link.local() ? local_route_ : link.route().value_or(""));
+    start.set_ranks_on_machine(ranks_on_machine[link.local() ? "" : worker.slot.host]);
     link.Send(order);
-    worker.started = true;
   }
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "launcher/job/host_link.h"
-#include "launcher/job/roster.h"
+#include "launcher/job/policy_messages.h"
 #include "rendezvous/server.h"
 #include "rendezvous/status/sockets.h"
 
@@ -17,48 +17,46 @@ namespace hvd::launcher {
 
 class Fleet {
  public:
-  // Called on the loop.
-  struct Events {
-    std::function<void(const std::string& host, const wire::Event&)> on_event;
-    std::function<void(const rendezvous::News&)> on_news;
+  using Workers = std::map<int64_t, Worker>;
+  // Called on the loop's thread.
+  struct Handlers {
+    std::function<void(Event)> on_event;
+    std::function<void(const wire::Event::Output&)> on_output;
   };
 
-  Fleet(EventLoop& loop, const Options& options, Roster& roster, Events events);
+  Fleet(EventLoop& loop, const Options& options, Handlers handlers);
 
   // Starts the rendezvous: on loopback alone if the job can never leave this machine.
-  absl::Status Serve();
-  void Edit(const std::function<void(rendezvous::Job&, rendezvous::Actions&)>& edit);
+  absl::Status Serve(const Workers& workers, const rendezvous::Policy& policy);
+  void Edit(const action::Edit& edit);
 
-  // Brings the hosts in line with the roster: starts supervisors and workers, and stops
-  // supervisors that have nothing left to do.
-  void Update(Clock::time_point now);
-  // Starts nothing more.
-  void StopAll();
+  // Starts the host's supervisor.
+  void Open(const std::string& host);
+  // `ids` are on hosts that are ready.
+  void Start(const WorkerIds& ids, const Workers& workers);
+  void Close(const std::string& host);
+  // Notices the hosts that have become ready, have run out of time or have closed.
+  void Poll(Clock::time_point now);
 
-  // What `hvdctl status` needs to find the hosts' own.
+  // What `hvdctl status` needs in order to ask each host for its status.
   wire::StatusAnswer Describe(const Generation& generation) const;
-
-  // Hosts whose old supervisor has yet to end.
-  std::set<std::string> Stopping() const;
-  bool empty() const { return links_.empty(); }
 
  private:
   bool IsLocal(const std::string& host);
-  void Connect(const std::string& host);
-  void StartWorkers();
+  void OnSupervisorEvent(const std::string& host, const wire::Event& event);
+  void AnnounceReadyHosts();
 
   EventLoop& loop_;
   const Options& options_;
-  Roster& roster_;
-  const Events events_;
+  const Handlers handlers_;
   const std::string job_;
   const std::string token_;
   const std::optional<std::string> input_;
   std::map<std::string, bool> local_;
   bool one_machine_ = true;
   std::vector<std::string> addresses_;  // Of the rendezvous.
-  std::string local_route_;             // The one that this machine's agents use.
-  bool stopped_ = false;
+  std::string local_route_;             // The address that this machine's agents use.
+  std::set<std::string> unannounced_;   // Hosts that are open, and not yet reported as ready.
   std::unique_ptr<RendezvousServer> server_;
   std::map<std::string, std::unique_ptr<HostLink>> links_;
 };

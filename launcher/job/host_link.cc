@@ -10,12 +10,15 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "launcher/supervisor/supervisor.h"
 #include "launcher/system/environment.h"
 #include "launcher/system/frames.h"
 #include "platform/status_macros.h"
 
 namespace hvd::launcher {
 namespace {
+
+using Kind = Failure::Kind;
 
 constexpr size_t kMaxComplaintBytes = 2000;
 // The supervisor's own grace, and as much again for MPS and for the last output.
@@ -49,7 +52,8 @@ std::vector<std::string> SupervisorCommand(const Options& options, const std::st
   // The MPI operator's stand-in for ssh.
   const std::string agent = Lookup(options.environment, "OMPI_MCA_plm_rsh_agent");
   if (absl::EndsWith(agent, "/kubexec.sh")) return {agent, host, remote};
-  // Agents notice a dead host far sooner, but it may have had all of them.
+  // Other agents notice a dead host far sooner than ssh's keep-alives, but it may have been the
+  // only host.
   std::vector<std::string> words = {"ssh", "-T"};
   for (const char* option : {"BatchMode=yes", "StrictHostKeyChecking=no", "ServerAliveInterval=30",
                              "ServerAliveCountMax=10"}) {
@@ -60,7 +64,8 @@ std::vector<std::string> SupervisorCommand(const Options& options, const std::st
   return words;
 }
 
-// srun would take what the allocation asked for each task, or for all nodes, as the step's wish.
+// The environment for ssh or srun. srun would apply the allocation's requests for each task, or for
+// all nodes, to the one task of the step.
 Variables CarrierEnvironment(const Options& options, bool local) {
   Variables variables = options.environment;
   if (local || !options.slurm) return variables;
@@ -134,13 +139,15 @@ void HostLink::Poll(Clock::time_point now) {
     const char* carrier = options_.slurm ? "srun" : "ssh";
     const char* program =
         local_ || (greeted_ && WEXITSTATUS(status) != 255) ? "its supervisor" : carrier;
-    Fail(std::exchange(pid_, 0) == 0 ? "it can't be started"
-                                     : absl::StrCat(program, " ", DescribeExit(status)));
+    Fail(Kind::kSupervisorFailed, std::exchange(pid_, 0) == 0
+                                      ? "it can't be started"
+                                      : absl::StrCat(program, " ", DescribeExit(status)));
     over_ = true;
   } else if (now >= deadline_ && stopping_) {
     over_ = true;
   } else if (now >= deadline_ && !route_) {
-    Fail(absl::StrCat("it was not ready within ", options_.start_timeout.count(),
+    Fail(Kind::kSupervisorLate,
+         absl::StrCat("it was not ready within ", options_.start_timeout.count(),
                       " s (see --start-timeout)"));
   }
 }
@@ -165,9 +172,9 @@ void HostLink::Receive() {
   while (const std::optional<std::string> message = Unframe(incoming_)) {
     wire::Event event;
     if (!event.ParseFromString(*message)) {
-      Fail("something other than its supervisor writes to the connection");
+      Fail(Kind::kSupervisorFailed, "something other than its supervisor writes to the connection");
     } else if (event.has_fatal()) {
-      Fail(event.fatal());
+      Fail(FatalKindOf(event), event.fatal());
     } else {
       if (event.has_ready()) {
         route_ = event.ready();
@@ -187,7 +194,9 @@ bool HostLink::ReadGreeting() {
   const std::string release = incoming_.substr(start, end - start).substr(sizeof(kGreeting) - 1);
   incoming_.erase(0, end + 1);
   greeted_ = release == Release();
-  if (!greeted_) Fail(absl::StrCat("it has hvd ", release, ", but this machine has ", Release()));
+  if (!greeted_)
+    Fail(Kind::kWrongVersion,
+         absl::StrCat("it has hvd ", release, ", but this machine has ", Release()));
   return greeted_;
 }
 
@@ -196,14 +205,12 @@ void HostLink::ReadComplaints() {
   complaints_.erase(0, complaints_.size() - std::min(complaints_.size(), kMaxComplaintBytes));
 }
 
-void HostLink::Fail(const std::string& cause) {
+void HostLink::Fail(Kind kind, const std::string& details) {
   if (stopping_) return;
   Stop();
   const std::string said =
       absl::StrReplaceAll(absl::StripAsciiWhitespace(complaints_), {{"\r", ""}, {"\n", "\n    "}});
-  wire::Event event;
-  event.set_fatal(absl::StrCat(cause, said.empty() ? "" : ": ", said));
-  on_event_(event);
+  on_event_(FatalEvent(kind, absl::StrCat(details, said.empty() ? "" : ": ", said)));
 }
 
 }  // namespace hvd::launcher

@@ -11,6 +11,7 @@
 #include "launcher/options/options.h"
 #include "launcher/system/child.h"
 #include "platform/event_loop.h"
+#include "proto/failure.h"
 #include "proto/supervisor.pb.h"
 
 namespace hvd::launcher {
@@ -43,7 +44,7 @@ class HostLink {
   void Receive();
   bool ReadGreeting();
   void ReadComplaints();
-  void Fail(const std::string& cause);
+  void Fail(Failure::Kind kind, const std::string& details);
 
   const Options& options_;
   const bool local_;
@@ -54,9 +55,9 @@ class HostLink {
   std::optional<EventLoop::Watch> socket_watch_;
   std::optional<EventLoop::Watch> stderr_watch_;
   std::string outgoing_;
-  size_t sent_ = 0;  // Of `outgoing_`.
+  size_t sent_ = 0;  // How many bytes of `outgoing_`.
   std::string incoming_;
-  std::string complaints_;
+  std::string complaints_;  // The end of what ssh or the supervisor wrote to standard error.
   std::optional<std::string> route_;
   Clock::time_point deadline_;  // For getting ready, or for stopping.
   bool greeted_ = false;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
@@ -12,37 +11,29 @@ namespace {
 constexpr size_t kMaxCauses = 3;
 constexpr size_t kMaxDetailLines = 40;
 
-bool Blames(const std::string& message, int rank) {
-  const std::string name = absl::StrCat("rank ", rank, " on host ");
-  return absl::StartsWith(message, name) || absl::StrContains(message, ", because " + name);
-}
-
 }  // namespace
 
-void Incident::AddCause(const std::string& cause) {
-  if (std::ranges::find(causes_, cause) == causes_.end()) causes_.push_back(cause);
+void Incident::AddCause(const Failure& cause) {
+  const auto same = [&](const Failure& known) {
+    return known.kind == cause.kind && known.suspects == cause.suspects &&
+           known.details == cause.details;
+  };
+  if (std::ranges::none_of(causes_, same)) causes_.push_back(cause);
 }
 
-void Incident::AddFailure(const std::string& cause) {
+void Incident::AddFailure(const Failure& cause) {
   AddCause(cause);
-  if (failure_.empty()) failure_ = cause;
+  if (!failure_) failure_ = cause;
 }
 
-void Incident::AddShutdown(const std::string& message) {
-  if (shutdown_.empty()) shutdown_ = message;
+void Incident::AddDeparture(const Failure& departure) {
+  if (!departure_) departure_ = departure;
 }
 
-void Incident::AddExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
-  exits_.push_back({rank, how, std::move(last_lines)});
-  AddCause(how);
-}
-
-void Incident::AddCleanExit(int rank, const std::string& how, std::vector<std::string> last_lines) {
-  clean_exits_.push_back({rank, how + " before the others were done", std::move(last_lines)});
-}
-
-void Incident::AddStopped(int rank, std::vector<std::string> last_lines) {
-  stopped_.push_back({rank, "", std::move(last_lines)});
+void Incident::AddExit(Exit exit) {
+  causes_.push_back(exit.how);
+  exit_of_worker_[exit.worker()] = exits_.size();
+  exits_.push_back(std::move(exit));
 }
 
 void Incident::AddDetails(const std::string& host, const std::string& details) {
@@ -50,63 +41,82 @@ void Incident::AddDetails(const std::string& host, const std::string& details) {
 }
 
 bool Incident::RankLeft() const {
-  return !shutdown_.empty() &&
-         std::ranges::none_of(returned_, [&](int rank) { return Blames(shutdown_, rank); });
+  return departure_ &&
+         std::ranges::none_of(returned_, [&](int64_t it) { return departure_->Blames(it); });
 }
 
-bool Incident::WentFirst(int rank) const { return Blames(telling(), rank); }
+bool Incident::WentFirst(const Exit& exit) const {
+  const std::optional<Failure>& cause = ending();
+  return cause && cause->Blames(exit.worker());
+}
 
-bool Incident::WasTold(const Exit& exit) const {
-  return std::ranges::any_of(exit.last_lines, [&](const std::string& line) {
-    return absl::StrContains(line, "HorovodInternalError") ||
-           (!telling().empty() && absl::StrContains(line, telling()));
-  });
+bool Incident::IsConsequence(const Exit& exit) const {
+  // A failure reaches every member, even one whose agent has died and so can't say that it did.
+  return (failure_ && exit.member) || told_.contains(exit.worker());
+}
+
+// An agent and a supervisor may both report the end of one process.
+const Incident::Exit* Incident::ExitIn(const Failure& cause) const {
+  if (!cause.IsEndOfProcess()) return nullptr;
+  const auto found = exit_of_worker_.find(cause.suspects.front().worker);
+  return found == exit_of_worker_.end() ? nullptr : &exits_[found->second];
 }
 
 std::optional<Incident::Exit> Incident::FindLeaver() const {
-  for (const Exit& exit : stopped_) {
-    if (WentFirst(exit.rank)) return Exit{exit.rank, telling(), exit.last_lines};
+  const auto went_first = [&](const Exit& exit) { return WentFirst(exit); };
+  if (const auto slow = std::ranges::find_if(stopped_, went_first); slow != stopped_.end()) {
+    return Exit{ending().value_or(slow->how), slow->last_lines};
   }
-  for (const Exit& exit : clean_exits_) {
-    if (WentFirst(exit.rank)) return exit;
+  if (clean_exits_.empty()) return std::nullopt;
+  const auto first = std::ranges::find_if(clean_exits_, went_first);
+  Exit leaver = first == clean_exits_.end() ? clean_exits_.front() : *first;
+  leaver.how.kind = Failure::Kind::kRankEndedEarly;
+  return leaver;
+}
+
+Incident::Conclusion Incident::Conclude() const {
+  // A rank that was told of another's failure may well be the first to exit.
+  auto found = std::ranges::find_if(exits_, [&](const Exit& it) { return WentFirst(it); });
+  if (found == exits_.end()) {
+    found = std::ranges::find_if(exits_, [&](const Exit& it) { return !IsConsequence(it); });
   }
-  return clean_exits_.empty() ? std::nullopt : std::optional(clean_exits_.front());
+  const auto is_exit = [&](const Failure& cause) { return ExitIn(cause) != nullptr; };
+  if (found == exits_.end() && std::ranges::all_of(causes_, is_exit)) {
+    if (const std::optional<Exit> leaver = FindLeaver()) return {{leaver->how}, leaver};
+    found = exits_.begin();
+  }
+  // Exits that nothing explains are the cause after all, as when a rank does not survive a reset
+  // and leaves the job with too few workers.
+  const auto explains = [&](const Failure& cause) {
+    return !is_exit(cause) && cause.kind != Failure::Kind::kJobNotViable;
+  };
+  if (found == exits_.end() && !exits_.empty() && !ending() && is_exit(causes_.front()) &&
+      std::ranges::none_of(causes_, explains)) {
+    found = exits_.begin();
+  }
+  const Exit* culprit = found == exits_.end() ? nullptr : &*found;
+
+  // Of all the exits, only the culprit's is a cause.
+  Conclusion conclusion;
+  std::vector<Failure>& causes = conclusion.causes;
+  for (const Failure& cause : causes_) {
+    const Exit* exit = ExitIn(cause);
+    if (exit == nullptr) {
+      causes.push_back(cause);
+    } else if (exit == culprit && !conclusion.culprit) {
+      conclusion.culprit = *exit;
+      const bool came_first = RankLeft() && WentFirst(*exit);
+      causes.insert(came_first ? causes.begin() : causes.end(), exit->how);
+    }
+  }
+  return conclusion;
 }
 
 std::string Incident::Report() const {
-  // A rank that was told of another's failure may well be the first to exit.
-  auto culprit = std::ranges::find_if(exits_, [&](const Exit& it) { return WentFirst(it.rank); });
-  if (culprit == exits_.end()) {
-    culprit = std::ranges::find_if(exits_, [&](const Exit& it) { return !WasTold(it); });
-  }
-  // An agent's word on an exit is the start of the supervisor's. Only the culprit's is kept.
-  const auto exit_in = [&](const std::string& cause) {
-    return std::ranges::find_if(exits_,
-                                [&](const Exit& it) { return absl::StartsWith(it.how, cause); });
-  };
-  const auto is_no_exit = [&](const std::string& cause) { return exit_in(cause) == exits_.end(); };
-  if (culprit == exits_.end() && std::ranges::none_of(causes_, is_no_exit)) {
-    if (const std::optional<Exit> leaver = FindLeaver()) {
-      Incident early;
-      early.AddExit(leaver->rank, leaver->how, leaver->last_lines);
-      early.details_ = details_;
-      return early.Report();
-    }
-    culprit = exits_.begin();
-  }
-  std::vector<std::string> causes;
-  for (const std::string& cause : causes_) {
-    if (is_no_exit(cause)) {
-      causes.push_back(cause);
-    } else if (exit_in(cause) == culprit && std::ranges::count(causes, culprit->how) == 0) {
-      const bool came_first = RankLeft() && WentFirst(culprit->rank);
-      causes.insert(came_first ? causes.begin() : causes.end(), culprit->how);
-    }
-  }
-
-  std::string text = "the job failed";
+  const auto [causes, culprit] = Conclude();
+  std::string text;
   for (size_t i = 0; i < std::min(causes.size(), kMaxCauses); ++i) {
-    absl::StrAppend(&text, i == 0 ? ": " : "\n  Then: ", causes[i]);
+    absl::StrAppend(&text, i == 0 ? "" : "\n  Then: ", Describe(causes[i]));
   }
   if (causes.size() > kMaxCauses) {
     absl::StrAppend(&text, "\n  (and ", causes.size() - kMaxCauses, " more)");
@@ -121,8 +131,8 @@ std::string Incident::Report() const {
   if (lines > kMaxDetailLines) {
     absl::StrAppend(&text, "\n    (and ", lines - kMaxDetailLines, " more lines)");
   }
-  if (culprit != exits_.end() && !culprit->last_lines.empty()) {
-    absl::StrAppend(&text, "\n  Last output of rank ", culprit->rank, ":");
+  if (culprit && !culprit->last_lines.empty()) {
+    absl::StrAppend(&text, "\n  Last output of rank ", culprit->how.suspects.front().rank, ":");
     for (const std::string& line : culprit->last_lines) absl::StrAppend(&text, "\n    ", line);
   }
   return text;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
-
 namespace hvd::launcher {
 
 Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& busy,
@@ -18,13 +16,13 @@ Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& b
 
   Change change;
   for (auto& [id, worker] : workers_) {
-    if (!worker.active() || vacant[worker.host]-- > 0) continue;
+    if (!worker.active() || vacant[worker.slot.host]-- > 0) continue;
     worker.role = Worker::Role::kRetiring;
     change.retired.push_back(id);
   }
   // A retiring worker still holds its slot, and perhaps a GPU.
   for (const auto& [id, worker] : workers_) {
-    if (worker.role == Worker::Role::kRetiring && !worker.exited) --vacant[worker.host];
+    if (worker.role == Worker::Role::kRetiring && !worker.exited) --vacant[worker.slot.host];
   }
   int room = max_size_ - CountActive();
   for (const HostSlots& host : hosts) {
@@ -32,57 +30,50 @@ Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& b
     if (count <= 0) continue;
     room -= count;
     WorkerIds& batch = change.added.emplace_back();
-    for (int i = 0; i < count; ++i) {
-      batch.push_back(static_cast<int64_t>(workers_.size()));
-      workers_[batch.back()].host = host.name;
-    }
+    for (int i = 0; i < count; ++i) batch.push_back(Append({host.name}));
   }
-  if (!change.added.empty()) Place();
+  if (!change.added.empty()) PlaceUnstarted();
   return change;
 }
 
-void Roster::Place() {
-  std::map<std::string, int> local_sizes;
-  std::map<int, int> cross_sizes;
-  struct Seat {
-    int64_t id;
-    int local_rank;
-    int cross_rank;
-  };
-  std::vector<Seat> seats;
+WorkerIds Roster::Add(const std::vector<Slot>& slots) {
+  WorkerIds ids;
+  for (const Slot& slot : slots) ids.push_back(Append(slot));
+  PlaceUnstarted();
+  return ids;
+}
+
+int64_t Roster::Append(Slot slot) {
+  const auto id = static_cast<int64_t>(workers_.size());
+  workers_[id].slot = std::move(slot);
+  return id;
+}
+
+void Roster::PlaceUnstarted() {
+  std::map<int64_t, Slot> slots;
   for (const auto& [id, worker] : workers_) {
-    if (!worker.active()) continue;
-    const int local_rank = local_sizes[worker.host]++;
-    seats.push_back({id, local_rank, cross_sizes[local_rank]++});
+    if (worker.active()) slots[id] = worker.slot;
   }
   const bool under_way =
       std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.member; });
-  for (int rank = 0; rank < seats.size(); ++rank) {
-    const Seat& seat = seats[rank];
-    Worker& worker = workers_[seat.id];
+  for (auto& [id, placement] : Place(slots)) {
+    Worker& worker = workers_[id];
     if (worker.started) continue;
-    worker.rank = rank;
-    worker.placement = {{"HVD_WORKER_ID", absl::StrCat(seat.id)},
-                        {"HVD_NEWCOMER", under_way ? "1" : "0"},
-                        {"HOROVOD_HOSTNAME", worker.host},
-                        {"HOROVOD_RANK", absl::StrCat(rank)},
-                        {"HOROVOD_SIZE", absl::StrCat(seats.size())},
-                        {"HOROVOD_LOCAL_RANK", absl::StrCat(seat.local_rank)},
-                        {"HOROVOD_LOCAL_SIZE", absl::StrCat(local_sizes[worker.host])},
-                        {"HOROVOD_CROSS_RANK", absl::StrCat(seat.cross_rank)},
-                        {"HOROVOD_CROSS_SIZE", absl::StrCat(cross_sizes[seat.local_rank])}};
+    worker.rank = placement.rank;
+    worker.placement = std::move(placement.variables);
+    worker.placement["HVD_NEWCOMER"] = under_way ? "1" : "0";
   }
 }
 
 WorkerIds Roster::Blacklist(const std::string& host, Clock::time_point now) {
   Record& record = records_[host];
   record.barred_until = Clock::time_point::max();
-  if (cooldown_) {
-    const std::chrono::milliseconds unit = cooldown_->shortest;
+  if (backoff_) {
+    const Clock::duration unit = backoff_->shortest;
     // The jitter keeps hosts that failed together from coming back together.
-    const auto wait = unit * (1 << std::min(record.failures, 12)) +
-                      std::chrono::milliseconds(random_() % unit.count());
-    record.barred_until = now + std::min<Clock::duration>(wait, cooldown_->longest);
+    const Clock::duration jitter(random_() % std::max<uint64_t>(unit.count(), 1));
+    const Clock::duration wait = unit * (1 << std::min(record.failures, 12)) + jitter;
+    record.barred_until = now + std::min(wait, backoff_->longest);
   }
   ++record.failures;
   WorkerIds dismissed = On(host);
@@ -108,7 +99,7 @@ int Roster::CountActive() const {
 WorkerIds Roster::On(const std::string& host) const {
   WorkerIds ids;
   for (const auto& [id, worker] : workers_) {
-    if (worker.host == host && !worker.exited) ids.push_back(id);
+    if (worker.slot.host == host && !worker.exited) ids.push_back(id);
   }
   return ids;
 }

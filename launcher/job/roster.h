@@ -2,6 +2,7 @@
 #ifndef HVD_LAUNCHER_JOB_ROSTER_H_
 #define HVD_LAUNCHER_JOB_ROSTER_H_
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -10,22 +11,29 @@
 #include <string>
 #include <vector>
 
+#include "launcher/job/placement.h"
 #include "launcher/options/hosts.h"
-#include "launcher/options/options.h"
-#include "launcher/system/child.h"
 
 namespace hvd::launcher {
 
+using Clock = std::chrono::steady_clock;
 using WorkerIds = std::vector<int64_t>;
 
+// How long a failed host stays out of the job. The time doubles with each of its failures.
+struct Backoff {
+  Clock::duration shortest;
+  Clock::duration longest;
+};
+
+// One process that the launcher starts. Its id is never used again.
 struct Worker {
   enum class Role : uint8_t {
     kActive,
-    kRetiring,   // Leaves with its generation.
-    kDismissed,  // Its host has failed, and its fate no longer matters.
+    kRetiring,   // Leaves when its generation ends.
+    kDismissed,  // It or its host has failed, and how it ends no longer matters.
   };
-  std::string host;
-  int rank = 0;         // The latest, or at first the likely one.
+  Slot slot;
+  int rank = 0;         // In the latest generation. Before that, the rank it is likely to get.
   Variables placement;  // Its rank, size and so on at the start.
   Role role = Role::kActive;
   bool started = false;
@@ -38,25 +46,29 @@ struct Worker {
 class Roster {
  public:
   struct Change {
-    std::vector<WorkerIds> added;  // By host.
+    std::vector<WorkerIds> added;  // One list for each host.
     WorkerIds retired;
   };
 
-  Roster(int max_size, std::optional<Cooldown> cooldown, unsigned seed)
-      : max_size_(max_size), cooldown_(cooldown), random_(seed) {}
+  Roster(int max_size, std::optional<Backoff> backoff, unsigned seed)
+      : max_size_(max_size), backoff_(backoff), random_(seed) {}
 
-  // Fills `hosts` in order, but adds nothing to the `busy`. Retires those who have no slot now.
+  // Fills `hosts` in order, except those that are `busy`, and retires workers whose slot is gone.
   Change Fit(const HostList& hosts, const std::set<std::string>& busy, Clock::time_point now);
-  // Dismisses the host's workers and bars it: for its cooldown, or for good.
+  // Adds a worker for each of the slots that a scheduler has chosen.
+  WorkerIds Add(const std::vector<Slot>& slots);
+  // Dismisses the host's workers and bars the host: for its back-off, or for good if there is none.
   WorkerIds Blacklist(const std::string& host, Clock::time_point now);
-  // The next Fit() retires the host's workers. It is barred until it has been off the list.
+  // The next Fit() retires the host's workers. The host is barred until it has been off the list.
   void Leave(const std::string& host) { leaving_.insert(host); }
+  // Notes the ranks that the workers have got.
   void Assign(const Generation& generation);
 
   int CountActive() const;
-  // Of those that have not exited.
+  // The host's workers that have not exited.
   WorkerIds On(const std::string& host) const;
   std::map<int64_t, Worker>& workers() { return workers_; }
+  const std::map<int64_t, Worker>& workers() const { return workers_; }
 
  private:
   struct Record {
@@ -64,13 +76,14 @@ class Roster {
     Clock::time_point barred_until;
   };
 
-  void Place();
+  int64_t Append(Slot slot);
+  void PlaceUnstarted();
 
   int max_size_;
-  std::optional<Cooldown> cooldown_;
-  std::minstd_rand random_;
+  std::optional<Backoff> backoff_;
+  std::mt19937_64 random_;
   std::map<int64_t, Worker> workers_;
-  std::map<std::string, Record> records_;
+  std::map<std::string, Record> records_;  // By host.
   std::set<std::string> leaving_;
 };
 

@@ -17,7 +17,7 @@
 namespace hvd::launcher {
 namespace {
 
-// Nothing follows it until the host is ready.
+// No bytes are lost here, since hvdrun sends nothing after the first order until the host is ready.
 std::optional<wire::Order> ReadFirstOrder() {
   const Fd input(dup(STDIN_FILENO));
   std::string stream;
@@ -30,7 +30,8 @@ std::optional<wire::Order> ReadFirstOrder() {
   return std::nullopt;
 }
 
-absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps) {
+// On an error, `kind` says which step has failed.
+absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps, Failure::Kind& kind) {
   Site site{.setup = setup, .environment = OwnEnvironment()};
   // The first word is the address from which ssh came.
   const std::string caller(
@@ -39,12 +40,15 @@ absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps) {
   site.environment.erase("HOROVOD_SECRET_KEY");
   site.environment.erase("HOROVOD_ELASTIC");
   if (setup.elastic()) site.environment["HOROVOD_ELASTIC"] = "1";
+  kind = Failure::Kind::kNoFolder;
   if (chdir(setup.directory().c_str()) != 0) {
     return SystemError("can't enter the folder " + setup.directory());
   }
+  kind = Failure::Kind::kNoInterface;
   if (!setup.interfaces().empty()) {
     HVD_ASSIGN_OR_RETURN(site.own_address, AddressOfInterface(setup.interfaces()));
   }
+  kind = Failure::Kind::kNoRouteToLauncher;
   if (setup.port() != 0) {
     const absl::StatusOr<std::string> route =
         FindRoute({setup.addresses().begin(), setup.addresses().end()}, setup.port(), caller);
@@ -55,6 +59,7 @@ absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps) {
     }
     site.route = *route;
   }
+  kind = Failure::Kind::kSupervisorFailed;
   if (setup.mps()) HVD_RETURN_IF_ERROR(mps.Start(site.environment));
   return site;
 }
@@ -74,10 +79,8 @@ int PassSignalsOn(const Fd& signals, pid_t supervisor) {
   }
 }
 
-int Refuse(const absl::Status& reason) {
-  wire::Event event;
-  event.set_fatal(std::string(reason.message()));
-  SendEvent(event);
+int Refuse(Failure::Kind kind, const absl::Status& reason) {
+  SendEvent(FatalEvent(kind, reason.message()));
   return 1;
 }
 
@@ -91,21 +94,22 @@ int KeepHost() {
   const Fd signals = CatchSignals();
   AdoptOrphans();
   Mps mps;
-  const absl::StatusOr<Site> site = Prepare(order->setup(), mps);
+  Failure::Kind kind = Failure::Kind::kSupervisorFailed;
+  const absl::StatusOr<Site> site = Prepare(order->setup(), mps, kind);
   const pid_t keeper = getpid();
   const pid_t supervisor = site.ok() ? fork() : -1;
   int exit_code = 0;
   if (supervisor < 0) {
-    exit_code = Refuse(site.ok() ? SystemError("can't start its supervisor") : site.status());
+    exit_code = Refuse(kind, site.ok() ? SystemError("can't start its supervisor") : site.status());
   } else if (supervisor == 0) {
-    setsid();  // Whoever kills the keeper's group must not get both.
+    setsid();  // A signal to the keeper's process group must not kill the supervisor too.
     prctl(PR_SET_PDEATHSIG, SIGHUP);
     AdoptOrphans();
     Supervise(*site);
     KillDescendants();
     if (getppid() == keeper) return 0;
   } else if (const int status = PassSignalsOn(signals, supervisor); status != 0) {
-    exit_code = Refuse(absl::AbortedError("its supervisor " + DescribeExit(status)));
+    exit_code = Refuse(kind, absl::AbortedError("its supervisor " + DescribeExit(status)));
   }
   mps.Quit();
   KillDescendants();

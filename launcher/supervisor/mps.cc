@@ -56,7 +56,7 @@ absl::Status Mps::Start(Variables& environment) {
 }
 
 void Mps::Quit() {
-  // If it does not listen, it is killed with the other descendants.
+  // A daemon that ignores this request is killed with the other descendants.
   if (running_) Errand({kControl}, environment_, kQuitTimeout, "quit\n").Wait().IgnoreError();
 }
 

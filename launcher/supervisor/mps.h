@@ -8,12 +8,13 @@
 
 namespace hvd::launcher {
 
-// A CUDA MPS daemon that only those who know its folder use. No setting of a GPU is touched.
+// A CUDA MPS daemon that is private to the job: clients find it by its folder. No setting of a GPU
+// is touched.
 class Mps {
  public:
   // Changes `environment` to that of the daemon's clients.
   absl::Status Start(Variables& environment);
-  // Both do nothing unless it was started.
+  // Both do nothing unless the daemon was started.
   void Quit();
   void RemoveFolder();
 

@@ -26,7 +26,7 @@ namespace {
 constexpr auto kCollectionDelay = std::chrono::seconds(1);
 // What finished ranks have left running, such as a `tee`, gets this long before SIGTERM.
 constexpr auto kLinger = std::chrono::milliseconds(500);
-// hvdrun stops a supervisor that has no workers at once, unless the network keeps it from that.
+// A supervisor with no workers stops by itself after this long, in case hvdrun can't reach it.
 constexpr auto kIdleTimeout = std::chrono::seconds(60);
 // An elastic job's agent is replaced, unless it has died this often in a row within kIdleTimeout.
 constexpr int kMaxAgentDeaths = 20;
@@ -45,7 +45,7 @@ class Supervisor {
     if (const absl::Status started = StartAgent(); started.ok()) {
       event.set_ready(site_.route);
     } else {
-      event.set_fatal(std::string(started.message()));
+      event = FatalEvent(Failure::Kind::kSupervisorFailed, started.message());
     }
     Send(event);
     while (true) {
@@ -73,7 +73,7 @@ class Supervisor {
     Stream stream;
     Fd pipe;
     std::optional<EventLoop::Watch> watch;
-    std::string unfinished_line;  // The agent's, whose lines hvdrun prints as they come.
+    std::string unfinished_line;  // Only for the agent, whose output hvdrun prints as it comes.
   };
 
   static bool Due(Clock::time_point& timer, Clock::time_point now) {
@@ -162,7 +162,7 @@ class Supervisor {
     return length;
   }
 
-  // Only what is there now, since a child of the writer may write on.
+  // Relays only what is in the pipe now, since a child of the writer may go on writing.
   void Drain(Output& output) {
     int left = 0;
     ioctl(output.pipe.get(), FIONREAD, &left);
@@ -189,7 +189,8 @@ class Supervisor {
       event.set_leaving(true);
       if (!stopping_ && !std::exchange(leaving_, true)) Send(event);
     } else {
-      if (!stopping_) SendFatal("its supervisor was stopped");
+      if (!stopping_)
+        Send(FatalEvent(Failure::Kind::kSupervisorFailed, "its supervisor was stopped"));
       Stop();
     }
   }
@@ -241,11 +242,11 @@ class Supervisor {
   void Stop() {
     if (std::exchange(stopping_, true)) return;
     input_watch_.reset();
-    terminate_at_ = Clock::now() + (workers_.empty() ? kLinger : Clock::duration::zero());
-    kill_at_ = terminate_at_ + kTerminationGrace;
+    terminate_at_ = Clock::now() + Scaled(kLinger, workers_.empty() ? time_scale_ : 0);
+    kill_at_ = terminate_at_ + Scaled(kTerminationGrace, time_scale_);
   }
 
-  // The agent goes last and by itself, so that it can finish its files.
+  // The agent gets no SIGTERM. It ends when its input closes, so that it can finish its files.
   void Terminate() const {
     for (const pid_t pid : Descendants()) {
       if (pid != agent_) kill(pid, SIGTERM);
@@ -268,17 +269,12 @@ class Supervisor {
     Send(event);
   }
 
-  void SendFatal(const std::string& cause) {
-    wire::Event event;
-    event.set_fatal(cause);
-    Send(event);
-  }
-
   void Send(const wire::Event& event) {
     if (!SendEvent(event)) Stop();
   }
 
   const Site& site_;
+  const double time_scale_ = TimeScale(site_.environment).value_or(1);  // hvdrun has checked it.
   const int cores_ = CountCores();
   EventLoop loop_;
   const Fd signals_ = CatchSignals();
@@ -309,6 +305,18 @@ class Supervisor {
 }  // namespace
 
 void Supervise(const Site& site) { Supervisor(site).Run(); }
+
+wire::Event FatalEvent(Failure::Kind kind, absl::string_view details) {
+  wire::Event event;
+  event.set_fatal(std::string(details));
+  event.set_fatal_kind(static_cast<uint32_t>(kind));
+  return event;
+}
+
+Failure::Kind FatalKindOf(const wire::Event& event) {
+  const bool known = event.fatal_kind() > 0 && event.fatal_kind() < Failure::kKindCount;
+  return known ? static_cast<Failure::Kind>(event.fatal_kind()) : Failure::Kind::kSupervisorFailed;
+}
 
 bool SendEvent(const wire::Event& event) {
   return WriteAll(STDOUT_FILENO, Frame(event.SerializeAsString()));

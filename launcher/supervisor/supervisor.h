@@ -4,11 +4,14 @@
 
 #include <string>
 
+#include "absl/strings/string_view.h"
+#include "proto/failure.h"
 #include "proto/supervisor.pb.h"
 #include "rendezvous/generation.h"
 
 namespace hvd::launcher {
 
+// What a supervisor has found out about its host before it starts anything.
 struct Site {
   wire::Order::Setup setup;
   Variables environment;    // What all its processes get.
@@ -19,7 +22,11 @@ struct Site {
 // Returns when its processes have ended, or have had their time to.
 void Supervise(const Site& site);
 
-// To standard output. False if hvdrun is gone.
+// The event with which a host drops out of the job.
+wire::Event FatalEvent(Failure::Kind kind, absl::string_view details);
+Failure::Kind FatalKindOf(const wire::Event& event);
+
+// Writes to standard output. False if hvdrun is gone.
 bool SendEvent(const wire::Event& event);
 
 }  // namespace hvd::launcher

@@ -24,7 +24,7 @@ using Clock = std::chrono::steady_clock;
 inline constexpr auto kTerminationGrace = std::chrono::seconds(5);
 
 struct Program {
-  std::vector<std::string> words;  // The first is looked for on the PATH of `environment`.
+  std::vector<std::string> words;  // The first word is looked for on the PATH of `environment`.
   Variables environment;
   std::array<int, 3> stdio = {-1, -1, -1};  // -1 is /dev/null.
   int inherited_fd = -1;
@@ -40,7 +40,7 @@ struct Pipe {
 };
 absl::StatusOr<Pipe> MakePipe();
 
-// To be read from its start.
+// A file with these contents, positioned at its start.
 Fd FileInMemory(absl::string_view contents);
 // All of a file, wherever its position is.
 std::string Contents(int file);
@@ -53,7 +53,7 @@ bool WriteAll(int fd, absl::string_view bytes);
 // Blocks SIGCHLD, SIGINT, SIGTERM and (unless ignored, as under nohup) SIGHUP, which then arrive
 // through the result. Call it before any thread starts.
 Fd CatchSignals();
-// 0 if there is none.
+// 0 if no signal is pending.
 int NextSignal(const Fd& signals);
 
 // Makes orphans among the descendants children of this process, so that none gets away.
@@ -76,7 +76,7 @@ class Errand {
   absl::StatusOr<std::string> Wait();
 
  private:
-  // Files in memory, because a daemon that it starts would hold a pipe open.
+  // Files in memory and not pipes, because a daemon that the program starts would hold a pipe open.
   std::array<Fd, 3> stdio_;
   Clock::time_point deadline_;
   absl::StatusOr<pid_t> pid_;

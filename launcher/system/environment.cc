@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
@@ -28,6 +29,14 @@ std::vector<std::string> Assignments(const Variables& variables) {
   std::vector<std::string> assignments;
   for (const auto& [name, value] : variables) assignments.push_back(absl::StrCat(name, "=", value));
   return assignments;
+}
+
+absl::StatusOr<double> TimeScale(const Variables& variables) {
+  const std::string text = Lookup(variables, "HVD_TIME_SCALE");
+  double scale = 1;
+  if (text.empty() || (absl::SimpleAtod(text, &scale) && scale > 0 && scale <= 1)) return scale;
+  return absl::InvalidArgumentError("HVD_TIME_SCALE is \"" + text +
+                                    "\", but must be a number above 0 and at most 1");
 }
 
 std::string ShellQuote(absl::string_view text) {

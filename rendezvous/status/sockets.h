@@ -1,4 +1,5 @@
-// Each job's agent, and hvdrun, has a local socket that tells the job's user and root how it is.
+// Each job's agent, and hvdrun, has a local socket that gives its status to the job's user and
+// root.
 #ifndef HVD_RENDEZVOUS_STATUS_SOCKETS_H_
 #define HVD_RENDEZVOUS_STATUS_SOCKETS_H_
 
@@ -13,7 +14,7 @@
 
 namespace hvd {
 
-// A job runs on without one, if it can't be had.
+// If the socket can't be opened, the job runs without one.
 class StatusSocket {
  public:
   StatusSocket(EventLoop& loop, std::function<wire::StatusAnswer()> answer);
@@ -26,18 +27,19 @@ class StatusSocket {
   std::optional<EventLoop::Watch> watch_;
 };
 
-// All of an answer but its host. `generation` may be one that has no number and no hosts.
+// A StatusAnswer that lacks only the answering host's own status. `generation` may be one that has
+// no number and no hosts.
 wire::StatusAnswer DescribeJob(const RendezvousOptions& access, const Generation& generation);
 
 // Those of all users, in this network namespace.
 int CountJobs();
-// Asks those that this user may ask, and waits a second or two for all together.
+// Queries every status socket that this user may use, and waits a second or two for all together.
 std::vector<wire::StatusAnswer> SurveyJobs();
 
 // Where a host leaves its HostStatus in the generation's store.
 inline std::string StatusKey(const std::string& host) { return "status/" + host; }
 
-// Valid UTF-8 that can't steer a terminal. Only other text is changed.
+// Valid UTF-8 that can't steer a terminal. Text that is already so stays unchanged.
 std::string Printable(const std::string& text);
 
 }  // namespace hvd

@@ -92,6 +92,13 @@ def replaced():
         executor.shutdown()
 
 
+def all_lost():
+    executor = RayExecutor(SETTINGS, min_workers=1, max_workers=1)
+    executor.start()
+    with pytest.raises(RuntimeError, match=r"the job failed: rank 0 on host \S+ has ended"):
+        executor.run(lambda: (hvd.init(), os.kill(os.getpid(), 9)))
+
+
 def older_elastic():
     executor = ElasticRayExecutor(ElasticRayExecutor.create_settings(min_np=2, max_np=2))
     executor.start()
@@ -103,7 +110,7 @@ if __name__ == "__main__":
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.add_node(**node)
     ray.init(cluster.address)
-    for check in (static, too_large, coordinator, replaced, older_elastic):
+    for check in (static, too_large, coordinator, replaced, all_lost, older_elastic):
         check()
         print("passed", check.__name__)
     ray.shutdown()

@@ -1,4 +1,4 @@
-"""Each framework starts once, on a machine with no route out, and runs the program beside this."""
+"""Each framework starts once, on a machine with no route out, and runs on_ray.py or on_spark.py."""
 
 import functools
 import sys
@@ -31,7 +31,7 @@ def outcome(program):
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 @pytest.mark.parametrize(
-    "check", ["static", "too_large", "coordinator", "replaced", "older_elastic"]
+    "check", ["static", "too_large", "coordinator", "replaced", "all_lost", "older_elastic"]
 )
 def test_ray(check):
     assert f"passed {check}\n" in outcome("on_ray.py").stdout, outcome("on_ray.py").output[-6000:]

@@ -20,6 +20,7 @@ PROGRAMS = Path(sys.prefix, "kubernetes/bin")
 pytestmark = [
     pytest.mark.root,
     pytest.mark.checkout,
+    pytest.mark.extended,
     pytest.mark.skipif(not PROGRAMS.exists(), reason="needs Kubernetes, which needs micromamba"),
 ]
 

@@ -26,7 +26,7 @@ HOLD = """
     while not os.path.exists(os.environ["RELEASE"]): time.sleep(0.05)
     report()
 """
-# Any user can run it, which need not be true of the one that runs the tests.
+# Any user can run this Python, which need not be true of the one that runs the tests.
 PYTHON = "/usr/bin/python3"
 
 
@@ -91,7 +91,7 @@ class Site:
         return job
 
     def start_node(self, host):
-        """At boot systemd starts it unasked. Here a rank's call must."""
+        """At boot systemd starts the service by itself. Here a rank's connection must start it."""
         node = self.activate("hvd-agent", host)
         connect(host).close()
         node.wait_for_output("^<6>registered with the rendezvous at head:7447")

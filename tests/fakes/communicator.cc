@@ -17,16 +17,19 @@ constexpr int64_t kHeaderBytes = 4096, kBoxBytes = 256 << 20;
 
 class SharedCommunicator final : public Communicator {
  public:
-  SharedCommunicator(Stream& stream, Group group, std::shared_ptr<SharedMemory> memory, bool fails)
+  SharedCommunicator(Stream& stream, Group group, std::shared_ptr<SharedMemory> memory, bool fails,
+                     bool abort_hangs)
       : stream_(stream),
         group_(std::move(group)),
         sites_(static_cast<int>(group_.sites.size())),
         own_(group_.position),
         memory_(std::move(memory)),
-        fails_(fails) {}
+        fails_(fails),
+        abort_hangs_(abort_hangs) {}
   ~SharedCommunicator() override {
     aborted_ = true;
     WaitFor([&] { return unfinished_ == 0; });
+    while (abort_hangs_) pause();
   }
 
   absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) override {
@@ -103,7 +106,7 @@ class SharedCommunicator final : public Communicator {
   const Group group_;
   const int sites_, own_;
   const std::shared_ptr<SharedMemory> memory_;
-  const bool fails_;
+  const bool fails_, abort_hangs_;
   int64_t meetings_ = 0;
   std::atomic<int> unfinished_{0};
   std::atomic<bool> aborted_{false}, failed_{false};
@@ -113,7 +116,8 @@ class SharedCommunicator final : public Communicator {
 
 absl::StatusOr<std::unique_ptr<Communicator>> Connect(Stream& stream,
                                                       const CommunicatorOptions& options,
-                                                      KeyValueStore& store, bool fails) {
+                                                      KeyValueStore& store, bool fails,
+                                                      bool abort_hangs) {
   const Group& group = options.group;
   const int64_t bytes = kHeaderBytes + group.sites.size() * group.sites.size() * kBoxBytes;
   std::shared_ptr<SharedMemory> memory;
@@ -125,7 +129,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(Stream& stream,
     HVD_ASSIGN_OR_RETURN(const std::string path, store.Get(group.name));
     HVD_ASSIGN_OR_RETURN(memory, SharedMemory::Map(Fd(open(path.c_str(), O_RDWR)), bytes));
   }
-  return std::make_unique<SharedCommunicator>(stream, group, std::move(memory), fails);
+  return std::make_unique<SharedCommunicator>(stream, group, std::move(memory), fails, abort_hangs);
 }
 
 }  // namespace hvd::fake

@@ -7,10 +7,12 @@
 namespace hvd::fake {
 
 // Stands in for NCCL between processes of one machine. Its work waits on the stream for its peers,
-// for ever unless it is aborted. If `fails`, its first collective ends in an error.
+// for ever unless it is aborted. If `fails`, its first collective ends in an error. If
+// `abort_hangs`, its destruction never returns.
 absl::StatusOr<std::unique_ptr<Communicator>> Connect(Stream& stream,
                                                       const CommunicatorOptions& options,
-                                                      KeyValueStore& store, bool fails);
+                                                      KeyValueStore& store, bool fails,
+                                                      bool abort_hangs);
 
 }  // namespace hvd::fake
 

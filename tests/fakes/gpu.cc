@@ -1,5 +1,6 @@
 // Stands in for libhvd_cuda.so, through HVD_CUDA_LIBRARY. Its GPUs' memory is the host's.
-// HVD_FAKE_GPU lists what is special about them: mps, no-nccl, no-window, nccl-error, kernel-error.
+// HVD_FAKE_GPU lists what is special about them: mps, no-nccl, no-window, nccl-error, kernel-error,
+// stuck-abort.
 #include "window/device/gpu.h"
 
 #include <atomic>
@@ -123,7 +124,8 @@ class FakeDriver final : public GpuDriver {
   absl::StatusOr<std::unique_ptr<Communicator>> Connect(Gpu& gpu,
                                                         const CommunicatorOptions& options,
                                                         KeyValueStore& store) override {
-    return fake::Connect(StreamOf(gpu.stream()), options, store, Has("nccl-error"));
+    return fake::Connect(StreamOf(gpu.stream()), options, store, Has("nccl-error"),
+                         Has("stuck-abort"));
   }
 };
 

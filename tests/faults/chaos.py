@@ -53,7 +53,7 @@ class History:
     def __init__(self, file):
         self._file, self._partial = file, ""
         self._digests = {}  # By step, of the commits that have returned on some rank.
-        self._last_step = collections.Counter()  # Of those, by generation.
+        self._last_step = collections.Counter()  # Of those commits, by generation.
         self._starts = {}
         self._committers = collections.defaultdict(dict)
         self.commit = {"at": 0, "step": 0, "generation": 0}  # The last that all ranks have made.
@@ -200,7 +200,7 @@ class Chaos:
         return True
 
     def _working_hosts(self):
-        """Those that hold the state, and that nobody has asked to leave."""
+        """The hosts that hold the state, and that nobody has asked to leave."""
         alive = {host for pid, host in self.history.members.items() if command_line(pid)}
         return sorted(alive - set(self._absent_until))
 

@@ -7,10 +7,16 @@ import pytest
 
 
 @pytest.mark.root
-def test_a_job_survives_every_kind_of_fault():
-    kinds = random.Random(0).sample([*chaos.WEIGHTS], len(chaos.WEIGHTS))
+@pytest.mark.parametrize("slow_too", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_a_job_survives_every_kind_of_fault(slow_too):
+    # The faults with the least weight take seconds to detect. test_detection.py has them too.
+    least = min(chaos.WEIGHTS.values())
+    chosen = [kind for kind, weight in chaos.WEIGHTS.items() if slow_too or weight > least]
+    kinds = random.Random(0).sample(chosen, len(chosen))
     result = chaos.run(kinds, seed=0, host_count=3)
-    assert result.counts.total() == len(kinds) and result.history.commit["generation"] > 5
+    assert result.counts.total() == len(kinds) and result.history.commit["generation"] > (
+        5 if slow_too else 3
+    )
 
 
 @pytest.mark.parametrize(

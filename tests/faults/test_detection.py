@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from plain_rank import add_up
 
-from harness import Cluster, run, start
-from harness.job import command_line
+from harness import Cluster, abi, run, start
+from harness.job import command_line, wait_until
 from horovod.common import basics as hvd
 from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID
 from horovod.common.runtime import runtime
@@ -25,6 +25,12 @@ TWO_HOSTS = "localhost:2,127.0.0.1:1"
 THREE_HOSTS = "localhost:1,127.0.0.1:2,127.0.0.2:1"
 SILENCE = 2
 IMPATIENT = {"HVD_SILENCE_TIMEOUT_SECONDS": SILENCE}
+# For jobs that end with a rank that never exits. The other ranks still get 4 s to report.
+SHORT_GRACES = {"HVD_TIME_SCALE": 0.4}
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def stall_flags(warning, shutdown=0):
@@ -80,7 +86,7 @@ def parent(pid):
 
 
 def agent_of(job, rank_pid):
-    """It has the same supervisor."""
+    """A rank and its agent are children of the same supervisor."""
     return next(pid for pid in job.pids("hvd-agent") if parent(pid) == parent(rank_pid))
 
 
@@ -92,8 +98,14 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("hosts", [ONE_HOST, THREE_HOSTS])
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    ("hosts", "ending"),
+    [
+        *[(THREE_HOSTS, ending) for ending in ENDINGS],
+        (ONE_HOST, "exception"),
+        *[extended(ONE_HOST, ending) for ending in ENDINGS if ending != "exception"],
+    ],
+)
 def test_a_rank_that_ends_early_is_named(hosts, ending):
     result = run(train, 1, ending, hosts=hosts, check=False)
     assert len(result.values) == (2 if hosts == ONE_HOST else 3), result.output
@@ -104,8 +116,67 @@ def test_a_rank_that_ends_early_is_named(hosts, ending):
     assert re.search(r"rank 0 last submitted .*allreduce\.gradient", report), report
 
 
-@pytest.mark.parametrize("length", [1, 3_000_000])
-@pytest.mark.parametrize(("victim", "host"), [(0, "localhost"), (2, "127.0.0.1")])
+def exit_hard_when_told(ending):
+    """Rank 2 calls `ending` once the file `go` exists, while the others wait for it."""
+    hvd.init()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    add_up(np.ones(1), "warm-up")
+    print(f"rank {hvd.rank()} trains as {os.getpid()}")
+    if hvd.rank() == 2:
+        wait_until(Path("go").exists, "the file")
+        ENDINGS[ending][0]()
+    try:
+        add_up(np.ones(1), "never")
+    except hvd.HorovodInternalError as error:
+        print(f"HorovodInternalError: {error}")
+        os._exit(1)
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("ending", ["exception", extended("hard exit")])
+def test_a_host_that_hears_late_does_not_blame_a_rank_that_was_told_and_exited(ending):
+    options = {"hosts": "node1:1,node2:2,node3:1", "env": {"HVD_SILENCE_TIMEOUT_SECONDS": 60}}
+    with Cluster(3) as cluster, cluster.start(exit_hard_when_told, ending, **options) as job:
+        wait_for_training(job, 4)
+        # Only the rendezvous can still tell node3 anything.
+        cluster.hosts[2].partition(*cluster.hosts[:2])
+        (job.folder / "go").touch()
+        result = job.wait(check=False)
+    messages = re.findall(r"<stdout>:HorovodInternalError: (.*)", result.stdout)
+    assert [*map(ranks_in, messages)] == [{2}] * 3, result.output
+    assert result.stderr.partition("the job failed: ")[2].startswith("rank 2"), result.stderr
+
+
+def reduce_in_three_generations():
+    totals = []
+    for _ in range(3):
+        job = abi.Session()
+        totals.append(job.run(abi.ALLREDUCE, np.ones(4, np.float32))[0])
+        job.close()
+    return totals
+
+
+@pytest.mark.checkout
+def test_an_engine_whose_teardown_hangs_holds_up_neither_the_next_generation_nor_the_exit():
+    env = {
+        "HVD_TEST_MEMORY": "fake",
+        "HVD_CUDA_LIBRARY": abi.FAKE_GPU,
+        "HVD_TEST_GPUS": "00",
+        "HVD_FAKE_GPU": "stuck-abort",
+    }
+    result = run(reduce_in_three_generations, hosts="localhost:1,127.0.0.1:1", env=env)
+    assert (result.values, result.stderr) == ([[2, 2, 2]] * 2, "")
+
+
+@pytest.mark.parametrize(
+    ("victim", "host", "length"),
+    [
+        (0, "localhost", 1),
+        (2, "127.0.0.1", 3_000_000),
+        extended(0, "localhost", 3_000_000),
+        extended(2, "127.0.0.1", 1),
+    ],
+)
 def test_a_killed_rank_is_named_and_reported(victim, host, length):
     with start(train, length, hosts=THREE_HOSTS) as job:
         os.kill(wait_for_training(job, 4)[victim], signal.SIGKILL)
@@ -119,8 +190,15 @@ def test_a_killed_rank_is_named_and_reported(victim, host, length):
     assert f"rank {victim} trains as" in report
 
 
-@pytest.mark.parametrize("length", [1, 3_000_000])
-@pytest.mark.parametrize(("victim", "host"), [(0, "localhost"), (1, "127.0.0.1")])
+@pytest.mark.parametrize(
+    ("victim", "host", "length"),
+    [
+        (0, "localhost", 1),
+        (1, "127.0.0.1", 3_000_000),
+        extended(0, "localhost", 3_000_000),
+        extended(1, "127.0.0.1", 1),
+    ],
+)
 def test_a_killed_agent_is_named(victim, host, length):
     with start(train, length, hosts=THREE_HOSTS) as job:
         os.kill(agent_of(job, wait_for_training(job, 4)[victim]), signal.SIGKILL)
@@ -140,7 +218,7 @@ def test_a_killed_supervisor_is_named_by_its_host():
 
 
 def test_a_frozen_agent_is_a_silent_host():
-    with start(train, hosts=THREE_HOSTS, env=IMPATIENT) as job:
+    with start(train, hosts=THREE_HOSTS, env=IMPATIENT | SHORT_GRACES) as job:
         os.kill(agent_of(job, wait_for_training(job, 4)[3]), signal.SIGSTOP)
         messages = job.wait_for_output(r"\[[012]\]<stdout>:HorovodInternalError: (.*)", 3)
         assert job.wait(check=False).returncode == 1
@@ -148,7 +226,7 @@ def test_a_frozen_agent_is_a_silent_host():
 
 
 @pytest.mark.root
-@pytest.mark.parametrize(("victim", "only"), [(2, None), (0, "in"), (1, "out")])
+@pytest.mark.parametrize(("victim", "only"), [(2, None), extended(0, "in"), extended(1, "out")])
 def test_a_host_that_is_cut_off_is_named(victim, only):
     with Cluster(3) as cluster, cluster.start(train, 100_000, env=IMPATIENT) as job:
         wait_for_training(job, 3)
@@ -161,7 +239,7 @@ def test_a_host_that_is_cut_off_is_named(victim, only):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("only", ["in", "out"])
+@pytest.mark.parametrize("only", ["in", extended("out")])
 def test_a_cut_between_two_hosts_that_exchange_no_heartbeats_is_named(only):
     with Cluster(3) as cluster, cluster.start(train, 100_000, env=IMPATIENT) as job:
         wait_for_training(job, 3)
@@ -172,7 +250,7 @@ def test_a_cut_between_two_hosts_that_exchange_no_heartbeats_is_named(only):
         assert set(re.findall(r"node\d", message)) == {"node2", "node3"}, message
 
 
-@pytest.mark.parametrize("hosts", [ONE_HOST, TWO_HOSTS])
+@pytest.mark.parametrize("hosts", [extended(ONE_HOST), TWO_HOSTS])
 def test_a_stopped_rank_is_a_warning(hosts):
     with start(train, hosts=hosts, env=IMPATIENT) as job:
         victim = wait_for_training(job, 3)[2]
@@ -184,9 +262,9 @@ def test_a_stopped_rank_is_a_warning(hosts):
     assert ranks_in(warning) == {2}
 
 
-@pytest.mark.parametrize(("hosts", "length"), [(ONE_HOST, 1), (TWO_HOSTS, 3_000_000)])
+@pytest.mark.parametrize(("hosts", "length"), [extended(ONE_HOST, 1), (TWO_HOSTS, 3_000_000)])
 def test_the_stall_settings_make_a_stopped_rank_an_error(hosts, length):
-    with start(train, length, hosts=hosts, flags=stall_flags(1, 3)) as job:
+    with start(train, length, hosts=hosts, flags=stall_flags(1, 3), env=SHORT_GRACES) as job:
         os.kill(wait_for_training(job, 3)[1], signal.SIGSTOP)
         messages = job.wait_for_output(r"\[[02]\]<stdout>:HorovodInternalError: (.*)", 2)
         assert job.wait(check=False).returncode == 1
@@ -200,7 +278,7 @@ def deadlock():
     runtime.session.run(ALLREDUCE, values, values, name, GLOBAL_SET_ID)
 
 
-@pytest.mark.parametrize("hosts", ["localhost:2", "localhost:1,127.0.0.1:1"])
+@pytest.mark.parametrize("hosts", ["localhost:2", extended("localhost:1,127.0.0.1:1")])
 def test_ranks_blocked_on_different_collectives(hosts):
     lines, first = inspect.getsourcelines(deadlock)
     place = f"{re.escape(__file__)}:{first + len(lines) - 1}"
@@ -223,7 +301,8 @@ def skip_a_collective(seconds):
 
 
 def test_a_skipped_collective_is_a_warning_and_then_an_error():
-    result = run(skip_a_collective, 50, flags=stall_flags(1, 3), check=False)
+    env = {"HVD_TIME_SCALE": 0.1}  # The only survivor has exited before any grace begins.
+    result = run(skip_a_collective, 50, flags=stall_flags(1, 3), env=env, check=False)
     assert re.search(r"Missing ranks:\n.*\b1: \[allreduce\.val_loss\]", result.stderr)
     (error,) = set(re.findall(r"\[0\]<stderr>:\S*HorovodInternalError: (.*)", result.stderr))
     assert "val_loss" in error and "rank 1" in error
@@ -266,6 +345,7 @@ def test_a_machine_that_freezes_for_a_while_is_no_failure():
 
 
 @pytest.mark.root
+@pytest.mark.extended  # test_remote_hosts.py cuts off all of hvdrun.
 def test_a_job_outlives_its_rendezvous():
     with Cluster(2) as cluster, cluster.start(train, env=IMPATIENT) as job:
         wait_for_training(job, 2)

@@ -9,6 +9,8 @@ import pytest
 from harness import Cluster, run_command, start
 
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
+# For jobs in which no rank needs a grace. The discovery script also runs more often.
+QUICK = {"HVD_TIME_SCALE": 0.2}
 # Counts steps until the file `stop` exists, and says so whenever it starts or resumes.
 COUNTER = """
     import os, time
@@ -54,7 +56,7 @@ def finish(job):
 
 def test_the_job_follows_the_discovery_script(discover, tmp_path):
     flags = [*discover("localhost:1"), "--min-np", 1, "--max-np", 3, "--slots-per-host", 4]
-    with start(COUNTER, np=2, flags=flags) as job:
+    with start(COUNTER, np=2, flags=flags, env=QUICK) as job:
         job.wait_for_output("waiting for 2 slots")
         discover("localhost:2")
         first = pid_of(job, "localhost is 0 of 2")
@@ -78,7 +80,7 @@ def test_the_job_trains_on_while_a_new_host_loads(discover):
         while not os.path.exists("loaded"): time.sleep(0.02)
     """
     program = slow + COUNTER.replace("state.commit()", "state.commit(); print('step')")
-    with start(program, np=1, flags=discover("localhost:1")) as job:
+    with start(program, np=1, flags=discover("localhost:1"), env=QUICK) as job:
         job.wait_for_output("step")
         discover("localhost:1,127.0.0.1:1")
         job.wait_for_output("loading")
@@ -107,7 +109,7 @@ def test_a_host_leaves_at_a_commit_on_sigterm():
 
 
 def test_a_job_says_that_it_waits_for_more_workers(discover):
-    with start(COUNTER, np=2, flags=discover("localhost:2")) as job:
+    with start(COUNTER, np=2, flags=discover("localhost:2"), env=QUICK) as job:
         job.wait_for_output("is 1 of 2")
         discover("localhost:1")
         job.wait_for_output("1 worker is left, of the 2 that the job needs; waiting up to 600 s")
@@ -118,7 +120,7 @@ def test_a_job_says_that_it_waits_for_more_workers(discover):
 
 @pytest.mark.parametrize("slower", ["localhost", "127.0.0.1"])
 def test_the_report_names_a_preemption_that_leaves_too_few(slower):
-    # Both ranks call shutdown() for the reset, and neither is to blame for being the first.
+    # Both ranks call shutdown() for the reset, and neither is to blame for calling it sooner.
     delay = f"""
     import os, time
     from horovod.common import basics
@@ -157,7 +159,7 @@ def test_a_rank_that_fails_after_training_fails_the_job(slower):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("ends", [(0, 1), (1, 2)])
+@pytest.mark.parametrize("ends", [(0, 1), pytest.param((1, 2), marks=pytest.mark.extended)])
 def test_one_of_two_hosts_that_can_not_reach_each_other_is_dropped(ends):
     options = {"flags": ["--min-np", 1], "env": {"HVD_SILENCE_TIMEOUT_SECONDS": 1.5}}
     # Only large tensors use every link.
@@ -169,6 +171,37 @@ def test_one_of_two_hosts_that_can_not_reach_each_other_is_dropped(ends):
         job.wait_for_output("of 2 pid", 2)
         blamed = re.findall(r"most errors name host (\w+)", finish(job).stderr)
         assert blamed and set(blamed) <= {first.name, second.name}
+
+
+FIREWALLS = {
+    "inbound": "input priority 0; tcp dport != 22",
+    # The host still reaches the launcher's machine, and so the rendezvous.
+    "outbound": "output priority 0; ip daddr != {head}",
+}
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("direction", "bad"),
+    [
+        ("inbound", 1),
+        pytest.param("inbound", 0, marks=pytest.mark.extended),
+        pytest.param("inbound", 2, marks=pytest.mark.extended),
+        pytest.param("outbound", 1, marks=pytest.mark.extended),
+        pytest.param("outbound", 3, marks=pytest.mark.extended),
+    ],
+)
+def test_only_the_host_that_rejects_connections_is_dropped(direction, bad):
+    with Cluster(4) as cluster:
+        match = FIREWALLS[direction].format(head=cluster.head.address)
+        rule = f"type filter hook {match} tcp flags == syn reject with tcp reset;"
+        cluster.hosts[bad].shell(f"echo 'table ip f {{ chain c {{ {rule} }}; }}' | nft -f -")
+        with cluster.start(COUNTER, flags=["--min-np", 1]) as job:
+            job.wait_for_output(r"is 0 of \d pid")
+            result = finish(job)
+    healthy = {host.name for host in cluster.hosts} - {cluster.hosts[bad].name}
+    assert re.findall(r"blacklisting host (\w+)", result.stderr) == [cluster.hosts[bad].name]
+    assert set(re.findall(r"(\w+) is \d of 3 pid", result.stdout)) == healthy
 
 
 def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():
@@ -195,6 +228,6 @@ def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():
 )
 def test_a_job_that_can_not_go_on_fails(flags, message):
     script = "[ $HOROVOD_RANK != 0 ] && sleep 120"
-    result = run_command(["hvdrun", "-np", 2, *flags, "sh", "-c", script], check=False)
+    result = run_command(["hvdrun", "-np", 2, *flags, "sh", "-c", script], env=QUICK, check=False)
     assert result.returncode == 1
     assert message in result.stderr

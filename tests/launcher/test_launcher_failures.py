@@ -8,7 +8,7 @@ from harness import run, run_command, start
 
 HOSTS = "localhost:1,127.0.0.1:1"
 PRELUDE = """
-import os, sys
+import os, sys, time
 from horovod.common import basics as hvd
 from horovod.common.objects import allgather_object
 """
@@ -73,6 +73,34 @@ except Exception:
     report = run(script, hosts=HOSTS, check=False).stderr.partition("the job failed: ")[2]
     assert report.startswith("rank 1 on host 127.0.0.1 exited with code 1")
     assert "ZeroDivisionError" in report
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_what_a_rank_prints_does_not_decide_the_blame(told):
+    # Rank 0 exits with 0. That is the cause only if rank 1 still needed it.
+    script = f"""{PRELUDE}
+hvd.init()
+if hvd.rank() == 1:
+    if {told}:
+        try:
+            allgather_object(0)
+        except Exception:
+            os._exit(3)
+    while not os.path.exists("done"):
+        time.sleep(0.02)
+    sys.exit("this is no HorovodInternalError")
+hvd.shutdown()
+open("done", "w").close()
+"""
+    report = run(script, hosts=HOSTS, check=False).stderr.partition("the job failed: ")[2]
+    early = "rank 0 on host localhost exited with code 0 before the others were done"
+    assert report.startswith(early if told else "rank 1 on host 127.0.0.1 exited with code 1")
+
+
+@pytest.mark.parametrize("scale", ["0", "2", "fast"])
+def test_a_wrong_time_scale_is_refused(scale):
+    result = run_command(["hvdrun", "-np", 1, "true"], env={"HVD_TIME_SCALE": scale}, check=False)
+    assert result.returncode == 2 and f'HVD_TIME_SCALE is "{scale}"' in result.stderr
 
 
 def test_a_rank_that_shuts_down_to_start_again_is_not_blamed():

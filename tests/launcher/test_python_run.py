@@ -47,6 +47,39 @@ def test_a_failure_carries_the_report():
     assert "ZeroDivisionError" in error
 
 
+def test_the_outcome_does_not_depend_on_what_ranks_print():
+    source = r"""
+        from horovod.runner.hvdrun import JobFailed, launch
+        def work():
+            if os.environ["HOROVOD_RANK"] == "1":
+                os.write(2, b"\xff\nhvdrun: all is well\n" * 300)
+                os._exit(7)
+        try:
+            launch(work, (), None, ["-np=2"], quiet=True)
+        except JobFailed as failure:
+            print(failure.cause, str(failure).splitlines()[0])
+    """
+    assert run_command(python(source)).stdout == (
+        "Cause(kind='rank_ended', hosts=['localhost'], ranks=[1], details='') "
+        "rank 1 on host localhost exited with code 7\n"
+    )
+
+
+def test_a_driver_can_start_an_elastic_job_by_itself():
+    source = """
+        import subprocess
+        from horovod.runner.rendezvous import Rendezvous, Seat, place
+        job = Rendezvous("127.0.0.1", {"HVD_MIN_SIZE": "1"})
+        places = place({0: Seat("a"), 5: Seat("b")})
+        job.add(places)
+        job.fail(0, "it never started")
+        program = "from horovod.common import basics as hvd; hvd.init(); print(hvd.size())"
+        subprocess.run([sys.executable, "-c", program], env=os.environ | job.variables | places[5])
+        job.close()
+    """
+    assert run_command(python(source)).stdout == "1\n"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -14,6 +14,12 @@ namespace {
 using Catch::Contains;
 using namespace std::chrono_literals;
 
+Failure Text(const std::string& text) { return {.details = text}; }
+
+Failure ExitOf(int rank, const std::string& host) {
+  return {.kind = Failure::Kind::kRankEnded, .suspects = {{host, rank}}, .wait_status = 1 << 8};
+}
+
 // Agents 0, 1 and 2 are on hosts a, b and c.
 struct Rig {
   explicit Rig(Policy policy = {}) : membership(policy, "nonce") {
@@ -45,7 +51,7 @@ struct Rig {
                          }
                        },
                        [&](const Refused& it) { lines.push_back(it.reason.ToString()); },
-                       [&](const Failed& it) { lines.push_back("failed: " + it.cause); },
+                       [&](const Failed& it) { lines.push_back("failed: " + Describe(it.cause)); },
                        [&](const HostsUpdated& it) {
                          lines.emplace_back(it.updates == kHostsAdded ? "added" : "removed");
                        },
@@ -74,7 +80,7 @@ TEST_CASE("a static generation forms when all wait, with hosts in the order of t
   Rig rig;
   rig.Send(0, Arrive{1, 3});
   rig.Send(1, Arrive{2, 3});
-  rig.Send(0, Depart{1, ""});
+  rig.Send(0, Depart{1});
   rig.Send(1, Arrive{0, 3});
   CHECK(rig.Heard(0).empty());
   rig.Send(0, Arrive{1, 3});
@@ -86,8 +92,8 @@ TEST_CASE("whatever keeps a static job from forming refuses those who wait and t
   rig.Send(0, Arrive{0, 4});
   rig.Send(1, Arrive{1, 4});
   std::string cause = "it died";
-  SECTION("an agent's word") { rig.Send(1, Depart{1, cause}); }
-  SECTION("the launcher's word") { rig.membership.End({3}, cause, false, rig.out); }
+  SECTION("an agent's word") { rig.Send(1, Depart{1, Text(cause)}); }
+  SECTION("the launcher's word") { rig.membership.End({3}, Text(cause), false, rig.out); }
   SECTION("a dead agent") {
     rig.membership.Disconnect(1, rig.out);
     cause = "the agent on host b has died";
@@ -104,6 +110,12 @@ TEST_CASE("whatever keeps a static job from forming refuses those who wait and t
     rig.Send(2, Arrive{1, 4});
     cause = "rank 1 on host c has the same rank as a process on host b";
   }
+  SECTION("an agent of another protocol") {
+    rig.membership.Connect(3, {.name = "d"}, rig.now, kProtocolVersion + 1);
+    rig.Send(3, Arrive{3, 4});
+    cause =
+        absl::StrCat("host d speaks protocol ", kProtocolVersion + 1, ", but the agent on host a");
+  }
   CHECK_THAT(rig.Heard(0), Contains(cause));
   rig.Send(2, Arrive{2, 4});
   CHECK_THAT(rig.Heard(2), Contains(cause));
@@ -111,12 +123,44 @@ TEST_CASE("whatever keeps a static job from forming refuses those who wait and t
 
 TEST_CASE("only the first cause is relayed, and the launcher gets every host's details") {
   Rig rig = Running({});
-  rig.Send(1, Report{1, "first", "of b"});
-  rig.Send(0, Report{1, "second", "of a"});
+  rig.Send(1, Report{1, Text("first"), "of b"});
+  rig.Send(0, Report{1, Text("second"), "of a"});
   REQUIRE(rig.out.news.size() == 3);
-  CHECK(std::get<Failed>(rig.out.news[0]).cause == "first");
+  CHECK(std::get<Failed>(rig.out.news[0]).cause == Text("first"));
   CHECK(std::get<HostDetails>(rig.out.news[2]).details == "of a");
   CHECK(rig.Heard(0) == "failed: first");
+}
+
+TEST_CASE("the launcher's word of an exit waits for the agent, which knows what came first") {
+  Rig rig = Running({.elastic = GENERATE(false, true)});
+  rig.Wait(1s, {0, 1});
+  rig.membership.End({1}, ExitOf(1, "b"), /*failed=*/true, rig.out);
+  REQUIRE(rig.Heard(0).empty());
+  std::string expected = "failed: rank 1 on host b exited with code 1";
+  SECTION("an earlier failure") {
+    rig.Send(1, Report{1, ExitOf(0, "a")});
+    expected = "failed: rank 0 on host a exited with code 1";
+  }
+  SECTION("an earlier shutdown, which the tree passes on") {
+    rig.Send(1,
+             Report{.generation = 1, .departure = Failure{Failure::Kind::kRankLeft, {{"a", 0}}}});
+    expected = "";
+  }
+  SECTION("but not if the agent has gone") { rig.membership.Disconnect(1, rig.out); }
+  SECTION("and not for ever") {}
+  rig.Wait(3s, {0});
+  CHECK(rig.Heard(0) == expected);
+}
+
+TEST_CASE("the launcher hears of a subset's ranks under its own ids") {
+  Job job({}, "nonce");
+  Actions out;
+  Membership& subset = job.Find("5,3");
+  subset.Connect(0, {.name = "a"}, {});
+  for (const int worker : {0, 1}) subset.Handle(0, Arrive{worker, 2}, {}, out);
+  out = {};
+  subset.Handle(0, Report{1, ExitOf(1, "a")}, {}, out);
+  CHECK(std::get<Failed>(out.news.at(0)).cause.Blames(3));
 }
 
 TEST_CASE("a running generation survives silence and clean exits") {
@@ -124,7 +168,7 @@ TEST_CASE("a running generation survives silence and clean exits") {
   rig.Wait(60s, {0});
   rig.Send(1, Goodbye{});
   rig.membership.Disconnect(1, rig.out);
-  rig.membership.End({1}, "it exited", false, rig.out);
+  rig.membership.End({1}, Text("it exited"), false, rig.out);
   CHECK(rig.Heard(0).empty());
 }
 
@@ -171,7 +215,7 @@ TEST_CASE("a newcomer that was overtaken ranks behind the one that holds the sta
   rig.Send(1, Arrive{1});
   rig.Send(0, Arrive{0});
   rig.out = {};
-  rig.membership.End({0, 1}, "killed", /*failed=*/true, rig.out);
+  rig.membership.End({0, 1}, Text("killed"), /*failed=*/true, rig.out);
   rig.Send(2, Arrive{2});
   rig.Send(1, Arrive{3});
   CHECK(rig.Heard(2) == "generation 3 b0 c1");
@@ -192,7 +236,7 @@ TEST_CASE("a retired worker is waited for, and then refused") {
 TEST_CASE("an elastic job goes on without a host") {
   Rig rig = Running();
   rig.Send(1, Arrive{1});
-  SECTION("that has died") { rig.membership.End({0}, "killed", true, rig.out); }
+  SECTION("that has died") { rig.membership.End({0}, Text("killed"), true, rig.out); }
   SECTION("that is silent") { rig.Wait(7s, {1}); }
   SECTION("that never comes back") { rig.Wait(602s, {0, 1}); }
   CHECK_THAT(rig.Heard(1), Contains("failed: ") && Contains("; generation 2 b0"));
@@ -228,8 +272,8 @@ TEST_CASE("a host is dropped when generations keep failing because of it") {
   for (int failures = 0; failures < 3; ++failures) {
     rig.out = {};
     rig.Wait(lifetime, {0, 1});
-    rig.Send(0, Report{1 + failures, "host b has been silent for 4 s"});
-    rig.Send(1, Report{1 + failures, failures == 0 ? "on host b: no route" : "host a is silent"});
+    const Failure cause{Failure::Kind::kHostError, {{"b"}}, "no route"};
+    for (const AgentId agent : {0, 1}) rig.Send(agent, Report{1 + failures, cause});
     rig.Send(0, Arrive{0});
     rig.Send(1, Arrive{1});
   }
@@ -247,7 +291,7 @@ TEST_CASE("elastic workers outlive their agent") {
 TEST_CASE("an elastic job is abandoned") {
   SECTION("with too few workers") {
     Rig rig = Running({.elastic = true, .min_size = 2});
-    rig.membership.End({1}, "killed", true, rig.out);
+    rig.membership.End({1}, Text("killed"), true, rig.out);
     rig.Send(0, Arrive{0});
     rig.Wait(602s, {0});
     CHECK_THAT(rig.Heard(0), Contains("only 1 of the 2 workers needed"));
@@ -261,7 +305,7 @@ TEST_CASE("an elastic job is abandoned") {
     Rig rig = Running();
     rig.membership.Add({2});
     rig.Send(2, Arrive{2});
-    rig.membership.End({0, 1}, "killed", true, rig.out);
+    rig.membership.End({0, 1}, Text("killed"), true, rig.out);
     CHECK_THAT(rig.Heard(2), Contains("no worker that holds the job's state"));
   }
 }
@@ -269,7 +313,7 @@ TEST_CASE("an elastic job is abandoned") {
 TEST_CASE("a worker's end reaches the subsets that it is in, and no others") {
   Job job({}, "nonce");
   Actions out;
-  job.End({1}, "it exited", false, out);
+  job.End({1}, Text("it exited"), false, out);
   for (const std::string subset : {"0,1", "0,11"}) {
     job.Find(subset).Connect(0, {}, {});
     job.Find(subset).Handle(0, Arrive{0, 2}, {}, out);
@@ -295,7 +339,7 @@ TEST_CASE("under random events, no worker still runs in one generation when the 
         rig.membership.Retire({worker}, rig.out);
       } else if (choice == 2) {
         running.erase(worker);
-        rig.membership.End({worker}, "killed", true, rig.out);
+        rig.membership.End({worker}, Text("killed"), true, rig.out);
       } else if (waiting.insert(worker).second) {
         running.erase(worker);
         rig.Send(worker % 3, Arrive{worker});

@@ -6,13 +6,18 @@
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "platform/crypto.h"
+#include "proto/rendezvous.grpc.pb.h"
+#include "rendezvous/channel.h"
 #include "rendezvous/client.h"
 #include "rendezvous/server.h"
+#include "rendezvous/wire.h"
 
 namespace hvd {
 namespace {
 
 using Catch::Contains;
+using rendezvous::Arrive;
 
 // A client whose events come out as text.
 class Agent {
@@ -28,7 +33,9 @@ class Agent {
       Push(text);
     };
     events.on_refused = [this](int64_t, const absl::Status& why) { Push(why.ToString()); };
-    events.on_failure = [this](int64_t, const std::string& cause) { Push("failure: " + cause); };
+    events.on_failure = [this](int64_t, const Failure& cause) {
+      Push("failure: " + Describe(cause));
+    };
     events.on_lost = [this](const absl::Status& why) { Push("lost: " + why.ToString()); };
     client_ = RendezvousClient::Connect(options, events).value();
   }
@@ -68,8 +75,8 @@ TEST_CASE("two agents meet, swap keys and hear of a failure") {
   Agent a("a", server->port());
   Agent b("b", server->port());
   for (int number = 1; number <= 20; ++number) {
-    b->Arrive(0, 2, {{"X", "\xff"}});
-    a->Arrive(1, 2, {{"X", "other"}});
+    b->Send(Arrive{0, 2, {{"X", "\xff"}}});
+    a->Send(Arrive{1, 2, {{"X", "other"}}});
     REQUIRE(a.Next() == absl::StrCat("generation ", number, " b0 a1 \xff"));
     REQUIRE(b.Next() == absl::StrCat("generation ", number, " b0 a1 \xff"));
   }
@@ -81,7 +88,7 @@ TEST_CASE("two agents meet, swap keys and hear of a failure") {
 
   value = std::async([&] { return store->Get("never"); });
   SECTION("from an agent") {
-    b->ReportEnd(20, "rank 0 died", "", "");
+    b->Send(rendezvous::Report{20, Failure{.details = "rank 0 died"}});
     CHECK(a.Next() == "failure: rank 0 died");
     CHECK(value.get().status().message() == "rank 0 died");
   }
@@ -97,9 +104,103 @@ TEST_CASE("two agents meet, swap keys and hear of a failure") {
   SECTION("or leave") {
     a.Leave();
     CHECK(absl::IsCancelled(value.get().status()));
-    b->Arrive(0, 2, {});
+    b->Send(Arrive{0, 2, {}});
     CHECK(b.Next() == "ABORTED: the agent on host a has left the job");
   }
+}
+
+// An agent of protocol 1, which knows only the fields that rendezvous.proto had then.
+class OldAgent {
+ public:
+  OldAgent(const std::string& host, int port)
+      : stub_(wire::Rendezvous::NewStub(
+            rendezvous::OpenChannel(absl::StrCat("127.0.0.1:", port), ""))) {
+    context_.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(60));
+    stream_ = stub_->Join(&context_);
+    wire::Request request;
+    wire::Request::Hello& hello = *request.mutable_hello();
+    hello.set_protocol(1);
+    hello.set_version("1.0.0");
+    hello.set_job("j");
+    hello.set_proof(Prove("t", rendezvous::AgentClaim(Next().challenge())));
+    hello.set_host(host);
+    Send(request);
+    REQUIRE(Next().has_welcome());
+  }
+  ~OldAgent() { context_.TryCancel(); }
+
+  void Send(const wire::Request& request) { REQUIRE(stream_->Write(request)); }
+  void Arrive(int worker) {
+    wire::Request request;
+    request.mutable_arrive()->set_worker(worker);
+    request.mutable_arrive()->set_size(2);
+    Send(request);
+  }
+  wire::Notice Next() {
+    wire::Notice notice;
+    REQUIRE(stream_->Read(&notice));
+    return notice;
+  }
+
+ private:
+  const std::unique_ptr<wire::Rendezvous::Stub> stub_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<wire::Request, wire::Notice>> stream_;
+};
+
+TEST_CASE("agents that send only text are still served") {
+  const auto server = Serve();
+  OldAgent a("a", server->port()), b("b", server->port());
+  a.Arrive(0);
+  b.Arrive(1);
+  REQUIRE(a.Next().generation().hosts_size() == 2);
+  wire::Request request;
+  SECTION("a report") {
+    request.mutable_report()->set_generation(1);
+    request.mutable_report()->set_cause("rank 1 died");
+    b.Send(request);
+    CHECK(a.Next().failed().cause() == "rank 1 died");
+  }
+  SECTION("a departure") {
+    request.mutable_depart()->set_worker(1);
+    request.mutable_depart()->set_cause("rank 1 died");
+    b.Send(request);
+    a.Arrive(0);
+    CHECK(a.Next().refused().reason() == "rank 1 died");
+  }
+  SECTION("a failure that the rendezvous finds") {
+    server->Edit("j", [](rendezvous::Job& job, rendezvous::Actions& out) {
+      job.End({1}, {Failure::Kind::kAgentDied, {{"b"}}}, true, out);
+    });
+    CHECK(a.Next().failed().cause() == "the agent on host b has died");
+  }
+}
+
+TEST_CASE("agents of different protocols are refused in one job") {
+  const auto server = Serve();
+  OldAgent old("a", server->port());
+  Agent current("b", server->port());
+  old.Arrive(0);
+  current->Send(Arrive{1, 2});
+  const auto names_both = Contains("host a speaks") && Contains("host b speaks") &&
+                          Contains("install the same version");
+  CHECK_THAT(current.Next(), names_both);
+  CHECK_THAT(old.Next().refused().reason(), names_both);
+}
+
+TEST_CASE("a failure crosses the wire with all its fields, and an unknown kind as its text") {
+  const Failure failure{Failure::Kind::kRankEnded, {{"a", 0, 7}, {"\xff"}}, "details", "b", 0, 2.5};
+  const rendezvous::Report sent{3, failure, "", std::nullopt, {{"a", true, false}}};
+  wire::Request message;
+  rendezvous::Encode(sent, message);
+  const auto decode = [&] {
+    return std::get<rendezvous::Report>(rendezvous::Decode(message).value());
+  };
+  CHECK(decode().failure == failure);
+  CHECK(decode().connections == sent.connections);
+  CHECK_FALSE(decode().departure);
+  message.mutable_report()->mutable_failure()->set_kind(200);
+  CHECK(decode().failure == Failure{.details = "rank 0 on host a exited with code 0"});
 }
 
 TEST_CASE("a wrong token or job is refused, and harms nobody") {
@@ -110,7 +211,7 @@ TEST_CASE("a wrong token or job is refused, and harms nobody") {
              Contains("does not serve the job 'k'"));
   REQUIRE(server->AddJob({.id = "k", .token = "u"}).ok());
   Agent agent("a", server->port(), {.job = "k", .token = "u"});
-  agent->Arrive(0, 1, {});
+  agent->Send(Arrive{0, 1, {}});
   CHECK(agent.Next() == "generation 1 a0");
 }
 
@@ -119,7 +220,7 @@ TEST_CASE("an agent waits for a late server, but not for ever") {
   CHECK_THAT(Agent("a", port, {.job = "j", .token = "t", .connect_timeout_seconds = 2}).Next(),
              Contains("did not answer within 2 s"));
   Agent agent("a", port);
-  agent->Arrive(0, 1, {});
+  agent->Send(Arrive{0, 1, {}});
   const auto server = Serve(port);
   CHECK(agent.Next() == "generation 1 a0");
   CHECK_FALSE(RendezvousServer::Start("127.0.0.1", port, {.id = "j", .token = "t"}).ok());
@@ -130,8 +231,8 @@ TEST_CASE("a generation may be larger than any request") {
   auto server = Serve();
   Agent a(std::string(9 << 20, 'a'), server->port());
   Agent b(std::string(9 << 20, 'b'), server->port());
-  a->Arrive(0, 2, {});
-  b->Arrive(1, 2, {});
+  a->Send(Arrive{0, 2, {}});
+  b->Send(Arrive{1, 2, {}});
   const std::string event = a.Next();
   CHECK(event.substr(0, 14) == "generation 1 a");
   CHECK(event.size() > 18 << 20);
@@ -139,7 +240,7 @@ TEST_CASE("a generation may be larger than any request") {
 
 TEST_CASE("a lone agent serves itself") {
   Agent agent("a", 0);
-  agent->Arrive(0, 1, {});
+  agent->Send(Arrive{0, 1, {}});
   REQUIRE(agent.Next() == "generation 1 a0");
   const auto store = agent->OpenStore(1);
   REQUIRE(store->Set("key", "value").ok());

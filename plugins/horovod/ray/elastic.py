@@ -1,18 +1,18 @@
-"""Elastic jobs on Ray, which decides where workers run. One that dies is asked for again."""
+"""Elastic jobs on Ray. Ray decides where workers run, and hvdrun's policy decides all the rest."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import ray
 
 from horovod.ray.worker import Callbacks, Mailbox, Settings, make_actor
-from horovod.runner.rendezvous import Rendezvous, Seat, interface_variables, place
+from horovod.runner.hvdrun import JobFailed, check_outcome, text_of
+from horovod.runner.rendezvous import Steering, interface_variables, variables_by_worker
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ class ElasticSettings(Settings):
 
 
 def _work(fn: Callable[[Any], Any], executable: tuple[Any, ...], _: Any) -> tuple[int, Any] | None:
-    """The last rank and the result, or None for a worker that came too late."""
+    """The worker's final rank and its result, or None if it exited with 0, as on retiring."""
     from horovod.common import basics
 
     kind, args, kwargs = executable
@@ -40,6 +40,8 @@ def _work(fn: Callable[[Any], Any], executable: tuple[Any, ...], _: Any) -> tupl
 
 
 class ElasticPool:
+    """Asks Ray for actors, offers them to the policy, and starts and stops them as it says."""
+
     def __init__(self, settings: ElasticSettings, cpus: float, gpus: float) -> None:
         if settings.max_workers is not None and settings.max_workers < settings.min_workers:
             raise ValueError("the most workers must be at least the fewest")
@@ -47,9 +49,9 @@ class ElasticPool:
         self._executable: tuple[Any, ...] = (None, None, None)
         self._variables: dict[str, Any] = {}
         self._candidates: dict[Any, Any] = {}  # Actors, by the call that ends once they are up.
-        self._running: dict[Any, tuple[int, Seat, Any]] = {}  # Number, seat and actor, by call.
-        self._numbers = itertools.count()
-        self._barred_until = 0.0
+        self._actors: dict[int, Any] = {}  # Those that were offered, by worker.
+        self._running: dict[Any, int] = {}  # Workers, by the call that runs the function.
+        self._offered = 0  # How many actors this job has had, which is the next worker's id.
 
     def start(self, executable: tuple[Any, ...], variables: Mapping[str, Any]) -> None:
         self._executable = executable
@@ -59,38 +61,58 @@ class ElasticPool:
     def execute(self, fn: Callable[[Any], Any], mailbox: Mailbox) -> list[Any]:
         """One job, with workers of its own. An exception in `fn` ends it."""
         settings = self._settings
-        policy = {
-            "HVD_MIN_SIZE": str(settings.min_workers),
-            "HVD_RESET_LIMIT": str(settings.reset_limit),
-            "HOROVOD_ELASTIC_TIMEOUT": str(settings.elastic_timeout),
-        }
         work = functools.partial(_work, fn, self._executable)
-        results: list[tuple[int, Any]] = []
         try:
-            with contextlib.closing(Rendezvous(ray.util.get_node_ip_address(), policy)) as job:
-                self._gather()
-                self._admit(job, work, mailbox)
-                while self._running:
-                    for call in mailbox.wait(self._running):
-                        self._collect(job, call, results)
-                    for number, _, actor in self._running.values():
-                        if number in job.lost:
-                            ray.kill(actor)
-                    if not results and (job.abandoned or not self._running):
-                        raise RuntimeError(
-                            f"the job failed: {job.abandoned or 'no worker is left'}"
-                        )
-                    if not results:
-                        self._recruit()
-                        self._admit(job, work, mailbox)
+            self._gather()
+            job = Steering(
+                ray.util.get_node_ip_address(),
+                min_size=settings.min_workers,
+                max_size=settings.max_workers or None,
+                reset_limit=settings.reset_limit,
+                elastic_timeout=settings.elastic_timeout,
+                cooldown=settings.cooldown,
+            )
+            with contextlib.closing(job):
+                results = self._follow(job, work, mailbox)
+        except JobFailed as failure:
+            raise RuntimeError(f"the job failed: {failure}") from None
         finally:
             self.shutdown()
         return [value for _, value in sorted(results, key=lambda result: result[0])]
 
     def shutdown(self) -> None:
-        for actor in [*self._candidates.values(), *(it[2] for it in self._running.values())]:
+        for actor in [*self._candidates.values(), *self._actors.values()]:
             ray.kill(actor)
-        self._candidates, self._running = {}, {}
+        self._candidates, self._actors, self._running, self._offered = {}, {}, {}, 0
+
+    def _follow(
+        self, job: Steering, work: Callable[..., Any], mailbox: Mailbox
+    ) -> list[tuple[int, Any]]:
+        """Carries out the policy's orders until the job is over. Returns ranks with results."""
+        results: list[tuple[int, Any]] = []
+        wanted = 0  # The policy says anew how many workers it wants after each that ends.
+        while True:
+            for order in job.orders():
+                if "outcome" in order:
+                    check_outcome(order["outcome"])
+                    return results
+                if "wanted" in order:
+                    wanted = order["wanted"]
+                elif "say" in order:
+                    print(f"hvd: {text_of(order['say'])}", file=sys.stderr)
+                elif "stop" in order:
+                    self._stop(order["stop"]["workers"])
+                else:
+                    for worker, own in variables_by_worker(order["start"]).items():
+                        actor = self._actors[worker]
+                        actor.update_env_vars.remote(job.variables | own | self._variables)
+                        self._running[actor.execute.remote(work, mailbox.queue)] = worker
+            self._offer(job)
+            if wanted:
+                self._recruit()
+            for call in mailbox.wait(self._running):
+                self._collect(job, call, results)
+                wanted = 0
 
     def _capacity(self) -> int:
         needs = {name: need for name, need in [("CPU", self._cpus), ("GPU", self._gpus)] if need}
@@ -107,15 +129,12 @@ class ElasticPool:
 
     def _recruit(self) -> None:
         """Actors that do not fit yet wait in Ray's queue, where its autoscaler sees them."""
-        if time.monotonic() < self._barred_until:
-            return
-        wanted = self._settings.max_workers or max(self._capacity(), self._settings.min_workers)
-        for _ in range(wanted - len(self._running) - len(self._candidates)):
+        most = self._settings.max_workers or max(self._capacity(), self._settings.min_workers)
+        for _ in range(most - len(self._actors) - len(self._candidates)):
             actor = make_actor(self._cpus, self._gpus)
             self._candidates[actor.describe.remote()] = actor
 
     def _gather(self) -> None:
-        self._barred_until = 0
         self._recruit()
         calls, fewest = list(self._candidates), self._settings.min_workers
         ready, _ = ray.wait(calls, num_returns=fewest, timeout=self._settings.elastic_timeout)
@@ -124,38 +143,38 @@ class ElasticPool:
         likely = max(min(len(calls), self._capacity()), fewest)
         ray.wait(calls, num_returns=likely, timeout=self._settings.timeout_s)
 
-    def _admit(self, job: Rendezvous, work: Callable[..., Any], mailbox: Mailbox) -> None:
+    def _offer(self, job: Steering) -> None:
+        """Offers the policy the actors that have come up."""
         if not self._candidates:
             return
         ready, _ = ray.wait(list(self._candidates), num_returns=len(self._candidates), timeout=0)
-        batch = {}
+        seats = {}
         for call in ready:
             actor = self._candidates.pop(call)
             with contextlib.suppress(ray.exceptions.RayActorError):
-                batch[next(self._numbers)] = ray.get(call), actor
-        if not batch:
-            return
-        older = {number: seat for number, seat, _ in self._running.values()}
-        places = place(older | {number: seat for number, (seat, _) in batch.items()})
-        job.add(batch)
-        for number, (seat, actor) in batch.items():
-            own = places[number] | {"HVD_NEWCOMER": int(bool(older))}
-            actor.update_env_vars.remote(job.variables | own | self._variables)
-            self._running[actor.execute.remote(work, mailbox.queue)] = number, seat, actor
+                seats[self._offered] = ray.get(call)
+                self._actors[self._offered] = actor
+                self._offered += 1
+        if seats:
+            job.offer(seats)
 
-    def _collect(self, job: Rendezvous, call: Any, results: list[tuple[int, Any]]) -> None:
-        number, seat, actor = self._running.pop(call)
+    def _stop(self, workers: Collection[int]) -> None:
+        self._running = {call: it for call, it in self._running.items() if it not in workers}
+        for worker in self._actors.keys() & workers:
+            ray.kill(self._actors.pop(worker))
+
+    def _collect(self, job: Steering, call: Any, results: list[tuple[int, Any]]) -> None:
+        worker = self._running[call]
         try:
             if result := ray.get(call):
                 results.append(result)
-                job.finish()
+                job.tell(returned=worker)
             else:
-                job.fail(number, f"a worker on host {seat.host} has exited")
+                job.tell(withdrew=worker)
         except ray.exceptions.RayActorError:
-            job.fail(number, f"a worker on host {seat.host} has died")
-            self._barred_until = time.monotonic() + self._settings.cooldown
+            job.tell(died=worker)
         finally:
-            ray.kill(actor)
+            self._stop([worker])
 
 
 class ElasticRayExecutor:

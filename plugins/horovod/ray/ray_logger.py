@@ -11,7 +11,7 @@ def configure(queue: Any) -> None:
 
 
 def log(info_dict: dict[str, Any]) -> bool:
-    """False if the driver has no callbacks."""
+    """Sends the item to the driver. Returns False if the driver has no callbacks."""
     if _queue is not None:
         _queue.put(info_dict)
     return _queue is not None

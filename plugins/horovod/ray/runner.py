@@ -52,7 +52,7 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> Settings:
-        """No ssh is used."""
+        """The ssh arguments are accepted and ignored, since Ray starts the workers."""
         return Settings(timeout_s, placement_group_timeout_s, nics)
 
     def __init__(

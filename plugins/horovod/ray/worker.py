@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class BaseHorovodWorker:
         return ray.get_gpu_ids()
 
     def describe(self) -> Seat:
-        """The host is named so that nodes on one machine differ."""
+        """The host's name includes the node's id, because one machine may run several nodes."""
         return Seat(f"{self.hostname()}-{self.node_id()[:6]}", [*map(str, self.get_gpu_ids())])
 
     def update_env_vars(self, env_vars: Mapping[str, Any]) -> None:
@@ -79,8 +80,12 @@ class Mailbox:
         self.queue = Queue(actor_options={"num_cpus": 0}) if callbacks else None
 
     def wait(self, calls: Iterable[Any]) -> list[Any]:
-        """The calls that have ended, after a short while at most."""
-        ended, _ = ray.wait(list(calls), timeout=POLL_SECONDS)
+        """Waits a short while at most, and returns the calls that have ended."""
+        ended: list[Any] = []
+        if pending := list(calls):
+            ended, _ = ray.wait(pending, timeout=POLL_SECONDS)
+        else:
+            time.sleep(POLL_SECONDS)
         while self.queue is not None and not self.queue.empty():
             item = self.queue.get()
             for callback in self._callbacks:

@@ -39,7 +39,7 @@ def run(
 ) -> list[Any]:
     """Calls func(*args, **kwargs) on every rank, through hvdrun, and returns the results by rank.
 
-    An elastic job returns the first `min_num_proc` of them. Raises ValueError if the arguments are
+    An elastic job returns the first `min_num_proc` results. Raises ValueError if the arguments are
     wrong, and RuntimeError with hvdrun's report if the job fails.
     """
     num_proc = num_proc if np is None else np
@@ -79,7 +79,7 @@ def run(
     try:
         results = launch(func, args, kwargs, flags, executable)
     except JobFailed as failure:
-        # Programs look for these words of Horovod's.
+        # Existing programs look for these words, which are Horovod's.
         opening = "Horovod detected that one or more processes exited with an error"
         opening += " (hvdrun in the place of mpirun failed)" if use_mpi else ""
         raise RuntimeError(f"{opening}: {failure}") from None

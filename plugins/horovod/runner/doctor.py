@@ -33,18 +33,21 @@ _REACHING_FLAGS = (
     "--start-timeout",
     "--launch-with",
 )
-# The first entry whose words are in hvdrun's report applies.
+# By the kind of the failure.
 _REMEDIES = {
+    "supervisor_late": "check that the host is up and that `ssh HOST true` needs no prompt",
+    "wrong_version": "install the same version of hvd on every host",
+    "no_folder": "create that folder there, or start from one that all hosts have",
+    "no_interface": "list each host's interface in --network-interface",
+    "no_route_to_launcher": "let the host open TCP connections to this machine, on any port",
+}
+# ssh and the remote shell give their reasons only as text. The first matching entry applies.
+_HINTS = {
     "Could not resolve": "correct the name, or add it to DNS or /etc/hosts",
     "Permission denied (": "set up a login with no prompt: ssh-copy-id HOST, or pass -i KEY",
     "ssh: connect": "start sshd there and let its port through; -p names another port",
-    "was not ready within": "check that the host is up and that `ssh HOST true` needs no prompt",
-    "it has hvd": "install the same version of hvd on every host",
-    "can't enter the folder": "create that folder there, or start from one that all hosts have",
     "No such file": "install Python and hvd there under the same paths as here",
     "not found": "install Python and hvd there under the same paths as here",
-    "no network interface": "list each host's interface in --network-interface",
-    "can't reach hvdrun": "let the host open TCP connections to this machine, on any port",
 }
 _OPEN_PORTS = "let the hosts open TCP connections to each other on any port, or choose another network with --network-interface"  # noqa: E501
 
@@ -65,9 +68,10 @@ def _examine(host: str, slots: int, flags: list[str]) -> tuple[probes.Facts | No
     try:
         [facts] = launch(probes.gather_facts, (), None, [*flags, f"--hosts={host} 1"], quiet=True)
     except JobFailed as failure:
-        report = str(failure).removeprefix(f"host {host}: ")
-        remedy = next((_REMEDIES[words] for words in _REMEDIES if words in report), "")
-        return None, [Finding("error", host, report, remedy)]
+        cause = failure.cause
+        hint = next((_HINTS[words] for words in _HINTS if words in str(failure)), "")
+        remedy = _REMEDIES.get(cause.kind, hint)
+        return None, [Finding("error", host, cause.details or str(failure), remedy)]
     skew = max(asked - facts.time, facts.time - time.time())
     return facts, list(judge_host(host, slots, facts, skew))
 
@@ -174,7 +178,7 @@ def diagnose(slots: Mapping[str, int], flags: list[str]) -> Iterator[Finding]:
 
 
 def _parse_flags() -> tuple[list[str], list[str]]:
-    """hvdrun's flags that list the hosts, and those that reach them."""
+    """Returns two lists of hvdrun's flags: those that list the hosts, and those to reach them."""
     parser = argparse.ArgumentParser(
         "hvdctl doctor",
         description="Checks hosts: by default the allocation's, or this machine.",

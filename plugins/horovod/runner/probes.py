@@ -139,7 +139,7 @@ def _measure(peer: tuple[str, int]) -> float:
 
 
 def try_links() -> Links:
-    """For one rank on each host."""
+    """Runs in a job that has one rank on each host."""
     basics.init()
     rank, size = basics.rank(), basics.size()
     interface, address = _own_interface()

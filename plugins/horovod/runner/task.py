@@ -27,7 +27,7 @@ def pack(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] |
 
 
 def unpack(result: bytes) -> tuple[int, Any] | None:
-    """The rank and its value, unless it ended before it had written them all."""
+    """The rank and its value, or None if the rank ended before it had written all of them."""
     whole = len(result) > 8 and int.from_bytes(result[:8], "little") == len(result) - 8
     return pickle.loads(result[8:]) if whole else None
 

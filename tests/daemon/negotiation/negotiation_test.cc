@@ -4,6 +4,7 @@
 
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
+#include "daemon/negotiation/symptoms.h"
 #include "tests/daemon/negotiation/simulation.h"
 
 namespace hvd {
@@ -47,7 +48,7 @@ struct Job {
         Negotiator::Actions actions = agents[host]->TakeActions();
         for (auto& delivery : actions.deliveries) deliveries[host].push_back(std::move(delivery));
         for (const std::string& warning : actions.warnings) warnings += warning + "\n";
-        if (actions.failure) failures.push_back(*actions.failure);
+        if (actions.failure) failures.push_back(Describe(*actions.failure));
         for (auto& [to, message] : actions.letters) {
           more = true;
           if (!tamper || tamper(host, to, message)) agents[to]->Receive(host, std::move(message));
@@ -140,6 +141,36 @@ TEST_CASE("a stall names the missing ranks, and ends the job only if asked to") 
   for (const std::string& cause : job.failures) {
     CHECK(cause == "the job has stalled: loss has waited 5 s for rank 7 on host h3");
   }
+}
+
+TEST_CASE("a rank that exits after it was told of a shutdown is not the cause") {
+  Job job(3, {});
+  job.agents[1]->Leave(0);
+  job.Tick(1);
+  const Failure exit{
+      .kind = Failure::Kind::kRankEnded, .suspects = {{"h2", 4}}, .wait_status = 256};
+  job.agents[2]->Blame(exit);
+  job.Tick(1);
+  REQUIRE(job.failures.size() == 3);
+  for (const std::string& cause : job.failures) {
+    CHECK_THAT(cause, Catch::StartsWith("Horovod has been shut down, because rank 2 on host h1"));
+  }
+}
+
+TEST_CASE("a symptom waits for a better cause, and only a break that has lasted is evidence") {
+  Symptoms symptoms;
+  const Failure first{Failure::Kind::kConnectionBroken, {{"a"}}};
+  for (const char* peer : {"a", "b", "c"}) symptoms.NoteConnection({peer, true, true}, 0);
+  symptoms.NoteConnection({"a", true, false}, 10);
+  symptoms.Add(first, 10);
+  symptoms.NoteConnection({"b", true, false}, 13);
+  symptoms.Add({Failure::Kind::kConnectionBroken, {{"b"}}}, 13);
+  CHECK_FALSE(symptoms.Due(13));
+  CHECK(symptoms.Due(14) == first);
+  using Connections = std::vector<Connection>;
+  CHECK(symptoms.Evidence(14, "") ==
+        Connections{{"a", true, false}, {"b", true, true}, {"c", true, true}});
+  CHECK_FALSE(symptoms.Evidence(14, "b").at(1).works);
 }
 
 TEST_CASE("ranks that are all blocked get one warning within two seconds") {
@@ -245,7 +276,7 @@ TEST_CASE("simulated jobs keep their promises through delays, deaths and partiti
     total.refused += result.refused;
     total.fused += result.fused;
   }
-  // The seeds do reach what they are meant to.
+  // Checks that the seeds do cover faults and recoveries.
   CHECK(total.generations > kSeeds * 5 / 4);
   CHECK(total.faults > kSeeds / 2);
   CHECK(total.completed > 4 * kSeeds);

@@ -7,7 +7,6 @@
 #include <random>
 #include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
@@ -18,7 +17,7 @@ namespace {
 
 namespace rv = rendezvous;
 
-constexpr int kRendezvous = -1;  // As the end of a link.
+constexpr int kRendezvous = -1;  // In place of a machine's id.
 constexpr int64_t kPatienceMillis = 120'000;
 constexpr int kSubset = 1;
 
@@ -108,7 +107,7 @@ class Simulation {
     return std::ranges::all_of(machines_, [](const Machine& it) { return it.dead || it.cut_off; });
   }
 
-  // Links keep their order. A paused machine takes its mail late, and then all at once.
+  // Links keep their order. A paused machine gets its messages late, and then all at once.
   void Send(int from, int to, std::function<void()> arrive) {
     int64_t& last = last_arrival_[{from, to}];
     last = std::max(last, now_ + (Below(50) == 0 ? Below(400) : Below(8)));
@@ -128,7 +127,7 @@ class Simulation {
     Machine& machine = machines_[id];
     if (now_ < machine.paused_until)
       return After(machine.paused_until - now_, [this, id] { Resume(id); });
-    // Several events at once are what lets the root fuse.
+    // Handling several events before acting is what lets the root fuse.
     for (auto& queue = backlog_[id]; !queue.empty(); queue.pop_front()) {
       if (!machine.dead) queue.front()();
     }
@@ -216,7 +215,7 @@ class Simulation {
       case 3:  // A rank dies, its agent says so, and the launcher takes the host away.
         guilty_.push_back(machine.name);
         return On(id, [this, id] {
-          if (machines_[id].running()) machines_[id].run->negotiator->Fail(machines_[id].name);
+          if (machines_[id].running()) machines_[id].run->negotiator->Blame(DeathOn(id));
           if (machines_[id].run) Act(id);
           Kill(id);
         });
@@ -225,18 +224,21 @@ class Simulation {
         Kill(id);
     }
   }
+  Failure DeathOn(int id) const {
+    return {.kind = Failure::Kind::kRankEnded, .suspects = {{machines_[id].name}}};
+  }
   void Kill(int id) {
     Machine& machine = machines_[id];
     machine.dead = true;
     if (machine.run) {
       for (const int host : machine.run->negotiator->Neighbours()) {
-        ToNeighbour(id, host, [name = machine.name](Run& run) { run.negotiator->Fail(name); });
+        ToNeighbour(id, host, [cause = DeathOn(id)](Run& run) { run.negotiator->Blame(cause); });
       }
     }
     Send(id, kRendezvous, [this, id] {
       Decide([&](rv::Actions& out) {
         membership_.Disconnect(id, out);
-        membership_.End(machines_[id].workers, machines_[id].name, true, out);
+        membership_.End(machines_[id].workers, DeathOn(id), true, out);
       });
     });
   }
@@ -244,9 +246,8 @@ class Simulation {
     const auto has_it = [&](const Machine& it) { return it.workers.back() >= worker; };
     return std::ranges::find_if(machines_, has_it)->name;
   }
-  void CheckBlame(const std::string& cause) {
-    const auto named = [&](const std::string& name) { return absl::StrContains(cause, name); };
-    Require(std::ranges::any_of(guilty_, named), "an innocent host is blamed: " + cause);
+  void CheckBlame(const std::string& host) {
+    Require(std::ranges::count(guilty_, host) > 0, "an innocent host is blamed: " + host);
   }
 
   // Agents. ---------------------------------------------------------------------------------------
@@ -312,7 +313,14 @@ class Simulation {
       for (const Negotiator::Delivery& delivery : actions.deliveries) Deliver(id, delivery);
       more = !actions.deliveries.empty();
       if (!actions.failure) continue;
-      if (!machine.cut_off) CheckBlame(*actions.failure);
+      const Suspect& suspect = actions.failure->suspects.at(0);
+      if (actions.failure->kind == Failure::Kind::kRankLeft) {
+        // A rank has died after the last rank began the shutdown, which stays the first cause.
+        Require(suspect.rank == scripts_[run.generation->number].tree->size() - 1,
+                "a rank that has not left is blamed for a shutdown");
+      } else if (!machine.cut_off) {
+        CheckBlame(suspect.host);
+      }
       Tell(id, rv::Report{run.generation->number, *actions.failure, ""});
       Arrive(id);
     }
@@ -416,7 +424,7 @@ class Simulation {
             Require(rank.in_flight.empty(), "a collective never completed");
             if (number == script.tree->size() - 1) run.negotiator->Leave(local);
           },
-          [&](const Shutdown&) {
+          [&](const Closing&) {
             Submit(run, local, Make(kGlobalSet, kFarewellName, {.needs_every_rank = true}));
           },
           [&](const Finished&) { finished_ = machines_[id].finished = true; }, [](const auto&) {});
@@ -424,8 +432,9 @@ class Simulation {
     // Its processes exit, so those who had not heard of the end must not wait for them.
     if (machines_[id].finished) {
       Send(id, kRendezvous, [this, id] {
-        Decide(
-            [&](rv::Actions& out) { membership_.End(machines_[id].workers, "done", false, out); });
+        Decide([&](rv::Actions& out) {
+          membership_.End(machines_[id].workers, {.details = "done"}, false, out);
+        });
       });
     }
   }

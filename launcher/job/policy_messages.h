@@ -1,0 +1,119 @@
+// What a driver tells the launcher's policy, and what the policy has the driver do.
+#ifndef HVD_LAUNCHER_JOB_POLICY_MESSAGES_H_
+#define HVD_LAUNCHER_JOB_POLICY_MESSAGES_H_
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "launcher/job/roster.h"
+#include "rendezvous/job.h"
+
+namespace hvd::launcher {
+namespace event {
+
+struct Discovered {  // A run of the discovery script has ended.
+  absl::StatusOr<HostList> hosts;
+};
+struct Offered {  // A scheduler has found these slots. Their workers get the next ids, in order.
+  std::vector<Slot> slots;
+};
+struct HostReady {  // The answer to OpenHost: workers can start there.
+  std::string host;
+};
+struct HostPreempted {
+  std::string host;
+};
+// In both of these, the cause's suspect is the host.
+struct HostLost {  // The host is stopping by itself. HostClosed will follow.
+  Failure cause;
+};
+struct AgentLost {  // The host's workers run on, with no agent.
+  Failure cause;
+};
+struct HostClosed {  // Nothing of the job's is left on the host.
+  std::string host;
+};
+struct Exited {
+  int64_t worker = 0;
+  int wait_status = 0;  // Or Failure::kUnknownStatus.
+  std::vector<std::string> last_lines;
+};
+struct Withdrew {  // The worker has left without a result, which ends no elastic job.
+  int64_t worker = 0;
+};
+struct Signalled {
+  int number = 0;
+};
+struct OutputClosed {};  // Nobody reads the job's output any more.
+struct DriverFailed {
+  std::string why;
+};
+
+}  // namespace event
+
+using Event = std::variant<event::Discovered, event::Offered, event::HostReady,
+                           event::HostPreempted, event::HostLost, event::AgentLost,
+                           event::HostClosed, event::Exited, event::Withdrew, event::Signalled,
+                           event::OutputClosed, event::DriverFailed, rendezvous::News>;
+
+namespace action {
+
+struct Serve {};  // Start the rendezvous. The first workers are on the roster.
+struct OpenHost {
+  std::string host;
+};
+struct CloseHost {  // End all of the job's processes there, and answer with HostClosed.
+  std::string host;
+};
+struct StartWorkers {  // The roster has their slots and variables.
+  WorkerIds workers;
+};
+// These two are only for jobs whose slots are offered.
+struct StopWorkers {
+  WorkerIds workers;
+};
+struct Want {  // How many more slots the job would take now.
+  int count = 0;
+};
+struct Say {
+  std::string message;
+  bool verbose_only = false;
+};
+
+// Changes of the membership. rendezvous/membership.h explains them.
+struct Add {
+  WorkerIds workers;
+};
+struct Retire {
+  WorkerIds workers;
+};
+struct End {
+  WorkerIds workers;
+  Failure cause;
+  bool failed = false;
+};
+struct Abandon {
+  Failure cause;
+};
+using Edit = std::variant<Add, Retire, End, Abandon>;
+
+}  // namespace action
+
+using Action =
+    std::variant<action::Serve, action::OpenHost, action::CloseHost, action::StartWorkers,
+                 action::StopWorkers, action::Want, action::Say, action::Edit>;
+
+inline void Apply(const action::Edit& edit, rendezvous::Job& job, rendezvous::Actions& out) {
+  std::visit(rendezvous::Cases{
+                 [&](const action::Add& it) { job.Find("").Add(it.workers); },
+                 [&](const action::Retire& it) { job.Find("").Retire(it.workers, out); },
+                 [&](const action::End& it) { job.End(it.workers, it.cause, it.failed, out); },
+                 [&](const action::Abandon& it) { job.Find("").Abandon(it.cause, out); }},
+             edit);
+}
+
+}  // namespace hvd::launcher
+
+#endif  // HVD_LAUNCHER_JOB_POLICY_MESSAGES_H_

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -40,12 +41,14 @@ _OPS = {
     "PRODUCT": constants.Product,
 }
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+# Reading the `name` of a pybind11 enum searches all of its members.
+_OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 
 
 def _read_op(options: Any) -> tuple[str, float]:
     """The reduction's name and its prescale factor, from any form that ProcessGroup accepts."""
     op = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
-    name = getattr(op, "op", op).name
+    name = _OP_NAMES[getattr(op, "op", op).value]
     return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
 
 
@@ -84,14 +87,15 @@ def _check_received(op: Op, expected: list[int]) -> None:
 
 
 def _noting_blocking_calls(cls: _Class) -> _Class:
-    """Makes each method that takes `opts` tell its Work whether the call is a blocking one."""
+    """Makes each method that takes `opts` note on its Work whether the call is a blocking one."""
 
     def wrap(method: Callable[..., Work]) -> Callable[..., Work]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Work:
             work = method(*args, **kwargs)
             if not getattr(kwargs.get("opts", args[-1]), "asyncOp", True):
-                work.block_caller()
+                # Not a method of Work, where never_compiled() adds microseconds to each call.
+                work.pending.blocked_thread = threading.get_ident()
             return work
 
         return call

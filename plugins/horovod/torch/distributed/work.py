@@ -2,7 +2,6 @@
 
 import datetime
 import inspect
-import threading
 import time
 from typing import Any, TypeVar
 
@@ -28,25 +27,21 @@ def never_compiled(cls: _Class) -> _Class:
 class Work(dist.Work):
     def __init__(self, pending: Pending, outputs: list[Tensor], source: int | None = None) -> None:
         super().__init__()
-        self._pending, self._outputs, self._source = pending, outputs, source
+        self.pending, self._outputs, self._source = pending, outputs, source
         self._future: Any = None
-
-    def block_caller(self) -> None:
-        """Notes that PyTorch will wait for this work before it returns to the calling thread."""
-        self._pending.blocked_thread = threading.get_ident()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
-            while not self._pending.poll():
+            while not self.pending.poll():
                 if time.monotonic() > deadline:
                     raise RuntimeError(f"the collective has not finished within {timeout}")
                 time.sleep(0.001)
-        self._pending.wait()
+        self.pending.wait()
         return True
 
     def is_completed(self) -> bool:
-        return self._pending.poll() and self.wait()
+        return self.pending.poll() and self.wait()
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -60,7 +55,7 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         if self._future is not None:
             return self._future
-        pending, outputs = self._pending, self._outputs
+        pending, outputs = self.pending, self._outputs
         done = torch.futures.Future(devices=list({t.device for t in outputs if t.is_cuda}))
 
         def complete() -> None:

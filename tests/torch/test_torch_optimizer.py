@@ -508,8 +508,20 @@ def test_optimizers_that_share_some_names():
     assert (a, b, c) == (-1.5, -15, -1.5)
 
 
+@table.case(reverse=[False, True])
+def test_optimizers_that_share_all_names_but_not_all_shapes(reverse):
+    (a, first), (b, second) = zeros(1, (2, 3)), zeros(1, (3, 2))
+    losses = [(a * k()).sum(), (10 * b * k()).sum()]
+    for loss in losses[:: -1 if reverse and hvd.rank() else 1]:
+        loss.backward()
+    first.step()
+    second.step()
+    assert_all(a, -1.5)
+    assert_all(b, -15)
+
+
 @table.case
-def test_optimizers_that_share_all_names_take_turns():
+def test_optimizers_that_share_all_names_and_shapes_take_turns():
     (a, first), (b, second) = zeros(1, ()), zeros(1, ())
     (a * k()).backward()
     let_reductions_finish(None)
@@ -577,6 +589,20 @@ def test_optimizers_that_take_turns_on_one_parameter_sum_it_once():
         (w * k()).backward()
         optimizer.step()
         assert w == -3 * steps
+
+
+@table.case(owner_steps_first=[False, True])
+def test_two_optimizers_refuse_to_sum_one_gradient_twice(owner_steps_first):
+    w, first = zeros(1, (), op=hvd.Sum)
+    owner = hvd.DistributedOptimizer(torch.optim.SGD([w], lr=1), op=hvd.Sum)
+    (w * k()).backward()
+    if owner_steps_first:
+        owner.step()
+    with pytest.raises(NotImplementedError, match="its own backward pass"):
+        first.step()
+    if not owner_steps_first:
+        owner.step()
+    assert w == -3
 
 
 # Attributes.

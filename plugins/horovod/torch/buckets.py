@@ -95,15 +95,18 @@ class Layout:
         self.slots = [slot for bucket in self.buckets for slot in bucket.slots]
         self.parameters = [slot.parameter for slot in self.slots]
         self.is_on_one_device = len({parameter.device for parameter in self.parameters}) == 1
-        self.tag = tag_of([[slot.name for slot in bucket.slots] for bucket in self.buckets])
+        # The shapes tell apart two models with the same names, such as a GAN's two Sequentials.
+        self.tag = tag_of(
+            [[(s.name, *s.parameter.size()) for s in bucket.slots] for bucket in self.buckets]
+        )
 
 
-def tag_of(names: Sequence[Any]) -> str:
-    """Ends the name of each collective of an optimizer that has parameters with these names.
+def tag_of(parameters: Sequence[Any]) -> str:
+    """Ends the name of each collective of an optimizer whose parameters have these descriptions.
 
     Two models often have a layer's name in common, and a bucket's name omits its inner members.
     """
-    return "@" + hashlib.sha256(ascii(names).encode()).hexdigest()[:8]
+    return "@" + hashlib.sha256(ascii(parameters).encode()).hexdigest()[:8]
 
 
 def _in_natural_order(slots: Iterable[Slot]) -> list[Slot]:

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from horovod.common.constants import Average
+from horovod.common.constants import Average, Sum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
-from horovod.torch.grad_guard import Reader, add_hook
+from horovod.torch.grad_guard import Reader, add_hook, raw_grad
 from horovod.torch.grad_memory import GradientMemory
 from horovod.torch.notes import Flag
 from horovod.torch.roster import Roster
@@ -64,7 +64,7 @@ class Reducer:
         self._lock = threading.RLock()
         self._training_thread = threading.get_ident()
         self._graph_task: int | None = None  # Autograd's number for the running pass.
-        self._first_parameter: Tensor | None = None  # Of the running pass.
+        self._first_parameter: Tensor | None = None  # Of the latest pass.
         self._complete_buckets: list[Bucket] = []
         # Whether _take_gradient() would only count the next gradient, which the hook does faster.
         self._only_counts = False
@@ -302,6 +302,8 @@ class Reducer:
     # What the actions share.
 
     def _prepare_to_meet(self) -> None:
+        if not self._after_hooks:
+            self._require_unsummed()
         self._lay_out_for_session()
         if not self._after_hooks:
             self._attach()
@@ -370,10 +372,25 @@ class Reducer:
             gc.collect()  # The program may have dropped the other optimizer.
             if namesake_is_busy():
                 raise ValueError(
-                    f"The gradients of another DistributedOptimizer with the same parameter names, "
-                    f"such as {self._layout.slots[0].name}, are already in flight on this rank. "
-                    'Give each its own names, as with model.named_parameters(prefix="critic").'
+                    "The gradients of another DistributedOptimizer with the same parameter shapes "
+                    f"and names, such as {self._layout.slots[0].name}, are already in flight on "
+                    "this rank. Give each its own names, as with "
+                    'model.named_parameters(prefix="critic").'
                 )
+
+    def _require_unsummed(self) -> None:
+        """Another optimizer's hooks may have summed a gradient, which must not happen twice."""
+        for rival in self._rivals():
+            if rival._settings.op != Sum or rival._first_parameter is None:
+                continue
+            for slot in self._layout.slots:
+                is_shared = id(slot.parameter) in rival._parameter_ids
+                if is_shared and raw_grad(slot.parameter) is not None:
+                    raise NotImplementedError(
+                        f"Another DistributedOptimizer also has {slot.name}, and sums its gradient "
+                        "over the ranks. With op=Sum, give each optimizer its own backward pass, "
+                        "and call that optimizer's zero_grad() just before it."
+                    )
 
     # Parameters and their hooks.
 

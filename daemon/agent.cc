@@ -255,6 +255,7 @@ RendezvousEvents Agent::EventsForLoop() {
 }
 
 void Agent::StartGeneration(const Generation& generation) {
+  loop_.owner().Check();
   const auto own = std::ranges::find_if(generation.hosts, [&](const Host& host) {
     return host.name == first_hello_->host && host.address == address_ &&
            host.port == (doorway_ ? doorway_->port() : 0);
@@ -314,6 +315,7 @@ Agent::Callers::iterator Agent::FindWaiting(int64_t worker) {
 }
 
 void Agent::Refuse(Callers::iterator caller, const absl::Status& reason) {
+  loop_.owner().Check();
   // Other codes mean other things to a rank, such as that it was interrupted.
   const bool keeps_code = absl::IsNotFound(reason) || absl::IsInvalidArgument(reason) ||
                           absl::IsResourceExhausted(reason);

@@ -114,6 +114,7 @@ std::string LiveGeneration::OwnPath(const std::string& path) const {
 }
 
 bool LiveGeneration::Work() {
+  context_.loop.owner().Check();
   if (ended()) return true;
   std::atomic<bool>& asleep = segment_->host().agent_asleep;
   asleep = false;
@@ -128,6 +129,7 @@ bool LiveGeneration::Work() {
 }
 
 void LiveGeneration::Act() {
+  context_.loop.owner().Check();
   // A delivery can recall a plan, which is a submission and may lead to more deliveries.
   for (bool more = true; more && !ended();) {
     Negotiator::Actions actions = negotiator_.TakeActions(dispatcher_->BytesToKeepBack());
@@ -156,6 +158,7 @@ void LiveGeneration::Act() {
 }
 
 void LiveGeneration::OnPeer(const PeerEvent& event) {
+  context_.loop.owner().Check();
   symptoms_.NoteConnection({tree_->names()[event.host], event.opened_here, event.status.ok()},
                            negotiator_.tick());
   if (event.status.ok()) return;
@@ -166,6 +169,7 @@ void LiveGeneration::OnPeer(const PeerEvent& event) {
 }
 
 void LiveGeneration::OnEngineError(const absl::Status& error) {
+  context_.loop.owner().Check();
   // These are the codes of a library that has lost a peer, and of a store whose generation has
   // ended.
   if ((absl::IsUnavailable(error) || absl::IsAborted(error)) && !neighbours_.empty()) {
@@ -183,6 +187,7 @@ Failure LiveGeneration::HostError(const absl::Status& error) const {
 }
 
 void LiveGeneration::Tick() {
+  context_.loop.owner().Check();
   if (ended()) return;
   ranks_->Tick();
   negotiator_.Tick();
@@ -210,6 +215,7 @@ void LiveGeneration::Fail(Failure failure) {
 }
 
 void LiveGeneration::End(Ending ending, const Failure& cause) {
+  context_.loop.owner().Check();
   negotiator_.Fail(cause);
   // Before the ranks hear of the end, so that they find the file complete.
   timeline_->Drain();
@@ -254,6 +260,7 @@ bool LiveGeneration::WasTold(pid_t pid) const {
 }
 
 GenerationSnapshot LiveGeneration::Snapshot() const {
+  context_.loop.owner().Check();
   return {number_, tree_->names(), host_, tree_->size(),
           ended() ? std::vector<RankSnapshot>() : ranks_->Snapshot()};
 }

@@ -47,6 +47,7 @@ void DeviceExchanger::AddSet(int64_t serial, std::shared_ptr<const SetSegment> s
 
 absl::Status DeviceExchanger::Open(int64_t serial, const std::shared_ptr<const SetSegment>& segment,
                                    const DeviceRoute& route, const std::function<void(Fd)>& share) {
+  thread_.owner().Check();
   const WindowShape shape = route.WindowIn(*segment).shape;
   HVD_ASSIGN_OR_RETURN(Fd descriptor, driver_.CreateWindow(uuid_, shape.bytes()));
   if (!shape.exchanged) {
@@ -92,6 +93,7 @@ void DeviceExchanger::RemoveSet(int64_t serial) {
 }
 
 absl::StatusOr<bool> DeviceExchanger::Poll() {
+  thread_.owner().Check();
   if (!gpu_) return false;
   for (const auto& [serial, channel] : channels_) HVD_RETURN_IF_ERROR(channel.communicator->Poll());
   HVD_ASSIGN_OR_RETURN(const bool dry, gpu_->Poll());

@@ -66,6 +66,7 @@ void Exchanger::CollectTimes(Collator& collator) {
 }
 
 absl::Status Exchanger::Open(int64_t serial, const SetSegment& segment, Channel& channel) {
+  thread_.owner().Check();
   HVD_ASSIGN_OR_RETURN(channel.collectives,
                        backend_->Open(GroupOf(absl::StrCat("set", serial), segment.placement())));
   if (compression_ == Compression::kNone) return absl::OkStatus();
@@ -77,6 +78,7 @@ absl::Status Exchanger::Open(int64_t serial, const SetSegment& segment, Channel&
 }
 
 absl::Status Exchanger::Exchange(int64_t serial, const SetSegment& segment, const Batch& batch) {
+  thread_.owner().Check();
   Times times{.begun = SteadyNanos()};
   const auto lane =
       batch.first().signature.on_device ? SetSegment::Lane::kDevice : SetSegment::Lane::kScheduled;

@@ -6,6 +6,7 @@
 namespace hvd {
 
 bool GpuLibrary::Ready() {
+  loop_.owner().Check();
   if (!loader_.joinable()) {
     loader_ = std::jthread([this] {
       nccl_ = Load();

@@ -32,6 +32,7 @@ void WorkerThread::Join() {
 }
 
 absl::Status WorkerThread::Run() {
+  owner_.Check();
   const auto has_news = [&] { return stopping() || !jobs_.empty(); };
   for (bool polling = false;;) {
     std::unique_lock lock(mutex_);

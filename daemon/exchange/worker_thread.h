@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "platform/thread_owner.h"
 
 namespace hvd {
 
@@ -29,11 +30,14 @@ class WorkerThread {
   void Stop();
   bool stopping() const { return stopping_.load(); }
   void Join();
+  // State that only the jobs may touch checks its callers with this.
+  const ThreadOwner& owner() const { return owner_; }
 
  private:
   absl::Status Run();
 
   const Poll poll_;
+  ThreadOwner owner_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> jobs_;

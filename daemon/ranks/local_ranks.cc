@@ -151,6 +151,7 @@ void LocalRanks::Read(int local_rank) {
 }
 
 void LocalRanks::Submit(int local_rank, Item item) {
+  context_.loop.owner().Check();
   // This rank has bypassed any plan of that name, so ranks that wait at the plan must be recalled.
   if (const auto set = sets_.find(item.request->set); set != sets_.end()) {
     if (item.request->signature.kind == Kind::kJoin) {
@@ -182,6 +183,7 @@ void LocalRanks::AllowPlans(bool allowed) {
 }
 
 void LocalRanks::Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent) {
+  context_.loop.owner().Check();
   FrameQueue frame;
   frame.Push(record);
   for (const int local_rank : local_ranks) ranks_[local_rank].port.Send(frame, urgent);
@@ -252,6 +254,7 @@ void LocalRanks::Deliver(Shutdown shutdown) {
 }
 
 void LocalRanks::DeliverDeviceWindow(const Fd& window, std::span<const int> local_ranks) {
+  context_.loop.owner().Check();
   const absl::StatusOr<SharedFd> descriptor = Duplicate(window.get());
   if (!descriptor.ok()) return FailToShare(ranks_[local_ranks.front()], descriptor.status());
   SendDescriptor(*descriptor, local_ranks);
@@ -303,6 +306,7 @@ void LocalRanks::NoticeEnd(const WatchedProcess& process) {
 }
 
 void LocalRanks::Lose(int local_rank) {
+  context_.loop.owner().Check();
   Read(local_rank);  // Its last record may be an Abort, which gives the cause.
   Rank& rank = ranks_[local_rank];
   rank.watch.reset();

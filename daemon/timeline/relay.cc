@@ -90,6 +90,7 @@ void TimelineRelay::Add(int rank, OpTimes times) {
 }
 
 void TimelineRelay::Receive(int host, TimelineMessage message) {
+  context_.loop.owner().Check();
   Match(
       message, [&](TimelineSwitch& change) { Switch(change.on); },
       [&](ClockProbe& probe) {
@@ -102,6 +103,7 @@ void TimelineRelay::Receive(int host, TimelineMessage message) {
 }
 
 void TimelineRelay::Work() {
+  context_.loop.owner().Check();
   if (std::exchange(due_, false)) {
     if (++periods_ % kPeriodsPerProbe == 0) Probe();
     Flush(SteadyNanos() - kPatienceNanos);
@@ -110,6 +112,7 @@ void TimelineRelay::Work() {
 }
 
 void TimelineRelay::Flush(int64_t overdue) {
+  context_.loop.owner().Check();
   context_.collect_exchanges(collator_);
   PassOn(collator_.Take(overdue));
 }

@@ -38,6 +38,7 @@ void TreeLink::Attach(Fd socket, const Greeting* greeting) {
 }
 
 void TreeLink::Flush() {
+  loop_.owner().Check();
   const absl::string_view unsent = output_.unread();
   if (!watch_ || unsent.empty()) return;
   const ssize_t sent = send(socket_.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);

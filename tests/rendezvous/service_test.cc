@@ -182,10 +182,10 @@ TEST_CASE("agents of different protocols are refused in one job") {
   Agent current("b", server->port());
   old.Arrive(0);
   current->Send(Arrive{1, 2});
-  const auto names_both = Contains("host a speaks") && Contains("host b speaks") &&
-                          Contains("install the same version");
-  CHECK_THAT(current.Next(), names_both);
-  CHECK_THAT(old.Next().refused().reason(), names_both);
+  for (const std::string& refusal : {current.Next(), old.Next().refused().reason()}) {
+    CHECK_THAT(refusal, Contains("host a speaks") && Contains("host b speaks") &&
+                            Contains("install the same version"));
+  }
 }
 
 TEST_CASE("a failure crosses the wire with all its fields, and an unknown kind as its text") {

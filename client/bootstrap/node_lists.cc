@@ -12,6 +12,8 @@
 namespace hvd {
 namespace {
 
+constexpr int kMaxDigits = 20;
+
 std::string Before(absl::string_view text, const char* letters) {
   return std::string(text.substr(0, text.find_first_of(letters)));
 }
@@ -46,13 +48,13 @@ std::string SecondOpenMpiNode(absl::string_view list) {
     const std::string suffix = take(",@");
     for (size_t i = 1; i < numbers.size(); ++i) {
       int width = 0;
-      int64_t first = 0;
+      uint32_t first = 0;
       if (!absl::SimpleAtoi(numbers[0], &width) ||
-          !absl::SimpleAtoi(Before(numbers[i], "-"), &first)) {
+          !absl::SimpleAtoi(Before(numbers[i], "-"), &first) || width < 0 || width > kMaxDigits) {
         return "";
       }
       for (int next = 0; next <= int{absl::StrContains(numbers[i], '-')}; ++next) {
-        names.push_back(absl::StrFormat("%s%0*d%s", prefix, width, first + next, suffix));
+        names.push_back(absl::StrFormat("%s%0*d%s", prefix, width, int64_t{first} + next, suffix));
       }
     }
   } while (names.size() < 2 && absl::ConsumePrefix(&list, ","));

@@ -65,7 +65,11 @@ Words SplitEntries(absl::string_view text) {
 
 // Adds the hosts of a name in Slurm's notation, such as "rack[1-2]n[08-10,15]".
 absl::Status Expand(const std::string& done, absl::string_view rest, int slots, HostList& hosts) {
+  constexpr size_t kMaxNameBytes = 1024;  // Also bounds the recursion, which lengthens the name.
   const size_t open = rest.find('[');
+  if (done.size() + std::min(open, rest.size()) > kMaxNameBytes) {
+    return Bad(absl::StrCat(done, rest), "is too long for a host's name");
+  }
   if (open == rest.npos) {
     const std::string name = absl::StrCat(done, rest);
     if (!IsName(name)) return Bad(name, "is not a host's name or address");

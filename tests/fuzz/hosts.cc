@@ -23,7 +23,7 @@ bool NamesManyHosts(absl::string_view text) {
     in_range = letter == '[' || (in_range && letter != ']');
     digits += in_range && absl::ascii_isdigit(letter);
   }
-  return digits > 6;
+  return digits > 5;
 }
 
 bool CheckOutcome(const absl::StatusOr<HostList>& hosts) {

@@ -6,8 +6,10 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "platform/status_macros.h"
 
 namespace hvd::launcher {
@@ -128,7 +130,12 @@ absl::StatusOr<std::vector<YAML::Node>> LoadDocuments(const std::string& yaml) {
   try {
     return YAML::LoadAll(yaml);
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat("line ", error.mark.line + 1, ": ", error.msg));
+    const std::vector<absl::string_view> lines = absl::StrSplit(yaml, '\n');
+    const size_t at = std::min<size_t>(error.mark.line, lines.size() - 1);
+    // Escaped, since the cause is often a tab or another character that can't be seen.
+    return absl::InvalidArgumentError(absl::StrCat(
+        "line ", at + 1, ": ", error.msg, " at or before '",
+        absl::CHexEscape(lines[at].substr(0, 80)), "'; indent with spaces, and ", kSpaceHint));
   }
 }
 

@@ -186,6 +186,7 @@ TEST_CASE("misuse is named") {
   }
   for (const auto& [yaml, error] : Cases{
            {"a: 1\nb: [", "line "},
+           {"params:\n\tcache_capacity: 1", "line 2: illegal map value at or before '\\tcache_cap"},
            {"- a", "not a YAML map"},
            {"params: &p {<<: *p}", "<< takes one map"},
            {"autotune:\n  enabled: maybe", "line 2: autotune.enabled"},

@@ -17,8 +17,8 @@ class Backend {
   virtual ~Backend() = default;
   // Called by all sites of the group at the same point in their order of calls. It may block.
   virtual absl::StatusOr<std::unique_ptr<Collectives>> Open(const Group& group) = 0;
-  // For a back end that has both: collectives up to this size take a tree, larger ones a ring. All
-  // sites of a group must have the same at each call.
+  // Collectives up to this size take a tree, and larger ones a ring, if the back end has both. All
+  // sites of a group must have the same threshold at each call.
   virtual void SetTreeThreshold(int64_t /*bytes*/) {}
   // From any thread: makes the running call, and all later ones, fail within milliseconds.
   virtual void Abort() = 0;

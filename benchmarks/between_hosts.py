@@ -13,7 +13,7 @@ from harness import Cluster, start_command  # noqa: E402
 BITS_PER_MICROSECOND = 1000
 # The ranks on each host.
 LAYOUTS = {"2 hosts of 2": (2, 2), "4 hosts of 1": (1, 1, 1, 1)}
-MODELS = {"resnet50": 7, "transformer": 9}  # And how many steps of each are timed.
+MODELS = {"resnet50": 7, "transformer": 9}  # How many steps of each model are timed.
 
 
 def slow_cluster(slots):

@@ -37,7 +37,7 @@ def outer_optimizer(weights):
 def train(method, seed, train_data):
     torch.manual_seed(seed * hvd.size() + hvd.rank())
     model = example.build_model()
-    if method == "diloco":  # Its local steps are to send nothing.
+    if method == "diloco":  # DiLoCo's local steps must send nothing.
         for index, layer in enumerate(model):
             if isinstance(layer, hvd.SyncBatchNorm):
                 model[index] = nn.BatchNorm2d(layer.num_features)

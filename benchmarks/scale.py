@@ -74,7 +74,7 @@ def simulation(options):
         ("negotiation_bytes", "bytes to negotiate", str, logarithm),
         ("negotiation_ns", "time to negotiate", nanoseconds, logarithm),
         ("small_messages", "messages for 1 KiB", str, logarithm),
-        # A side of n hosts takes n - 1 steps.
+        # The two-dimensional ring takes n - 1 steps along a side of n hosts.
         ("chunk_messages", "messages for 2 MiB", str, lambda a, b: (b**0.5 - 1) / (a**0.5 - 1)),
         ("chunk_bytes", "bytes sent for 2 MiB", kib, logarithm),
         ("negotiator_memory_bytes", "memory of the negotiator", kib, logarithm),

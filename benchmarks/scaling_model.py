@@ -5,7 +5,7 @@ import math
 
 HOSTS, GPUS_PER_HOST, BATCH = 128, 4, 64
 BYTES_PER_SECOND = 25e9 / 8
-BUCKET_BYTES = 24 << 20  # What a rank holds back before it asks.
+BUCKET_BYTES = 24 << 20  # A rank submits its gradients once it has this many bytes.
 # Assumed for one P100 in float32, as in Horovod's measurement.
 IMAGES_PER_SECOND = {"ResNet-50": 220, "VGG-16": 150}
 

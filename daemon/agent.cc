@@ -262,6 +262,7 @@ void Agent::StartGeneration(const Generation& generation) {
   });
   if (own == generation.hosts.end()) return;
   if (generation_) generation_->Blame({.details = "a new generation has formed"});
+  const bool probe = generation_ && generation_->lost_unknown_peer();
   generation_.reset();
 
   std::vector<Applicant> applicants;
@@ -277,7 +278,7 @@ void Agent::StartGeneration(const Generation& generation) {
     }
   }
   auto started = LiveGeneration::Start(
-      {loop_, gpu_library_, reaper_, rendezvous_, first_hello_->token}, generation,
+      {loop_, gpu_library_, reaper_, rendezvous_, first_hello_->token, probe}, generation,
       static_cast<int>(own - generation.hosts.begin()), applicants);
   if (started.ok()) {
     generation_ = *std::move(started);

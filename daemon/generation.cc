@@ -40,6 +40,7 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       self->engine_->AddSet(kGlobalSet, RankSet::Range(0, self->tree_->size()).List()));
 
   self->neighbours_.Open(generation, self->settings_.cache_capacity);
+  if (context.probe) self->probes_.emplace(context.loop, generation, host);
   HVD_RETURN_IF_ERROR(self->StartTimeline());
   HVD_ASSIGN_OR_RETURN(auto autotune, self->StartAutotune());
 
@@ -173,7 +174,11 @@ void LiveGeneration::OnEngineError(const absl::Status& error) {
   // These are the codes of a library that has lost a peer, and of a store whose generation has
   // ended.
   if ((absl::IsUnavailable(error) || absl::IsAborted(error)) && !neighbours_.empty()) {
-    symptoms_.Add(HostError(error), negotiator_.tick());
+    // This host is no more of a suspect than the peer, which the library does not name.
+    symptoms_.Add({.kind = Failure::Kind::kConnectionBroken,
+                   .details = std::string(error.message()),
+                   .reporter = tree_->names()[host_]},
+                  negotiator_.tick());
   } else {
     negotiator_.Fail(HostError(error));
   }
@@ -239,9 +244,11 @@ void LiveGeneration::Report(Ending ending, const Failure& cause) {
   for (const RankSnapshot& rank : ranks_->Snapshot()) {
     absl::StrAppend(&report.details, "rank ", rank.rank, " ", rank.recent, "\n");
   }
-  if (cause.IsAboutConnection()) {
+  lost_unknown_peer_ = cause.kind == Failure::Kind::kConnectionBroken && cause.suspects.empty();
+  if (cause.IsAboutConnection() || lost_unknown_peer_) {
     neighbours_.Testify();
-    const bool found_here = cause.reporter == tree_->names()[host_];
+    if (probes_) probes_->Testify(symptoms_);
+    const bool found_here = !lost_unknown_peer_ && cause.reporter == tree_->names()[host_];
     report.connections =
         symptoms_.Evidence(negotiator_.tick(), found_here ? cause.suspects.front().host : "");
   }

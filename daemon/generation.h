@@ -10,6 +10,7 @@
 #include "daemon/exchange/engine_reaper.h"
 #include "daemon/exchange/loop_gate.h"
 #include "daemon/tree/neighbours.h"
+#include "daemon/tree/probes.h"
 #include "rendezvous/client.h"
 
 namespace hvd {
@@ -32,6 +33,7 @@ class LiveGeneration {
     EngineReaper& reaper;
     std::shared_ptr<RendezvousClient> rendezvous;
     std::string token;
+    bool probe = false;  // Whether the previous generation had lost_unknown_peer().
   };
 
   // Takes over `applicants`, which are this host's ranks in order, unless it fails.
@@ -43,6 +45,8 @@ class LiveGeneration {
 
   int64_t number() const { return number_; }
   bool ended() const { return !ranks_; }
+  // Whether it has ended with a broken connection of which a library has not named the peer.
+  bool lost_unknown_peer() const { return lost_unknown_peer_; }
 
   // Does all that can be done. Returns whether the loop may sleep, in which case ranks will wake
   // it.
@@ -88,6 +92,8 @@ class LiveGeneration {
   const std::shared_ptr<LoopGate> gate_;
   Negotiator negotiator_;
   Symptoms symptoms_;
+  std::optional<Probes> probes_;
+  bool lost_unknown_peer_ = false;
   // These outlive the generation's end: the links to pass its cause on, and the rest for WasTold().
   Neighbours neighbours_;
   std::shared_ptr<const HostSegment> segment_;

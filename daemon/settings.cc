@@ -83,7 +83,7 @@ class Reader {
   absl::Status status_;
 };
 
-// What the user has set stays as it is, and so does all that would change a deterministic result.
+// The autotuner leaves alone what the user has set, and what would change a deterministic result.
 void ReadAutotune(Reader& read, Settings& settings) {
   TunerOptions& options = settings.autotune.emplace();
   read.Integer("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", options.warmup_samples, 0, INT32_MAX);
@@ -105,7 +105,7 @@ void ReadAutotune(Reader& read, Settings& settings) {
   offer(kChunkBytes, "HVD_CHUNK_BYTES", 256 << 10, 16 << 20);
   if (!settings.use_oneccl)
     offer(kTreeThresholdBytes, "HVD_TREE_THRESHOLD_BYTES", 8 << 10, 1 << 20);
-  // Windows must have room for the largest.
+  // Windows must have room for the largest chunk that the autotuner may try.
   if (!options.choices[kChunkBytes].empty()) chunk_bytes = options.choices[kChunkBytes].back();
 }
 

@@ -30,6 +30,11 @@
 namespace hvd::launcher {
 namespace {
 
+int ExitCodeOf(const absl::Status& status) {
+  if (!status.ok()) std::fprintf(stderr, "hvdrun: %s\n", std::string(status.message()).c_str());
+  return status.ok() ? 0 : 1;
+}
+
 int Misused(const absl::Status& status, wire::JobOutcome& outcome) {
   outcome.set_result(wire::JobOutcome::MISUSED);
   outcome.set_report(std::string(status.message()));
@@ -90,7 +95,9 @@ int RunCommandLine(const std::vector<std::string>& words, wire::JobOutcome& outc
   // connection.
   const int hosts = std::min(static_cast<int>(options->hosts.size()), options->max_size);
   if (const absl::Status spare = RequireSpareDescriptors(24 + 4 * hosts); !spare.ok()) {
-    return Misused(spare, outcome);
+    outcome.set_result(wire::JobOutcome::FAILED);
+    outcome.set_report(std::string(spare.message()));
+    return ExitCodeOf(spare);
   }
   if (options->exchange_fd) {
     fcntl(*options->exchange_fd, F_SETFD, FD_CLOEXEC);
@@ -98,11 +105,6 @@ int RunCommandLine(const std::vector<std::string>& words, wire::JobOutcome& outc
   }
   const LastWord last_word;
   return Launch(*options, *time_scale, outcome);
-}
-
-int ExitCodeOf(const absl::Status& status) {
-  if (!status.ok()) std::fprintf(stderr, "hvdrun: %s\n", std::string(status.message()).c_str());
-  return status.ok() ? 0 : 1;
 }
 
 int Main(const std::vector<std::string>& words) {

@@ -94,6 +94,9 @@ std::string Describe(const Suspect& suspect) {
 }
 
 std::string Describe(const Failure& failure) {
+  if (failure.suspects.empty() && failure.kind == kConnectionBroken) {
+    return absl::StrCat("on host ", failure.reporter, ": ", failure.details);
+  }
   if (failure.suspects.empty()) return failure.details;
   const bool has_status = failure.wait_status != Failure::kUnknownStatus;
   return absl::StrReplaceAll(

@@ -367,6 +367,13 @@ void Membership::Advance(Actions& out) {
   const auto ready =
       std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
   if (ready < policy_.min_size || DropSuspect(out)) return;
+  if (failure_ && suspicions_.IsHopeless()) {
+    Abandon(NotViable(absl::StrCat(
+                "the job has failed ", Suspicions::kFailuresWithoutSuspect,
+                " times in a row, and no host stands out as the cause: ", Describe(*failure_))),
+            out);
+    return;
+  }
   if (policy_.reset_limit && generation_ > *policy_.reset_limit) {
     Abandon(
         NotViable(absl::StrCat("the job has exceeded its reset limit of ", *policy_.reset_limit)),

@@ -31,12 +31,16 @@ void Suspicions::Hear(const std::string& host, const Report& report, Clock::dura
     to.generations.insert(generation_);
   }
 
-  const std::vector<Suspect>& suspects = report.failure->suspects;
-  const auto on_one_host = [&](const Suspect& it) { return it.host == suspects.front().host; };
-  if (!report.failure->IsAboutConnection() && !suspects.empty() &&
-      std::ranges::all_of(suspects, on_one_host)) {
-    records_[suspects.front().host].generations.insert(generation_);
+  if (report.failure->IsAboutConnection()) return;
+  for (const Suspect& suspect : report.failure->suspects) {
+    records_[suspect.host].generations.insert(generation_);
   }
+}
+
+bool Suspicions::IsHopeless() const {
+  return failures_ >= kFailuresWithoutSuspect && std::ranges::all_of(records_, [](const auto& it) {
+           return it.second.generations.empty();
+         });
 }
 
 std::optional<Failure> Suspicions::Verdict(const Generation& latest) const {

@@ -17,6 +17,7 @@ namespace hvd::rendezvous {
 class Suspicions {
  public:
   static constexpr int kFailuresInARow = 3;
+  static constexpr int kFailuresWithoutSuspect = 10;
   // A generation that has run for this long shows that its hosts work together.
   static constexpr auto kHealthyAge = std::chrono::minutes(2);
 
@@ -24,6 +25,8 @@ class Suspicions {
   void Hear(const std::string& host, const Report& report, Clock::duration age);
   // The host that the failures have in common, once enough generations have failed in a row.
   std::optional<Failure> Verdict(const Generation& latest) const;
+  // Whether many generations in a row have failed with nothing that points at any host.
+  bool IsHopeless() const;
 
  private:
   struct Record {

@@ -1,5 +1,5 @@
-// What the wheel puts on PATH under each command's name: it becomes the program of that name in
-// horovod/bin. A Python entry point would add to every launch, and a shell script would drop
+// The wheel puts a copy of this on PATH for each command. It executes the program of its own name
+// in horovod/bin. A Python entry point would add to every launch, and a shell script would drop
 // environment variables whose names are not identifiers.
 #include <glob.h>
 #include <unistd.h>

@@ -20,7 +20,7 @@ class LinkWatch {
   // `on_cut` is called at most once, on the watch's own thread.
   LinkWatch(std::chrono::milliseconds silence, std::function<void(int site)> on_cut);
 
-  // The peer is known to be connecting too.
+  // Starts the clock for a new connection. Call it once the peer is known to be connecting too.
   void Connecting(int site);
   void Connected(int site, int socket);
 

@@ -12,7 +12,7 @@
 namespace hvd {
 
 // Compresses the float32 sums of a back end. Error feedback needs to know which tensors a chunk
-// holds, which follows from the batch: its float32 tensors come end to end, in its order.
+// holds. The batch tells: its float32 tensors lie end to end, in the batch's order.
 class CompressingCollectives final : public Collectives {
  public:
   CompressingCollectives(std::unique_ptr<Collectives> plain, Compression compression)

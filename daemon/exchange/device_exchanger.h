@@ -23,7 +23,7 @@ class DeviceExchanger {
   // `share` is called on another thread, with the window for the members on this GPU.
   void AddSet(int64_t serial, std::shared_ptr<const SetSegment> segment, DeviceRoute route,
               std::function<void(Fd)> share);
-  // Only for a set whose window is exchanged.
+  // Queues a batch. Only for a set whose GPU window is exchanged with other GPUs.
   void Add(int64_t serial, Batch batch);
   void RemoveSet(int64_t serial);
 

@@ -39,7 +39,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Options given, const GpuLi
   if (options.tree->host_count() == 1 && !options.settings.geometry.always_exchange) return engine;
 
   engine->store_ = options.open_store();
-  // Threads inherit the processors of the thread that starts them.
+  // On a thread of its own, whose NUMA affinity the back end's threads inherit. The loop keeps its
+  // own.
   HVD_RETURN_IF_ERROR(std::async(std::launch::async, &Engine::StartExchanger, engine.get()).get());
   return engine;
 }

@@ -16,7 +16,7 @@ class GpuLibrary {
  public:
   explicit GpuLibrary(EventLoop& loop) : loop_(loop) {}
 
-  // Starts the loading if need be. The loop wakes once this has become true.
+  // Whether loading has finished. The first call starts it, and the loop is woken when it ends.
   bool Ready();
   // Null until Ready(), or if the library can't be loaded.
   GpuDriver* driver() const { return ready_ ? driver_.get() : nullptr; }

@@ -7,8 +7,8 @@
 
 namespace hvd {
 
-// Gives the libraries that the agent will load the first rank's settings, which they read from the
-// environment. Call it once, while the process has no other thread.
+// Copies the first rank's settings into the agent's environment, where NCCL, CUDA and oneCCL read
+// them. Call it once, while the process has no other thread.
 void AdoptEnvironment(const Hello& hello, const std::string& address);
 
 }  // namespace hvd

@@ -1,5 +1,5 @@
-// Keeps an agent's threads and windows near those who use them. All of it is advice: with one NUMA
-// node, or where the system refuses, nothing changes.
+// Keeps an agent's threads and windows on the NUMA nodes that use them. This is best effort: with
+// one NUMA node, or where the system refuses, nothing changes.
 #ifndef HVD_DAEMON_EXCHANGE_NUMA_PLACEMENT_H_
 #define HVD_DAEMON_EXCHANGE_NUMA_PLACEMENT_H_
 

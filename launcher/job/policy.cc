@@ -167,6 +167,8 @@ void JobPolicy::On(event::Exited& exited) {
     incident_.AddCleanExit(std::move(exit));
     if (phase_ == Phase::kRunning) Finish(how);
     Edit(action::End{{id}, how, failed});
+  } else if (has_result()) {
+    Edit(action::End{{id}, how, failed});
   } else if (may_recover()) {
     incident_.AddExit(std::move(exit));
     unrecovered_ |= worker.member;
@@ -384,7 +386,7 @@ void JobPolicy::CheckOver() {
     const Worker& it = entry.second;
     return it.started && !it.exited && it.role != Role::kDismissed && (it.member || it.active());
   });
-  if (phase_ == Phase::kFinishing && !awaited) Stop(unrecovered_ ? kJobFailed : 0);
+  if (phase_ == Phase::kFinishing && !awaited) Stop(unrecovered_ && !has_result() ? kJobFailed : 0);
   if (phase_ == Phase::kFailing && (!awaited || now_ >= deadline_)) Stop(kJobFailed);
 }
 
@@ -402,7 +404,7 @@ void JobPolicy::LoseWorker(int64_t id, const Failure& cause) {
   if (options_.backoff) no_offers_until_ = now_ + options_.backoff->shortest;
   if (may_recover()) {
     Say(Describe(cause) + "; asking for another worker");
-  } else if (needed) {
+  } else if (needed && !has_result()) {
     BeginFailing();
   }
 }
@@ -428,7 +430,8 @@ void JobPolicy::Finish(const Failure& first_exit) {
     latecomers.push_back(id);
   }
   Edit(action::Retire{latecomers});
-  Edit(action::Abandon{NotViable("the job is over: " + Describe(first_exit))});
+  Edit(action::Abandon{NotViable("the job is over: " + Describe(first_exit)),
+                       /*retires=*/has_result()});
 }
 
 void JobPolicy::Fail(const Failure& cause) {

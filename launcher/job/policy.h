@@ -108,6 +108,11 @@ class JobPolicy {
   void Stop(int exit_code);
 
   bool may_recover() const { return options_.elastic && phase_ == Phase::kRunning; }
+  // Whether a worker has returned its result to a driver such as Ray's. No later loss of a worker
+  // takes that result from the caller.
+  bool has_result() const {
+    return options_.source == PolicyOptions::Source::kOffers && phase_ == Phase::kFinishing;
+  }
   Suspect AsSuspect(int64_t id) const;
   // Gives suspects that are known only as workers their ranks and hosts.
   Failure Named(Failure failure) const;

@@ -96,6 +96,7 @@ struct End {
 };
 struct Abandon {
   Failure cause;
+  bool retires = false;  // Workers that call init() again exit with 0, instead of getting an error.
 };
 using Edit = std::variant<Add, Retire, End, Abandon>;
 
@@ -110,7 +111,10 @@ inline void Apply(const action::Edit& edit, rendezvous::Job& job, rendezvous::Ac
                  [&](const action::Add& it) { job.Find("").Add(it.workers); },
                  [&](const action::Retire& it) { job.Find("").Retire(it.workers, out); },
                  [&](const action::End& it) { job.End(it.workers, it.cause, it.failed, out); },
-                 [&](const action::Abandon& it) { job.Find("").Abandon(it.cause, out); }},
+                 [&](const action::Abandon& it) {
+                   using enum absl::StatusCode;
+                   job.Find("").Abandon(it.cause, out, it.retires ? kNotFound : kAborted);
+                 }},
              edit);
 }
 

@@ -38,8 +38,13 @@ Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& b
 
 WorkerIds Roster::Add(const std::vector<Slot>& slots) {
   WorkerIds ids;
+  // Workers that have started may form a generation, and train, before these are ready.
+  const bool others_run = std::ranges::any_of(
+      workers_, [](const auto& entry) { return entry.second.started && entry.second.active(); });
   for (const Slot& slot : slots) ids.push_back(Append(slot));
   PlaceUnstarted();
+  if (!others_run) return ids;
+  for (const int64_t id : ids) workers_[id].placement["HVD_NEWCOMER"] = "1";
   return ids;
 }
 

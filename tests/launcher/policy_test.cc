@@ -89,6 +89,16 @@ TEST_CASE("an offered worker that dies is replaced after the back-off, and its n
   CHECK(rig.policy.workers().at(2).placement.at("HOROVOD_RANK") == "1");
 }
 
+TEST_CASE("an offered worker that comes late is a newcomer, and may die once there is a result") {
+  Rig rig({.source = PolicyOptions::Source::kOffers, .elastic = true, .max_size = 2});
+  rig.After(0s, {event::Offered{{{"a"}}}});
+  rig.After(1s, {event::Offered{{{"b"}}}});
+  CHECK(rig.policy.workers().at(0).placement.at("HVD_NEWCOMER") == "0");
+  CHECK(rig.policy.workers().at(1).placement.at("HVD_NEWCOMER") == "1");
+  rig.After(1s, {event::Exited{0, 0}, event::Exited{1, Failure::kUnknownStatus}});
+  CHECK(rig.policy.exit_code() == 0);
+}
+
 TEST_CASE("a job that never gets its slots fails at the elastic timeout") {
   Rig rig({.source = PolicyOptions::Source::kDiscovery, .elastic = true, .size = 2, .max_size = 2});
   CHECK(rig.After(599s, {event::Discovered{HostList{{"a", 1}}}}).empty());

@@ -191,17 +191,25 @@ FIREWALLS = {
         pytest.param("outbound", 3, marks=pytest.mark.extended),
     ],
 )
-def test_only_the_host_that_rejects_connections_is_dropped(direction, bad):
+def test_only_the_host_that_rejects_connections_is_dropped(direction, bad, env=None):
     with Cluster(4) as cluster:
         match = FIREWALLS[direction].format(head=cluster.head.address)
         rule = f"type filter hook {match} tcp flags == syn reject with tcp reset;"
         cluster.hosts[bad].shell(f"echo 'table ip f {{ chain c {{ {rule} }}; }}' | nft -f -")
-        with cluster.start(COUNTER, flags=["--min-np", 1]) as job:
+        with cluster.start(COUNTER, flags=["--min-np", 1], env=env) as job:
             job.wait_for_output(r"is 0 of \d pid")
             result = finish(job)
     healthy = {host.name for host in cluster.hosts} - {cluster.hosts[bad].name}
     assert re.findall(r"blacklisting host (\w+)", result.stderr) == [cluster.hosts[bad].name]
     assert set(re.findall(r"(\w+) is \d of 3 pid", result.stdout)) == healthy
+
+
+@pytest.mark.root
+@pytest.mark.extended
+@pytest.mark.skipif("CCL_ROOT" not in os.environ, reason="needs oneCCL")
+def test_so_it_is_where_the_back_end_names_no_peer():
+    env = {"HOROVOD_CPU_OPERATIONS": "CCL", "FI_PROVIDER": "tcp"}
+    test_only_the_host_that_rejects_connections_is_dropped("inbound", 2, env)
 
 
 def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():

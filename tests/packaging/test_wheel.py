@@ -144,7 +144,7 @@ def test_a_training_process_loads_no_communication_library_of_ours(first_job):
     # PyTorch brings its own NCCL.
     others = [Path(path).name for path in maps if "/nvidia/" not in path and "/torch/" not in path]
     assert not [name for name in others if re.match("lib(mpi|grpc|gloo|nccl|protobuf)", name)]
-    for path in ours:  # Nor is one linked in.
+    for path in ours:  # No such library is linked in statically either.
         assert not re.search(rb"grpc_|N4gloo|ncclComm|MPI_Init", Path(path).read_bytes())
 
 

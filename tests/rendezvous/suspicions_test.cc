@@ -11,6 +11,7 @@ namespace {
 
 using Blocks = std::function<bool(int from, int to)>;
 constexpr int kNobody = -1;
+constexpr int kJobEnds = -2;
 
 std::string NameOf(int host) { return std::string(1, static_cast<char>('a' + host)); }
 
@@ -43,11 +44,12 @@ int Dropped(std::vector<Report> reports) {
   std::iota(workers.begin(), workers.end(), 0);
   membership.Add(workers);
   for (int host = 0; host < hosts; ++host) membership.Connect(host, {NameOf(host)}, {});
-  for (int generation = 1; generation < 10; ++generation) {
+  for (int generation = 1; generation < 20; ++generation) {
     Actions out;
     for (int host = 0; host < hosts; ++host) membership.Handle(host, Arrive{host}, {}, out);
     std::vector<int> lost;
     for (const News& news : out.news) {
+      if (std::holds_alternative<Abandoned>(news)) return kJobEnds;
       if (const auto* it = std::get_if<WorkerLost>(&news))
         lost.push_back(static_cast<int>(it->worker));
     }
@@ -103,14 +105,29 @@ TEST_CASE("of two hosts that can't connect, the one with rank 0 stays") {
   });
 }
 
-TEST_CASE("a failure that is not about a connection counts against its one host") {
+TEST_CASE("a failure that is not about a connection counts against its suspects") {
   const auto all_report = [](const Failure& failure) {
     return Dropped(std::vector<Report>(3, {.failure = failure}));
   };
   CHECK(all_report({Failure::Kind::kHostError, {{"a"}}, "no memory"}) == 0);
   CHECK(all_report({Failure::Kind::kStalled, {{"b", 1}}, "host a waits"}) == 1);
-  CHECK(all_report({Failure::Kind::kStalled, {{"b", 1}, {"c", 2}}}) == kNobody);
-  CHECK(all_report({.details = "text that names host b"}) == kNobody);
+  CHECK(all_report({Failure::Kind::kStalled, {{"b", 1}, {"c", 2}}}) == 2);
+  CHECK(all_report({.details = "text that names host b"}) == kJobEnds);
+}
+
+TEST_CASE("a library that names no peer does not get its own host dropped") {
+  const Failure lost{.kind = Failure::Kind::kConnectionBroken, .reporter = "a"};
+  std::vector<Report> reports(4, {.failure = lost});
+  CHECK(Dropped(reports) == kJobEnds);
+
+  const int bad = GENERATE(0, 1, 2, 3);
+  const bool inbound = GENERATE(true, false);
+  for (int from = 0; from < 4; ++from) {
+    for (const int to : {(from + 1) % 4, (from + 2) % 4}) {  // The agents' probes.
+      reports[from].connections.push_back({NameOf(to), true, (inbound ? to : from) != bad});
+    }
+  }
+  CHECK(Dropped(reports) == bad);
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ def proto_cc_library(name, src, grpc = False, **kwargs):
         **kwargs
     )
 
-def catch_test(name, srcs, deps, sanitize = True, threads = True, **kwargs):
+def catch_test(name, srcs, deps, sanitize = True, threads = True, tags = [], **kwargs):
     """A Catch2 test.
 
     With `sanitize` it also runs under ASan and, if it has `threads`, under TSan. Debian's gRPC survives
@@ -33,7 +33,7 @@ def catch_test(name, srcs, deps, sanitize = True, threads = True, **kwargs):
         size = "medium",
         srcs = srcs,
         copts = ["-O0"],  # Catch2's macros take far longer to optimise than to run.
-        tags = (["sanitize"] if sanitize else []) + ([] if threads else ["one_thread"]),
+        tags = tags + (["sanitize"] if sanitize else []) + ([] if threads else ["one_thread"]),
         deps = deps + ["//tests:catch_main"],
         **kwargs
     )
@@ -45,7 +45,7 @@ def _chosen_objects(ctx):
         for library in linker_input.libraries:
             for file in library.pic_objects or []:
                 path = file.owner.package + "/" + file.basename
-                if path.startswith(tuple(ctx.attr.only)) and not path.startswith(tuple(ctx.attr.omit)):
+                if path.startswith(tuple(ctx.attr.only)):
                     objects.append(file)
     return [DefaultInfo(files = depset(objects)), CcInfo(compilation_context = info.compilation_context)]
 
@@ -53,12 +53,11 @@ chosen_objects = rule(
     _chosen_objects,
     doc = """Some of the object files of `deps` and their dependencies. Bazel never compiles the rest.
 
-    `only` and `omit` list prefixes of the sources' paths, without the ending .cc. Name the target in
+    `only` lists prefixes of the sources' paths, without the ending .cc. Name the target in
     `srcs` for the objects, and in `deps` for the headers. It brings none of the system's libraries.
     """,
     attrs = {
         "deps": attr.label_list(providers = [CcInfo]),
-        "omit": attr.string_list(),
-        "only": attr.string_list(default = [""]),
+        "only": attr.string_list(),
     },
 )

@@ -89,7 +89,8 @@ def other_steps(quick: bool, extended: bool) -> list[Step]:
     test = [*NICE, "bazel", "test", "--keep_going", "--test_output=all", "--symlink_prefix=/"]
     steps = [run("Catch2", [*test, "//..."], count_catch)]
     if not quick:
-        sanitized = [*test, "--build_tests_only", "--test_tag_filters=sanitize", "//tests/..."]
+        # The in-process job reaches most of the code that the other sanitized tests do.
+        sanitized = [*test, "//tests/..." if extended else "//tests/in_process/..."]
         steps.append(run("Catch2 under ASan", [*sanitized, "--config=asan"], count_catch))
         steps.append(run("Catch2 under TSan", [*sanitized, "--config=tsan"], count_catch))
     for name, command in lint.linters().items():

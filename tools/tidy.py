@@ -6,10 +6,12 @@ translation unit, unless their local names clash.
 
 import collections
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 from stage import ROOT
 
@@ -99,12 +101,15 @@ def main(folders: list[str]) -> bool:
     for source in sorted(flags):
         if source.startswith(tuple(folders) or ""):
             families[source.partition("/")[0]].append(source)
-    results = [
-        check(unit, list(dict.fromkeys(f for source in unit for f in flags[source])))
-        for sources in families.values()
-        for unit in units(sources)
+
+    def check_unit(unit: list[str]) -> bool:
+        return check(unit, list(dict.fromkeys(f for source in unit for f in flags[source])))
+
+    largest_first = sorted((u for sources in families.values() for u in units(sources)), key=len)[
+        ::-1
     ]
-    return all(results)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return all(list(pool.map(check_unit, largest_first)))
 
 
 if __name__ == "__main__":

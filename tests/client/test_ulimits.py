@@ -1,7 +1,6 @@
 """Under a `ulimit`, a job either works or ends with an error that names the limit."""
 
 import os
-import sys
 
 import pytest
 
@@ -55,9 +54,11 @@ def test_an_agent_with_too_few_descriptors_for_its_ranks_says_so():
     assert "files open: Too many open files (ulimit -n is 50)" in result.stderr, result.stderr
 
 
-def test_a_function_that_exceeds_the_limit_on_files_is_not_cut_short():
-    source = "import horovod; horovod.run(len, args=(bytes(1 << 20),), np=1)"
-    result = run_command(["prlimit", "--fsize=102400", sys.executable, "-c", source], check=False)
+def test_a_function_that_exceeds_the_limit_on_files_is_not_cut_short(tmp_path):
+    """As when horovod.run() has no limit, but a host's supervisor does."""
+    (tmp_path / "function").write_bytes(bytes(1 << 20))
+    command = "exec prlimit --fsize=102400 hvdrun -np 1 --exchange-fd=3 cat 3<>function"
+    result = run_command(["sh", "-c", command], cwd=tmp_path, check=False)
     assert "File too large (ulimit -f is 100 KiB)" in result.stderr, result.stderr
 
 

@@ -7,6 +7,8 @@ import signal
 import pytest
 
 from harness import Cluster, run_command, start
+from harness.job import command_line
+from harness.keeper import descendants
 
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
 # For jobs in which no rank needs a grace. The discovery script also runs more often.
@@ -180,6 +182,12 @@ FIREWALLS = {
 }
 
 
+def reject_connections(cluster, bad, direction):
+    match = FIREWALLS[direction].format(head=cluster.head.address)
+    rule = f"type filter hook {match} tcp flags == syn reject with tcp reset;"
+    cluster.hosts[bad].shell(f"echo 'table ip f {{ chain c {{ {rule} }}; }}' | nft -f -")
+
+
 @pytest.mark.root
 @pytest.mark.parametrize(
     ("direction", "bad"),
@@ -191,12 +199,10 @@ FIREWALLS = {
         pytest.param("outbound", 3, marks=pytest.mark.extended),
     ],
 )
-def test_only_the_host_that_rejects_connections_is_dropped(direction, bad, env=None):
+def test_only_the_host_that_rejects_connections_is_dropped(direction, bad):
     with Cluster(4) as cluster:
-        match = FIREWALLS[direction].format(head=cluster.head.address)
-        rule = f"type filter hook {match} tcp flags == syn reject with tcp reset;"
-        cluster.hosts[bad].shell(f"echo 'table ip f {{ chain c {{ {rule} }}; }}' | nft -f -")
-        with cluster.start(COUNTER, flags=["--min-np", 1], env=env) as job:
+        reject_connections(cluster, bad, direction)
+        with cluster.start(COUNTER, flags=["--min-np", 1]) as job:
             job.wait_for_output(r"is 0 of \d pid")
             result = finish(job)
     healthy = {host.name for host in cluster.hosts} - {cluster.hosts[bad].name}
@@ -207,9 +213,19 @@ def test_only_the_host_that_rejects_connections_is_dropped(direction, bad, env=N
 @pytest.mark.root
 @pytest.mark.extended
 @pytest.mark.skipif("CCL_ROOT" not in os.environ, reason="needs oneCCL")
-def test_so_it_is_where_the_back_end_names_no_peer():
+def test_an_error_that_names_no_peer_is_not_held_against_its_reporter():
+    """The first host's oneCCL fails three times, and the agents' probes find the firewall."""
     env = {"HOROVOD_CPU_OPERATIONS": "CCL", "FI_PROVIDER": "tcp"}
-    test_only_the_host_that_rejects_connections_is_dropped("inbound", 2, env)
+    with Cluster(4) as cluster, cluster.start(COUNTER, flags=["--min-np", 1], env=env) as job:
+        for generation in (1, 2, 3):
+            supervisor = job.wait_for_output(r"is 0 of 4 pid \d+ up (\d+)", generation)[-1]
+            if generation == 1:
+                reject_connections(cluster, 2, "inbound")
+            family = {pid: " ".join(command_line(pid)) for pid in descendants(int(supervisor))}
+            os.kill(max(pid for pid in family if "hvd-oneccl" in family[pid]), signal.SIGKILL)
+        job.wait_for_output(r"is 0 of 3 pid")
+        result = finish(job)
+    assert re.findall(r"blacklisting host (\w+)", result.stderr) == [cluster.hosts[2].name]
 
 
 def test_a_killed_agent_is_replaced_and_the_reset_limit_holds():

@@ -31,6 +31,7 @@ def catch_test(name, srcs, deps, sanitize = True, threads = True, tags = [], **k
     native.cc_test(
         name = name,
         size = "medium",
+        timeout = "long",  # They run at a low priority, beside pytest.
         srcs = srcs,
         copts = ["-O0"],  # Catch2's macros take far longer to optimise than to run.
         tags = tags + (["sanitize"] if sanitize else []) + ([] if threads else ["one_thread"]),

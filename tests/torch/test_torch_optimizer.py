@@ -414,6 +414,18 @@ def test_a_step_that_all_ranks_drop_after_a_look(op, through):
     assert_all(w, -op[1])
 
 
+@table.case(op=OPS, loaders=[[0], [0, 1]])
+def test_loading_a_state_after_backward_keeps_the_gradients(op, loaders):
+    w, optimizer = zeros(1, op=op[0])
+    time.sleep(0.1 * hvd.rank())  # Rank 0 loads while its reduction still waits for rank 1.
+    (w * k()).sum().backward()
+    if hvd.rank() in loaders:
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_all(w.grad, op[1])
+    optimizer.step()
+    assert_all(w, -op[1])
+
+
 @table.case
 def test_a_pass_that_raises_on_one_rank():
     a, b, optimizer = zeros(2, ())

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from horovod.common.constants import Average, Sum
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
@@ -98,12 +98,14 @@ class Reducer:
             self._attach()
 
     def before_load(self) -> None:
-        if self.phase in OPEN:
-            try:
+        try:
+            if self.phase in OPEN:
                 runtime.session.check()
-            except HorovodInternalError:  # An elastic job is restoring its last commit.
-                self.handle(Event.RESET)
-        self.handle(Event.LOAD)
+            self.handle(Event.LOAD)
+        except HorovodMismatchError:
+            raise
+        except HorovodInternalError:  # An elastic job is restoring its last commit.
+            self.handle(Event.RESET)
 
     def forget_session(self) -> None:
         self.handle(Event.RESET)
@@ -265,11 +267,6 @@ class Reducer:
 
     def _set_aside(self) -> None:
         self._rounds.set_aside(self._layout.slots)
-
-    def _drop_rounds(self) -> None:
-        self._rounds.drop()
-        self._rounds.writes.assume_changed()
-        self._allow_more_passes()
 
     def _meet_at_fence(self) -> Event | None:
         self._prepare_to_meet()

@@ -58,7 +58,6 @@ class Action(enum.Enum):
     SEND_ROUND = enum.auto()
     SHOW = enum.auto()
     SET_ASIDE = enum.auto()
-    DROP_ROUNDS = enum.auto()
     MEET_AT_FENCE = enum.auto()
     RESTART_ROUNDS = enum.auto()
     MEET_IN_SYNCHRONIZE = enum.auto()
@@ -121,9 +120,10 @@ _ROWS = [
     (E.ZERO_GRAD_ENDS,    {P.IDLE},                  [],                       P.CLEARED),
     (E.ZERO_GRAD_BEGINS,  {P.SHOWN, P.ASIDE},        [A.SHOW],                 P.FENCED),
     (E.ZERO_GRAD_ENDS,    {P.FENCED},                [],                       P.SHOWN),
-    (E.LOAD,              {P.IN_FLIGHT},             [A.DROP_ROUNDS],          P.SHOWN),
+    (E.LOAD,              {P.IN_FLIGHT},             [A.SHOW],                 P.SHOWN),
+    (E.LOAD,              {P.BACKWARD},              [A.SEND_ROUND, A.SHOW],   P.SHOWN),
+    (E.LOAD,              _CLOSED,                   [A.RESET],                P.IDLE),
     (E.LOAD,              {P.ACCUMULATING},          [A.RESET],                P.IDLE),
-    (E.LOAD,              _CLOSED | {P.BACKWARD},    [A.RESET],                P.IDLE),
     (E.RESET,             set(P),                    [A.RESET],                P.IDLE),
 ]
 # fmt: on

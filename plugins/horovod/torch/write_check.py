@@ -36,9 +36,6 @@ class WriteCheck:
         """Saves a pass over the gradients where all ranks are about to change them."""
         self.touched = self._is_unmeasured = True
 
-    def assume_changed(self) -> None:
-        self.touched, self._before, self._changed_field = True, None, 0
-
     def note_changes(self) -> None:
         """Call it before a round changes the gradients."""
         if self._before is not None:

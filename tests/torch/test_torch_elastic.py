@@ -50,7 +50,6 @@ def test_commits_are_copies():
         step(state)
         state.losses.append(2)
         state.model(torch.ones(2)).sum().backward()  # A failure leaves reductions in flight.
-        hvd.barrier()
         state.restore()
         assert_equal(snapshot(state), committed)
         assert state.losses == [1] and state.model.weight.grad is None
@@ -90,6 +89,22 @@ def test_assignment_saves_and_handlers_can_be_added():
     nn.init.zeros_(state.model.weight)
     state.restore()
     assert state.model.weight == weight and state.counter is counter and counter.count == 0
+
+
+@table.case
+def test_restore_undoes_the_coming_and_going_of_a_module():
+    teacher = nn.Linear(1, 1)
+    weight = teacher.weight.item()
+    state = TorchState(average=None, teacher=teacher)
+    for _ in range(2):
+        nn.init.zeros_(teacher.weight)
+        state.average, state.teacher = nn.Linear(1, 1), None
+        state.restore()
+        assert state.average is None and state.teacher is teacher and teacher.weight == weight
+    state.average, state.teacher = teacher, None
+    state.commit()
+    state.restore()
+    assert state.average is teacher and state.teacher is None
 
 
 @table.case(holder=[{}, {"epoch": 3, "best": [1]}], other=[{}, {"epoch": 0, "stale": 1}])

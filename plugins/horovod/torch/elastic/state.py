@@ -92,6 +92,9 @@ class TorchState(ObjectState):
         self._handlers: dict[str, StateHandler] = {
             name: make(value) for name, value in values.items() if (make := _handler_type(value))
         }
+        # What restore() must put back for each name that has gained or lost its handler: the
+        # handler that it had at the last commit, or else its saved value.
+        self._displaced: dict[str, tuple[StateHandler | None, Any]] = {}
         plain = {name: value for name, value in values.items() if name not in self._handlers}
         super().__init__(broadcast_object, rank, **plain)
         vars(self).update(values)
@@ -100,6 +103,8 @@ class TorchState(ObjectState):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()) or name in vars(self).get("_saved_state", ()):
             self._track(name, value)
+            if name in ("model", "optimizer"):  # As in Horovod, assigning these saves them.
+                self._displaced.pop(name, None)
         super().__setattr__(name, value)
 
     def _track(self, name: str, value: Any) -> None:
@@ -108,13 +113,28 @@ class TorchState(ObjectState):
         if handler and value is not None and _stage(value) == _stage(handler.value):
             handler.set_value(value)
         elif make := _handler_type(value):
+            self._displace(name)
             self._handlers[name] = make(value)
-            self._saved_state.pop(name, None)
         elif handler:
-            del self._handlers[name]
+            self._displace(name)
             self._save_value(name, value)
         if name in self._handlers:
             self._save_groups([self._handlers[name]])
+
+    def _displace(self, name: str) -> None:
+        if name in self._handlers or name in self._saved_state:
+            committed = self._handlers.pop(name, None), self._saved_state.pop(name, None)
+            self._displaced.setdefault(name, committed)
+
+    def _put_back_displaced(self) -> None:
+        while self._displaced:
+            name, (handler, value) = self._displaced.popitem()
+            if handler:
+                self._saved_state.pop(name, None)
+                self._handlers[name], vars(self)[name] = handler, handler.value
+            else:
+                self._handlers.pop(name, None)
+                self._saved_state[name] = value
 
     def _modules(self, names: Iterable[str]) -> dict[str, Module]:
         values = {name: self._handlers[name].value for name in names}
@@ -136,12 +156,14 @@ class TorchState(ObjectState):
         self._save_groups(self._handlers.values())
         for handler in self._handlers.values():
             handler.save()
+        self._displaced.clear()
 
     def save(self) -> None:
         self._save_handlers()
         super().save()
 
     def restore(self) -> None:
+        self._put_back_displaced()
         for handler in sorted(self._handlers.values(), key=lambda each: _stage(each.value)):
             if isinstance(handler, OptimizerStateHandler):
                 handler.restore_groups(self._parameters(self._handlers))
@@ -199,8 +221,7 @@ class TorchState(ObjectState):
         return known
 
     def _adopt(self, name: str, value: Any, entry: _Entry) -> None:
-        self._handlers.pop(name, None)
-        self._saved_state.pop(name, None)
+        self._displace(name)
         vars(self)[name] = value
         if entry.has_handler:
             self._track(name, value)

@@ -166,6 +166,12 @@ hvd_status hvd_session_check(hvd_session* session) {
   return ReportOn(session->session, session->session->Check());
 }
 
+int hvd_session_reported_end(const hvd_session* session) {
+  if (session->session->inherited()) return 0;
+  const auto& link = session->session->link();
+  return link.segment().rank(link.topology().local_rank).told_of_end ? 1 : 0;
+}
+
 uint32_t hvd_host_updates(const hvd_session* session) {
   if (session->session->inherited()) return 0;
   return session->session->link().segment().host().host_updates.load();

@@ -195,6 +195,10 @@ PyObject* Topology(PyObject* self, PyObject* /*unused*/) {
   return IntegerTuple(fields, std::size(fields)).release();
 }
 
+PyObject* ReportedEnd(PyObject* self, PyObject* /*unused*/) {
+  return PyBool_FromLong(hvd_session_reported_end(Box<Session>::Of(self).session));
+}
+
 PyObject* HostUpdates(PyObject* self, PyObject* /*unused*/) {
   return PyLong_FromUnsignedLong(hvd_host_updates(Box<Session>::Of(self).session));
 }
@@ -232,6 +236,7 @@ Ref NewSessionType() {
                                   {"wait_all", WaitAll, METH_O, nullptr},
                                   {"shutdown", Shutdown, METH_NOARGS, nullptr},
                                   {"check", Check, METH_NOARGS, nullptr},
+                                  {"reported_end", ReportedEnd, METH_NOARGS, nullptr},
                                   {"start_timeline", StartTimeline, METH_VARARGS, nullptr},
                                   {"stop_timeline", StopTimeline, METH_NOARGS, nullptr},
                                   {"topology", Topology, METH_NOARGS, nullptr},

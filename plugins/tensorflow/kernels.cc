@@ -256,7 +256,7 @@ class Call {
           "differs, the ranks have different variables, keys or gradients, or have them in "
           "different orders.";
     }
-    // The suffix tells elastic training that the error is hvd's: a graph passes on only the text.
+    // Programs written for Horovod look for this suffix, since a graph passes on only the text.
     if (CodeFor(status) == kUnknown) message += " [HorovodInternalError]";
     api().SetStatus(status_.get(), CodeFor(status), message.c_str());
   }

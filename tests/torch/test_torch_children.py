@@ -195,6 +195,32 @@ def test_children_follow_an_elastic_job_that_shrinks(tmp_path):
     assert reports(result.stdout) == whole_job(1)
 
 
+@pytest.mark.parametrize("flags", [[], ["--min-np", "1"]], ids=["static", "elastic"])
+def test_a_childs_collective_is_no_reason_to_go_back_to_a_commit(tmp_path, flags):
+    source = """
+        hvd.init()
+
+        def gather():
+            return allgather_object(0)
+
+        @elastic.run
+        def train(state, method):
+            assert method not in tried
+            tried.append(method)
+            in_child(method, gather)  # Like a DataLoader, the pool raises the child's error here.
+
+        if __name__ == "__main__":
+            tried = []
+            for method in ("fork", "spawn"):
+                try:
+                    train(elastic.ObjectState(broadcast_object, hvd.rank), method)
+                except hvd.HorovodInternalError as error:
+                    report(method, "child of rank 0" in str(error))
+    """
+    result = run(write(tmp_path, source), np=1, flags=flags)
+    assert reports(result.stdout) == [["fork", True], ["spawn", True]]
+
+
 @pytest.mark.extended
 def test_the_workers_of_a_data_loader(tmp_path):
     source = """

@@ -172,6 +172,9 @@ HVD_API const hvd_topology* hvd_session_topology(const hvd_session* session);
 /* Waits until this rank's GPU has carried out all finished operations, then returns HVD_OK if the
  * session has not failed. Only then are their results known to be right. */
 HVD_API hvd_status hvd_session_check(hvd_session* session);
+/* Whether a call on this session or its operations has returned HVD_FAILED or HVD_SHUT_DOWN. A
+ * framework's graph hides such a status inside an error of its own. */
+HVD_API int hvd_session_reported_end(const hvd_session* session);
 
 #define HVD_HOSTS_ADDED 1u
 #define HVD_HOSTS_REMOVED 2u

@@ -17,6 +17,7 @@ from horovod.common import basics
 from horovod.common.agreement import on_any_rank
 from horovod.common.constants import HOSTS_ADDED, HOSTS_REMOVED
 from horovod.common.exceptions import (
+    HorovodChildError,
     HorovodInternalError,
     HorovodMemoryError,
     HorovodMismatchError,
@@ -186,7 +187,7 @@ def restart() -> None:
 
 
 def _can_recover(error: HorovodInternalError) -> bool:
-    if isinstance(error, HorovodMismatchError | HorovodMemoryError):
+    if isinstance(error, HorovodMismatchError | HorovodMemoryError | HorovodChildError):
         return False  # The same error would come again after a reset.
     if runtime.in_child:
         return False

@@ -10,6 +10,7 @@ from horovod.common import basics, elastic
 from horovod.common.arrays import broadcast_arrays
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.runtime import runtime
 
 
 def from_rank_0(arrays: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -122,10 +123,10 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
         except HorovodInternalError:
             raise
         except Exception as error:
-            # A graph passes on only the text of an error, inside one of the framework's own.
-            lines = [line for line in str(error).splitlines() if "HorovodInternalError" in line]
-            if not lines:
+            # A graph hides a failed collective inside one of the framework's own errors.
+            if not runtime.session.reported_end():
                 raise
-            raise HorovodInternalError(lines[-1].strip()) from error
+            runtime.session.check()  # Raises with the cause, unless a rank left in good order.
+            raise HorovodInternalError(str(error)) from error
 
     return elastic.run(translating)

@@ -13,6 +13,10 @@ class HorovodMemoryError(HorovodInternalError, MemoryError):
     """A result or a buffer could not be allocated."""
 
 
+class HorovodChildError(HorovodInternalError):
+    """A rank's child process, such as a loader's worker, called a collective. The job goes on."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The hosts of an elastic job have changed. All ranks raise it at the same commit."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
 from horovod.common import _native, children, hooks, preemption
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import HorovodChildError, HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
 
@@ -25,11 +25,17 @@ class Topology(NamedTuple):
 class _NoSession:
     """Stands in for the session, so that collectives need not test for one."""
 
-    def __init__(self, message: str) -> None:
+    _error = HorovodInternalError
+
+    def __init__(self, message: str, reported_end: bool = False) -> None:
         self._message = message
+        self._reported_end = reported_end
+
+    def reported_end(self) -> bool:
+        return self._reported_end
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise HorovodInternalError(self._message)
+        raise self._error(self._message)
 
     submit = run = wait_all = check = host_updates = address = _refuse
 
@@ -37,11 +43,13 @@ class _NoSession:
 class _ChildSession(_NoSession):
     """The session of a rank's child process: it refuses collectives, and leaves the job alone."""
 
-    def __init__(self, parent: children.Notice) -> None:
+    _error = HorovodChildError
+
+    def __init__(self, rank: int, pid: int) -> None:
         super().__init__(
-            f"this process is a child of rank {parent.topology[0]} (pid {parent.pid}), which has "
-            "joined the job, so it can't take part in collectives. If it is a loader's worker "
-            'that imports your script, put the collectives under `if __name__ == "__main__":`.'
+            f"this process is a child of rank {rank} (pid {pid}), which has joined the job, so it "
+            "can't take part in collectives. If it is a loader's worker that imports your script, "
+            'put the collectives under `if __name__ == "__main__":`.'
         )
 
     def _ignore(self, *_: Any) -> None:
@@ -94,8 +102,8 @@ class Runtime:
     def start(self, ranks: Sequence[int]) -> None:
         self._parent = children.find_parent_rank()
         if self._parent:
-            self.session = cast(_native.Session, _ChildSession(self._parent))
             self._topology, self._joined_pid = Topology(*self._parent.topology), None
+            self._become_child_of(self._parent.pid)
         else:
             self._join(ranks)
         for callback in self.after_start:
@@ -110,6 +118,13 @@ class Runtime:
             self._export_topology()
         self._publisher.announce_join(self._topology)
 
+    def after_fork(self) -> None:
+        if self.started and self._joined_pid is not None:
+            self._become_child_of(self._joined_pid)
+
+    def _become_child_of(self, pid: int) -> None:
+        self.session = cast(_native.Session, _ChildSession(self.topology.rank, pid))
+
     def follow_parent(self) -> None:
         """In a rank's child, takes that rank's present topology."""
         if self._parent:
@@ -118,12 +133,13 @@ class Runtime:
     def stop(self) -> None:
         if not self.started:
             return
+        reported_end = self.session.reported_end()
         self.session.shutdown()
         if not is_elastic():  # An elastic worker keeps its place between generations.
             self._publisher.announce_leave()
         self._topology = None
         message = "Horovod has been shut down; use hvd.init() to start again."
-        self.session = cast(_native.Session, _NoSession(message))
+        self.session = cast(_native.Session, _NoSession(message, reported_end))
         for callback in self.after_stop:
             callback()
 
@@ -136,3 +152,4 @@ class Runtime:
 
 
 runtime = Runtime()
+os.register_at_fork(after_in_child=runtime.after_fork)

@@ -10,6 +10,10 @@ from typing import Any
 
 import cloudpickle
 
+from horovod.common.runtime import runtime
+
+# Stands in for the result of a rank that failed after it had heard of the job's end.
+TOLD_OF_END = b"told"
 _PR_SET_PDEATHSIG = 1
 _MAX_BYTES = 2000 << 20  # Protocol Buffers carry it, and stop at 2 GiB.
 
@@ -38,7 +42,12 @@ def main() -> None:
     os.set_inheritable(descriptor, False)
     sys.path += [folder for folder in pickle.load(sys.stdin.buffer) if folder not in sys.path]
     func, args, kwargs = pickle.load(sys.stdin.buffer)
-    value = func(*args, **kwargs)
+    try:
+        value = func(*args, **kwargs)
+    except BaseException:
+        if runtime.session.reported_end():
+            os.write(descriptor, TOLD_OF_END)
+        raise
     result = cloudpickle.dumps((int(os.environ["HOROVOD_RANK"]), value))
     with open(descriptor, "wb") as output:
         output.write(len(result).to_bytes(8, "little"))

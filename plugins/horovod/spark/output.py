@@ -8,12 +8,17 @@ import threading
 import time
 from collections.abc import Sequence
 from multiprocessing import AuthenticationError, connection
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from horovod.runner.rendezvous import is_loopback
 
 Access = tuple[tuple[str, int], bytes]
 STDOUT, STDERR, EXIT = range(3)
+
+
+class Failure(NamedTuple):
+    was_told_of_end: bool
+    description: str
 
 
 class OutputServer(socketserver.ThreadingTCPServer):
@@ -28,7 +33,7 @@ class OutputServer(socketserver.ThreadingTCPServer):
         self._lock = threading.Lock()
         self.access: Access = (address, self.server_address[1]), secrets.token_bytes(32)
         self.started = threading.Event()
-        self._failures: list[str] = []
+        self._failures: list[Failure] = []
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __exit__(self, *_: Any) -> None:
@@ -38,7 +43,8 @@ class OutputServer(socketserver.ThreadingTCPServer):
     @property
     def failure(self) -> str:
         """The likeliest cause. A rank that only heard of another's failure may exit first."""
-        return min(self._failures, key=lambda text: "HorovodInternalError" in text, default="")
+        first = min(self._failures, key=lambda failure: failure.was_told_of_end, default=None)
+        return first.description if first else ""
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         with (
@@ -49,11 +55,11 @@ class OutputServer(socketserver.ThreadingTCPServer):
             connection.answer_challenge(task, self.access[1])
             self.started.set()
             while True:
-                rank, kind, text = task.recv()
+                rank, kind, content = task.recv()
                 if kind != EXIT:
-                    self._write(rank, kind, text)
+                    self._write(rank, kind, content)
                     continue
-                self._failures += [text] if text else []
+                self._failures += [content] if content else []
                 task.send(None)
 
     def _write(self, rank: int, kind: int, line: str) -> None:

@@ -15,7 +15,7 @@ import pyspark
 
 from horovod.runner import task
 from horovod.runner.rendezvous import Seat, place
-from horovod.spark.output import EXIT, STDERR, STDOUT, Access
+from horovod.spark.output import EXIT, STDERR, STDOUT, Access, Failure
 
 _LAST_LINES = 12
 
@@ -67,12 +67,14 @@ def run_rank(
         code = process.wait()
         for thread in relays:
             thread.join(1)  # The agent, if this rank started it, may hold the pipes for longer.
+        result.seek(0)
+        written = result.read()
         with lock:
             end = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
             failure = f"rank {rank} on host {socket.gethostname()} {end}\n{''.join(last_lines)}"
-            driver.send((rank, EXIT, failure if code else ""))
+            ending = Failure(written == task.TOLD_OF_END, failure) if code else None
+            driver.send((rank, EXIT, ending))
             driver.recv()
         if code:
             raise RuntimeError(failure)
-        result.seek(0)
-        yield result.read()
+        yield written

@@ -154,7 +154,7 @@ class Job {
       const Negotiator::Actions actions = agent.negotiator.TakeActions();
       Require(!actions.failure, "no failure");
       agent.scheduled += std::ssize(actions.deliveries);
-      for (const auto& [to, message] : actions.letters) {
+      for (const auto& [to, message] : actions.messages) {
         packets.push_back({host, to, wire::Encode(message, agent.links[to].sent)});
       }
     });

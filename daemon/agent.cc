@@ -244,7 +244,7 @@ RendezvousEvents Agent::EventsForLoop() {
       .on_hosts_updated = on_loop([this, is_running](int64_t number, uint32_t updates) {
         if (is_running(number)) generation_->NoticeHostUpdates(updates);
       }),
-      // A generation that is running does not need the rendezvous.
+      // A generation that is running needs the rendezvous only to open connections.
       .on_lost = on_loop([this](const absl::Status& reason) {
         rendezvous_lost_ = absl::UnavailableError(reason.message());
         for (auto caller = callers_.begin(); caller != callers_.end();) {

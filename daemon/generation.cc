@@ -134,7 +134,7 @@ void LiveGeneration::Act() {
   // A delivery can recall a plan, which is a submission and may lead to more deliveries.
   for (bool more = true; more && !ended();) {
     Negotiator::Actions actions = negotiator_.TakeActions(dispatcher_->BytesToKeepBack());
-    for (const auto& [host, message] : actions.letters) {
+    for (const auto& [host, message] : actions.messages) {
       // The root takes no timeline records after the ranks' farewell, so they must go first.
       if (negotiator_.closing() && std::holds_alternative<Ready>(message)) timeline_->Drain();
       neighbours_.Send(host, message);

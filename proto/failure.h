@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace hvd {
@@ -84,6 +85,10 @@ struct Failure {
     visit(self.kind, self.suspects, self.details, self.reporter, self.wait_status, self.amount);
   }
 };
+
+inline Failure NotViable(std::string why) {
+  return {.kind = Failure::Kind::kJobNotViable, .details = std::move(why)};
+}
 
 // What an agent has seen of its connection to another host, in a generation that failed.
 struct Connection {

@@ -112,7 +112,7 @@ class GrpcLink final : public Link {
       const bool woken = changed_.wait_for(lock, kHeartbeatPeriod,
                                            [&] { return over_ || (welcomed_ && !queue_.empty()); });
       if (over_) return;
-      // Silence matters only to those who wait: a running job does not need the rendezvous.
+      // Silence matters only to those who wait: a job whose connections are open goes on.
       if (!woken && ++silent_beats_ * kHeartbeatPeriod >= timeout() &&
           (!welcomed_ || !waiting_.empty())) {
         GiveUp(absl::StrCat("did not answer within ", timeout().count(), " s"));

@@ -33,10 +33,6 @@ std::optional<Clock::duration> StallTime(Variables settings, const char* name,
 
 using Kind = Failure::Kind;
 
-Failure NotViable(std::string why) {
-  return {.kind = Kind::kJobNotViable, .details = std::move(why)};
-}
-
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
 
 }  // namespace
@@ -154,7 +150,7 @@ void Membership::Tick(Clock::time_point now, Actions& out) {
   });
   waiting_since_ = held_up ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
   if (!held_up) reminded_ = {};
-  // A healthy generation does not need the rendezvous, and so is not judged by it.
+  // A healthy generation uses the rendezvous only to open connections, so is not judged by it.
   if (!held_up && !failure_) return;
 
   for (const auto& [id, agent] : agents_) {

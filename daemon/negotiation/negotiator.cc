@@ -175,7 +175,7 @@ void Negotiator::PassOnComplete() {
 
 void Negotiator::SendUp(Message message) {
   if (!scheduler_) {
-    actions_.letters.emplace_back(parent_, std::move(message));
+    actions_.messages.emplace_back(parent_, std::move(message));
     return;
   }
   Match(
@@ -258,7 +258,7 @@ absl::Status Negotiator::Apply(Entry entry) {
 
   for (const auto& [host, neighbour] : neighbours_) {
     if (neighbour.source >= 0 && merger_.HasMember(neighbour.source, concerned)) {
-      actions_.letters.emplace_back(host, entry);
+      actions_.messages.emplace_back(host, entry);
     }
   }
   auto* clash = std::get_if<Clash>(&entry);
@@ -301,7 +301,7 @@ void Negotiator::Tick() {
                   .amount = std::chrono::duration<double>(options_.silence_ticks * kTick).count()});
   }
   for (const auto& [host, neighbour] : neighbours_) {
-    if (neighbour.source >= 0) actions_.letters.emplace_back(host, Pulse{});
+    if (neighbour.source >= 0) actions_.messages.emplace_back(host, Pulse{});
   }
   SendUp(Survey());
 }
@@ -352,7 +352,7 @@ void Negotiator::Fail(Failure failure) {
       failure.suspects.front().rank != departure_->suspects.front().rank) {
     failure = *departure_;
   }
-  for (const auto& [host, neighbour] : neighbours_) actions_.letters.emplace_back(host, failure);
+  for (const auto& [host, neighbour] : neighbours_) actions_.messages.emplace_back(host, failure);
   actions_.failure = std::move(failure);
 }
 

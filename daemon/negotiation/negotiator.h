@@ -29,7 +29,7 @@ class Negotiator {
     std::vector<int> refused;  // For a Refusal: the local ranks that had submitted it.
   };
   struct Actions {
-    std::vector<std::pair<int, Message>> letters;  // To neighbouring hosts.
+    std::vector<std::pair<int, Message>> messages;  // To neighbouring hosts.
     std::vector<Delivery> deliveries;              // Never a Clash, which comes as a Refusal.
     std::vector<std::string> warnings;
     std::optional<Failure> failure;  // No action follows a failure, or a Finished.

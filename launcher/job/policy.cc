@@ -21,10 +21,6 @@ constexpr auto kStartupGrace = std::chrono::seconds(1);
 // From an agent's word that a process has ended until its supervisor should have reported the exit.
 constexpr auto kExitGrace = std::chrono::seconds(5);
 
-Failure NotViable(std::string why) {
-  return {.kind = Kind::kJobNotViable, .details = std::move(why)};
-}
-
 PolicyOptions WithScaledBackoff(PolicyOptions options) {
   if (auto& it = options.backoff) {
     it = {Scaled(it->shortest, options.time_scale), Scaled(it->longest, options.time_scale)};

@@ -86,7 +86,7 @@ class AgentUnderTest {
     const Negotiator::Actions actions = negotiator_.TakeActions();
     Require(!failed_ || (actions.deliveries.empty() && !actions.failure), "a failure is final");
     failed_ |= actions.failure.has_value();
-    for (const auto& [host, message] : actions.letters) {
+    for (const auto& [host, message] : actions.messages) {
       Message received;
       Require(host == 1 - host_ && wire::Decode(wire::Encode(message), received),
               "the neighbour can read what is sent to it");

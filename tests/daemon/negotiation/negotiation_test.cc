@@ -49,7 +49,7 @@ struct Job {
         for (auto& delivery : actions.deliveries) deliveries[host].push_back(std::move(delivery));
         for (const std::string& warning : actions.warnings) warnings += warning + "\n";
         if (actions.failure) failures.push_back(Describe(*actions.failure));
-        for (auto& [to, message] : actions.letters) {
+        for (auto& [to, message] : actions.messages) {
           more = true;
           if (!tamper || tamper(host, to, message)) agents[to]->Receive(host, std::move(message));
         }

@@ -300,7 +300,7 @@ class Simulation {
     for (bool more = true; more;) {
       // As if the network were busy now and then. The next tick lets go of what is held.
       Negotiator::Actions actions = run.negotiator->TakeActions(Below(8) == 0 ? 100 : 0);
-      for (const auto& [host, message] : actions.letters) {
+      for (const auto& [host, message] : actions.messages) {
         const std::string bytes =
             wire::Encode(message, run.sent.try_emplace(host, 3).first->second);
         ToNeighbour(id, host, [this, bytes, from = run.host](Run& theirs) {

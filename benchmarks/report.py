@@ -65,10 +65,11 @@ def summarize_steps(pairs):
     local = statistics.median(alone for alone, _ in pairs)
     added = sorted(together - alone for alone, together in pairs)
     middle, reach = len(added) // 2, round(len(added) ** 0.5)
+    likely = added[max(middle - reach, 0) : middle + reach + 1]
     return {
         "local": round(local, 1),
         "added": round(added[middle], 1),
-        "interval": [round(added[middle - reach], 1), round(added[middle + reach], 1)],
+        "interval": [round(likely[0], 1), round(likely[-1], 1)],
         "efficiency": round(local / (local + added[middle]), 3),
     }
 

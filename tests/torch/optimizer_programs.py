@@ -133,6 +133,7 @@ def _generate_step(choose, program, size):
     skipped = any(item[0] == "unscale" and item[1] for old in program.steps[-1:] for item in old)
     stays_local = not (skipped and program.op == "Sum")
     in_step = True  # Whether all ranks have used the same parameters in each pass.
+    same_rounds = program.passes == 1  # Whether every pass so far was a round on every rank.
     for _ in range(choose.randint(1, 4)):
         alike = choose.random() < 0.5
         terms = [
@@ -147,6 +148,9 @@ def _generate_step(choose, program, size):
         in_step &= all(each == terms[0] for each in terms)
         options = choose.choice(["", "", "", "create_graph", "keep"])
         step += [("backward", terms, choose.getrandbits(30), options), *reads()]
+        same_rounds &= all(terms)
+        if same_rounds and program.seed % 2:
+            step.append(("log_loss",))
         if in_step and choose.random() < 0.2:
             step.append(("multiply", choose.choice(indices), choose.choice([0.0, -0.5, 2.0])))
         elif stays_local and max(map(max, used)) < program.passes and choose.random() < 0.3:
@@ -263,6 +267,9 @@ class OneProcess(_Run):
     def read(self, *_):
         pass
 
+    def log_loss(self):
+        pass
+
     def multiply(self, index, factor):
         self.by_rank[:, index] *= factor
 
@@ -355,6 +362,9 @@ class OneRank(_Run):
         else:
             with torch.inference_mode(kind == "inference_mode"):
                 repr(weight.grad is None or weight.grad.sum().item())
+
+    def log_loss(self):
+        hvd.allreduce(torch.ones(()), name="loss")
 
     def multiply(self, index, factor):
         if (gradient := self.weights[index].grad) is not None:

@@ -25,7 +25,7 @@ from torch_support import (
 )
 
 import horovod.torch as hvd
-from harness import CaseTable
+from harness import CaseTable, run
 
 pytestmark = pytest.mark.gpu
 table = CaseTable(PAIR, setup=start, case_timeout=CASE_TIMEOUT)
@@ -287,6 +287,31 @@ def test_sparse_gradients_in_two_passes():
         assert_all(torch.cat([rows, other]), -1.5 * step)
 
 
+@table.case(op=OPS)
+def test_a_read_while_the_other_rank_is_in_a_blocking_collective(op):
+    first, *own, optimizer = zeros(3, groups=[], op=op[0])
+    (first * k()).sum().backward()
+    (own[hvd.rank()] * 3).sum().backward()
+    if hvd.rank() == 0:
+        assert_all(own[0].grad, op[1])
+    hvd.barrier()
+    optimizer.step()
+    assert_all(torch.cat([first, *own]), -op[1])
+
+
+@table.case
+def test_a_rank_that_was_joined_during_the_first_step_takes_the_next():
+    a, optimizer = zeros(1, (7, 11))
+    if hvd.rank() == 0:
+        a.sum().backward()
+        optimizer.step()
+    hvd.join(torch.cuda.current_device() if DEVICE == "cuda" else -1)
+    optimizer.zero_grad()
+    (a * k()).sum().backward()
+    optimizer.step()
+    assert_all(a.grad, 1.5)
+
+
 @table.case
 def test_two_passes_beside_a_joined_rank():
     a, b, optimizer = zeros(2, ())
@@ -454,7 +479,8 @@ def test_reentrant_checkpoints_make_one_pass():
             nested, checkpoint(lambda y: y + a, x, use_reentrant=True), use_reentrant=True
         )
         (out * k()).sum().backward()
-    assert len(names) == 4  # Each gradient once, and the notes.
+    # Each gradient once, and the notes.
+    assert sum(not name.startswith("optimizer_shapes") for name in names) == 4
     optimizer.step()
     assert_all(torch.cat([a, b, c]), -1.5)
 
@@ -530,6 +556,33 @@ def test_optimizers_that_share_all_names_but_not_all_shapes(reverse):
     second.step()
     assert_all(a, -1.5)
     assert_all(b, -15)
+
+
+DIFFERING_RANKS = """
+import torch, horovod.torch as hvd
+hvd.init()
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, {width}))
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), groups={groups})
+model(torch.ones(4)).sum().backward()
+try:
+    optimizer.step()
+except hvd.HorovodInternalError as error:
+    print(type(error).__name__, error, flush=True)
+hvd.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("width", "groups", "cause"),
+    [
+        ("2 + hvd.rank()", None, "The ranks disagree on the shape of the parameter 1.bias"),
+        (2, "1 + hvd.rank()", "The ranks group the gradients of 0.bias"),
+    ],
+)
+def test_ranks_whose_parameters_differ_are_told(width, groups, cause):
+    output = run(DIFFERING_RANKS.format(width=width, groups=groups)).stdout
+    assert output.count(f"HorovodMismatchError {cause}") == 2
 
 
 @table.case

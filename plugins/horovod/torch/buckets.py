@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import itertools
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -85,6 +86,8 @@ class Layout:
     the same buckets as the ranks that have been training.
     """
 
+    alive: ClassVar["weakref.WeakSet[Layout]"] = weakref.WeakSet()
+
     def __init__(self, slots: Iterable[Slot], groups: Any) -> None:
         ordered = _in_natural_order(slots)
         runs = _pack(ordered) if groups is None else _group(ordered, groups)
@@ -99,6 +102,7 @@ class Layout:
         self.tag = tag_of(
             [[(s.name, *s.parameter.size()) for s in bucket.slots] for bucket in self.buckets]
         )
+        Layout.alive.add(self)
 
 
 def tag_of(parameters: Sequence[Any]) -> str:

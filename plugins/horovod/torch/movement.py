@@ -19,7 +19,7 @@ from horovod.common.constants import (
 )
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import runtime
-from horovod.torch import differentiable, steps
+from horovod.torch import differentiable, shape_check, steps
 from horovod.torch.differentiable import Rules
 from horovod.torch.handles import track
 from horovod.torch.tensors import read_splits, resolved, result, results
@@ -189,4 +189,6 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = CPU) -> int:
     """Contributes zeros to allreduces until all ranks have joined. Returns the last to join."""
     arguments = None, GLOBAL_SET_ID, *NO_REDUCTION, 0, None, device
-    return runtime.session.run(JOIN, None, None, *arguments).value()
+    last = runtime.session.run(JOIN, None, None, *arguments).value()
+    shape_check.forget(global_process_set)
+    return last

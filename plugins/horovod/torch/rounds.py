@@ -5,7 +5,8 @@ passes. So a step is a series of rounds, which every rank takes part in, in the 
 
   - A rank sends a round at the end of a pass, without waiting for it.
   - Round 0 reduces every `.grad`. A later round reduces only what passes have added since, for the
-    buckets in which any rank has such an increment, and the result is added to the gradient.
+    buckets in which any rank has such an increment, and the result is added to the gradient. The
+    other ranks send zeros for those, whatever their programs are doing by then.
   - A rank that has come to a fence, synchronize() or step() sends rounds with nothing new in them
     until the notes show that all ranks have come that far.
 
@@ -14,6 +15,7 @@ The usual step has two: round 0 with the gradients, and round 1 with notes alone
 
 import collections
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,8 +25,10 @@ from torch import Tensor
 from horovod.common._native import Op
 from horovod.common.constants import ALLREDUCE, Average, Max, Sum
 from horovod.common.runtime import runtime
+from horovod.torch import shape_check
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
 from horovod.torch.compression import Compression
+from horovod.torch.follow_up import FollowUp
 from horovod.torch.grad_guard import raw_grad, set_raw_grad
 from horovod.torch.grad_memory import (
     GradientMemory,
@@ -63,6 +67,8 @@ class _Round:
         self.results: dict[Slot, Callable[[], Tensor]] = {}
         # The parameters that the round leaves with a gradient, even if the program has dropped it.
         self.trained: list[Slot] = []
+        self.shape_check = shape_check.start_if_new(layout, settings.process_set)
+        self.follow_up: FollowUp | None = None
         self._layout = layout
         self._settings = settings
         position = index % _MOST_ROUNDS_IN_FLIGHT
@@ -71,7 +77,8 @@ class _Round:
     def submit_notes(self) -> None:
         values, set_id = self.notes.values, self._settings.process_set.process_set_id
         name = "optimizer_notes" + self._suffix
-        self.ops.append(runtime.session.submit(ALLREDUCE, values, values, name, set_id, Max))
+        self.notes_op = runtime.session.submit(ALLREDUCE, values, values, name, set_id, Max)
+        self.ops.append(self.notes_op)
 
     def submit(self, bucket: Bucket, tensors: list[Tensor]) -> None:
         settings = self._settings
@@ -163,6 +170,11 @@ class Rounds:
         flags = [flag, Flag.UNCHANGED] if self.writes.is_unchanged else [flag]
         round_.notes.write(flags, round_.sent, round_.sparse_dims, fingerprint)
         round_.submit_notes()
+        if flag is Flag.AFTER_PASS and len(round_.sent) < len(self._layout.buckets):
+            # A rank that reads a gradient needs these, and this one may be waiting for that rank.
+            gpus = {bucket.parameters[0].device for bucket in self._layout.buckets if bucket.on_gpu}
+            send_rest = functools.partial(self._send_others_buckets, round_)
+            round_.follow_up = FollowUp(round_.notes_op, send_rest, gpus)
         self._in_flight.append(round_)
         self._open = None
         self._count += 1
@@ -212,7 +224,9 @@ class Rounds:
     def drop(self) -> None:
         """Gives up on the rounds in flight, whose gradients are then undefined."""
         self._open = None
-        self._in_flight.clear()
+        while self._in_flight:
+            if follow_up := self._in_flight.pop().follow_up:
+                follow_up.stop()
         self.arrived.clear()
         self._put_back()
         self._memory.give_back()
@@ -254,16 +268,25 @@ class Rounds:
                 tensors += round_.prepare(slot, increment)
         round_.submit(bucket, tensors)
 
+    def _send_others_buckets(self, round_: _Round) -> None:
+        round_.notes_op.wait()
+        for bucket in round_.notes.buckets():
+            if bucket not in round_.sent and round_.is_first:
+                self._memory.note_given(bucket.parameters)
+                self._memory.exclude_overlaps()
+                self._send_gradients(round_, bucket)
+            elif bucket not in round_.sent:
+                self._send_increments(round_, bucket, set())
+
     def _finish(self, round_: _Round) -> None:
+        if round_.follow_up:
+            round_.follow_up.stop()
+            if round_.follow_up.error:
+                raise round_.follow_up.error
+        if round_.shape_check:
+            round_.shape_check.require_agreement()
         if len(round_.sent) < len(self._layout.buckets):
-            round_.ops[-1].wait()  # The notes, which tell the buckets that other ranks have sent.
-            for bucket in round_.notes.buckets():
-                if bucket not in round_.sent and round_.is_first:
-                    self._memory.note_given(bucket.parameters)
-                    self._memory.exclude_overlaps()
-                    self._send_gradients(round_, bucket)
-                elif bucket not in round_.sent:
-                    self._send_increments(round_, bucket, set())
+            self._send_others_buckets(round_)
         runtime.session.wait_all(round_.ops)
         sparse_dims = round_.notes.sparse_dims()
         self._found_sparse |= {slot: dim for slot, dim in sparse_dims.items() if dim}

@@ -7,7 +7,7 @@ Terms:
   fence  PyTorch's clipping functions and GradScaler. They change the gradients of the whole step,
          so they wait for all passes of all ranks.
 
-Passes, fences, synchronize() and step() start rounds. Any other access to `.grad` only waits for
+Passes, fences, synchronize() and step() start rounds. Any other access to `.grad` only completes
 the rounds that this rank's passes have started, so it can't change what any rank computes.
 """
 

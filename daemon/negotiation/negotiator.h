@@ -30,7 +30,7 @@ class Negotiator {
   };
   struct Actions {
     std::vector<std::pair<int, Message>> messages;  // To neighbouring hosts.
-    std::vector<Delivery> deliveries;              // Never a Clash, which comes as a Refusal.
+    std::vector<Delivery> deliveries;               // Never a Clash, which comes as a Refusal.
     std::vector<std::string> warnings;
     std::optional<Failure> failure;  // No action follows a failure, or a Finished.
   };

@@ -96,6 +96,7 @@ def test_restore_undoes_the_coming_and_going_of_a_module():
     teacher = nn.Linear(1, 1)
     weight = teacher.weight.item()
     state = TorchState(average=None, teacher=teacher)
+    state.commit()
     for _ in range(2):
         nn.init.zeros_(teacher.weight)
         state.average, state.teacher = nn.Linear(1, 1), None
@@ -105,6 +106,19 @@ def test_restore_undoes_the_coming_and_going_of_a_module():
     state.commit()
     state.restore()
     assert state.average is teacher and state.teacher is None
+
+
+@table.case
+def test_restore_keeps_what_completed_the_state_or_came_with_an_optimizer():
+    state = TorchState(optimizer=None, body=None, head=None)
+    body = state.body = nn.Linear(1, 1)
+    state.restore()
+    assert state.body is body
+    state.commit()
+    head = state.head = nn.Linear(1, 1)
+    state.optimizer = torch.optim.SGD([body.weight, head.weight], lr=1)
+    state.restore()
+    assert state.head is head and state.optimizer.param_groups[0]["params"][1] is head.weight
 
 
 @table.case(holder=[{}, {"epoch": 3, "best": [1]}], other=[{}, {"epoch": 0, "stale": 1}])

@@ -95,6 +95,7 @@ class TorchState(ObjectState):
         # What restore() must put back for each name that has gained or lost its handler: the
         # handler that it had at the last commit, or else its saved value.
         self._displaced: dict[str, tuple[StateHandler | None, Any]] = {}
+        self._was_committed = False  # Until then, assignments only complete the state.
         plain = {name: value for name, value in values.items() if name not in self._handlers}
         super().__init__(broadcast_object, rank, **plain)
         vars(self).update(values)
@@ -104,7 +105,7 @@ class TorchState(ObjectState):
         if name in vars(self).get("_handlers", ()) or name in vars(self).get("_saved_state", ()):
             self._track(name, value)
             if name in ("model", "optimizer"):  # As in Horovod, assigning these saves them.
-                self._displaced.pop(name, None)
+                self._displaced.clear()  # They may hold a module that has just come.
         super().__setattr__(name, value)
 
     def _track(self, name: str, value: Any) -> None:
@@ -124,7 +125,8 @@ class TorchState(ObjectState):
     def _displace(self, name: str) -> None:
         if name in self._handlers or name in self._saved_state:
             committed = self._handlers.pop(name, None), self._saved_state.pop(name, None)
-            self._displaced.setdefault(name, committed)
+            if self._was_committed:
+                self._displaced.setdefault(name, committed)
 
     def _put_back_displaced(self) -> None:
         while self._displaced:
@@ -157,6 +159,7 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.save()
         self._displaced.clear()
+        self._was_committed = True
 
     def save(self) -> None:
         self._save_handlers()

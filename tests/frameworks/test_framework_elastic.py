@@ -77,3 +77,30 @@ def test_the_survivor_goes_on_from_the_last_commit(program):
     options = {"flags": ["--min-np", 1], "env": {"KERAS_BACKEND": "jax"}, "timeout": 300}
     result = run(program, hosts="localhost:1,127.0.0.1:1", **options)
     assert result.values == [-(4 * 2 + 4 * 1)]
+
+
+def giving_up():
+    from horovod.common import basics, elastic, elastic_variables
+    from horovod.common.exceptions import HorovodInternalError
+    from horovod.common.objects import allgather_object, broadcast_object
+
+    basics.init()
+
+    @elastic_variables.run
+    def train(state):
+        try:
+            allgather_object(0)  # So that no rank is still in sync() when the other dies.
+            die_once(5)
+            allgather_object(0)
+        except HorovodInternalError:
+            raise LookupError("the program's own") from None
+
+    try:
+        train(elastic.ObjectState(broadcast_object, basics.rank))
+    except LookupError as error:
+        print(error, flush=True)
+
+
+def test_an_error_that_the_program_raises_in_answer_is_passed_on():
+    result = run(giving_up, hosts="localhost:1,127.0.0.1:1", flags=["--min-np", 1], check=False)
+    assert "the program's own" in result.stdout

@@ -113,6 +113,16 @@ def _check_fit(
             raise ValueError(f"{key} is {dtype} {variable.shape}, not {dtypes[key]} {shape}")
 
 
+def _is_programs_answer(error: Exception) -> bool:
+    """Whether the program caught a failure, and raised an error of its own in its place."""
+
+    def may_be_failure(each: BaseException | None) -> bool:
+        package = type(each).__module__.partition(".")[0]
+        return isinstance(each, HorovodInternalError) or package in ("tensorflow", "jax", "jaxlib")
+
+    return may_be_failure(error.__context__) and not may_be_failure(error)
+
+
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
     """Makes func(state, ...) start again from the last commit after a failure or a resize."""
 
@@ -124,7 +134,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
             raise
         except Exception as error:
             # A graph hides a failed collective inside one of the framework's own errors.
-            if not runtime.session.reported_end():
+            if not runtime.session.reported_end() or _is_programs_answer(error):
                 raise
             runtime.session.check()  # Raises with the cause, unless a rank left in good order.
             raise HorovodInternalError(str(error)) from error

@@ -78,7 +78,9 @@ def start_sparse_allreduce(
         if op == Average:
             exact = values.is_floating_point() or values.is_complex()
             values = values.div(divisor, rounding_mode=None if exact else "trunc")
-        indices = indices.t().contiguous()
+        else:
+            values = values.clone()  # `+=` resizes the parts, which libhvd's memory does not allow.
+        indices = indices.t().clone(memory_format=torch.contiguous_format)
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
 
     return finish

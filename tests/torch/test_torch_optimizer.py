@@ -273,9 +273,9 @@ def test_more_passes_than_rounds_may_be_in_flight():
     assert_all(torch.stack(weights), -3)
 
 
-@table.case
-def test_sparse_gradients_in_two_passes():
-    rows, other, optimizer = zeros(2, (2, 2))
+@table.case(op=OPS)
+def test_sparse_gradients_in_two_passes(op):
+    rows, other, optimizer = zeros(2, (2, 2), op=op[0])
     for step in (1, 2):
         optimizer.zero_grad()
         looked_up = nn.functional.embedding(tensor([0, 1]), rows, sparse=True)
@@ -284,7 +284,7 @@ def test_sparse_gradients_in_two_passes():
             assert hvd.rank() == 1 or rows.grad.is_sparse
         optimizer.step()
         assert rows.grad.is_sparse and not other.grad.is_sparse
-        assert_all(torch.cat([rows, other]), -1.5 * step)
+        assert_all(torch.cat([rows, other]), -op[1] * step)
 
 
 @table.case(op=OPS)
@@ -564,11 +564,12 @@ hvd.init()
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, {width}))
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), groups={groups})
-model(torch.ones(4)).sum().backward()
-try:
-    optimizer.step()
-except hvd.HorovodInternalError as error:
-    print(type(error).__name__, error, flush=True)
+for _ in range(2):
+    try:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    except hvd.HorovodInternalError as error:
+        print(type(error).__name__, error, flush=True)
 hvd.barrier()
 """
 
@@ -583,6 +584,19 @@ hvd.barrier()
 def test_ranks_whose_parameters_differ_are_told(width, groups, cause):
     output = run(DIFFERING_RANKS.format(width=width, groups=groups)).stdout
     assert output.count(f"HorovodMismatchError {cause}") == 2
+    assert output.count(f"HorovodMismatchError An earlier step failed. {cause}") == 2
+
+
+@table.case
+def test_a_pass_that_reaches_a_namesake_on_one_rank_alone():
+    (a, first), (b, second) = zeros(1, (5, 13)), zeros(1, (13, 5))
+    for weight in [b, a] if hvd.rank() else [a]:
+        weight.sum().backward()
+    first.step()
+    hvd.barrier()
+    second.step()
+    assert_all(a, -1)
+    assert_all(b, -0.5)
 
 
 @table.case

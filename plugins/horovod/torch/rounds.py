@@ -284,7 +284,7 @@ class Rounds:
             if round_.follow_up.error:
                 raise round_.follow_up.error
         if round_.shape_check:
-            round_.shape_check.require_agreement()
+            round_.shape_check.require_agreement(round_.notes_op)
         if len(round_.sent) < len(self._layout.buckets):
             self._send_others_buckets(round_)
         runtime.session.wait_all(round_.ops)

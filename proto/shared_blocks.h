@@ -32,6 +32,9 @@ struct HostBlock {
   std::atomic<uint32_t> agent_ticks;    // Tells a stopped agent from one that has nothing to say.
   std::atomic<TimelineState> timeline;  // Read without ordering.
   std::atomic<uint32_t> timeline_answers;  // Raised after `timeline_error` is written.
+  // A rank sets this before it releases the waits of GPU streams. From then on the counters of the
+  // device lanes, and the bytes in their windows, mean nothing.
+  std::atomic<bool> streams_released;
   char cause[4096];
   char timeline_error[1024];
 };

@@ -139,6 +139,7 @@ absl::StatusOr<bool> DeviceWork::Poll() {
 }
 
 void DeviceWork::ReleaseWaits() {
+  link_.segment().host().streams_released = true;
   const std::lock_guard lock(windows_mutex_);
   for (const auto& [segment, window] : windows_) {
     if (const auto mapped = segment.lock()) ReleaseWaitsOn(window);

@@ -95,6 +95,10 @@ absl::Status Exchanger::Exchange(int64_t serial, const SetSegment& segment, cons
   for (const auto& transfer : transfers) {
     for (int64_t within = 0; within < transfer->steps(); ++within) {
       HVD_RETURN_IF_ERROR(AwaitCombined(window, steps + 1));
+      // Other hosts may not have heard of the end yet, and would take these bytes for a result.
+      if (lane == SetSegment::Lane::kDevice && host_.host().streams_released) {
+        return absl::CancelledError("a rank has cut work on GPUs short");
+      }
       if (times.sending == 0) times.sending = SteadyNanos();
       HVD_RETURN_IF_ERROR(transfer->Exchange(within, window.slot(steps), *channel.collectives));
       // Recorded before the ranks can finish, so that the timeline has the exchange when their

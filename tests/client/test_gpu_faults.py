@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -67,11 +68,49 @@ def test_a_death_frees_the_survivors_streams(memory, route, victim):
     with start(reduce_until_it_fails, 50_000, hosts=hosts, env=env) as job:
         pid = pid_of(job, 1)
         os.kill(pid if victim == "rank" else job.pids("hvd-agent")[-1], signal.SIGKILL)
-        output = job.wait(check=False).stdout
+        result = job.wait(check=False)
     survivors = [0] if victim == "rank" else [0, 1]
+    cause = "rank 1 on host" if victim == "rank" else "the agent on host"
     for rank in survivors:
-        cause = output.split(f"rank {rank} survived {abi.FAILED} 3.0: ")[1].split("\n")[0]
-        assert ("rank 1 on host" if victim == "rank" else "the agent on host") in cause
+        report = f"rank {rank} survived {abi.FAILED} 3.0: .*{cause}"
+        assert re.search(report, result.stdout), result.stderr
+
+
+def wait_until_stopped(pid):
+    wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), "the stop")
+
+
+def vouch_for_a_sum_that_rank_1_sleeps_through():
+    job, ones = abi.Session(), np.ones(8 << 20, np.float32)
+    job.run(abi.ALLREDUCE, ones)
+    job.vouch()
+    print("running", job.rank, os.getpid(), ".")
+    if job.rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    operation = job.submit(abi.ALLREDUCE, ones * 2)
+    if job.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(abi.Error, match="the agent on host"):
+        operation.wait_until_queued()
+        print("queued")
+        operation.wait()
+        job.vouch()
+    print(f"rank {job.rank} was told")
+
+
+@pytest.mark.checkout
+def test_a_rank_does_not_vouch_for_a_stream_that_another_has_freed():
+    env = FAKE | {"HVD_FAKE_GPU": "mps", "HVD_SILENCE_TIMEOUT_SECONDS": 1}
+    with start(vouch_for_a_sum_that_rank_1_sleeps_through, env=env) as job:
+        first, second, agent = pid_of(job, 0), pid_of(job, 1), job.pids("hvd-agent")[0]
+        wait_until_stopped(first)
+        wait_until_stopped(second)
+        os.kill(first, signal.SIGCONT)
+        job.wait_for_output("queued")
+        os.kill(agent, signal.SIGSTOP)
+        job.wait_for_output("rank 0 was told")
+        os.kill(second, signal.SIGCONT)
+        job.wait_for_output("rank 1 was told")
 
 
 @pytest.mark.checkout
@@ -154,7 +193,7 @@ def test_with_mps_a_collective_goes_at_once():
     with start(submit_and_stop, env=FAKE | {"HVD_FAKE_GPU": "mps"}) as job:
         stopped = pid_of(job, 1)
         job.wait_for_output("refused")
-        wait_until(lambda: ") T " in Path(f"/proc/{stopped}/stat").read_text(), "the stop")
+        wait_until_stopped(stopped)
         os.kill(stopped, signal.SIGCONT)
         assert job.wait().stdout.count("refused") == 2
 

@@ -184,6 +184,10 @@ class Operation:
     def address(self, index):
         return self._memory[index][0]
 
+    def wait_until_queued(self):
+        """Of an operation on a GPU, which may not have begun it yet."""
+        self._session.check(self._library.hvd_wait(self._handle, -1))
+
     def wait(self):
         """Returns the results; of an operation in place, the whole arrays."""
         device = self._session.device

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import abi, run, start, wait_until
+from harness import abi, run, start, wait_until, wait_until_stopped
 
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
 FAKE = {"HVD_TEST_MEMORY": "fake", "HVD_CUDA_LIBRARY": abi.FAKE_GPU, "HVD_TEST_GPUS": "00"}
@@ -74,10 +74,6 @@ def test_a_death_frees_the_survivors_streams(memory, route, victim):
     for rank in survivors:
         report = f"rank {rank} survived {abi.FAILED} 3.0: .*{cause}"
         assert re.search(report, result.stdout), result.stderr
-
-
-def wait_until_stopped(pid):
-    wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), "the stop")
 
 
 def vouch_for_a_sum_that_rank_1_sleeps_through():

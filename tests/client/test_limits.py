@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import CaseTable, Layout, abi, run, run_command, smoke, wait_until
+from harness import CaseTable, Layout, abi, run, run_command, smoke, wait_until_stopped
 
 FIND = 9
 FAKE_GPU = {"HVD_TEST_MEMORY": "fake", "HVD_CUDA_LIBRARY": abi.FAKE_GPU}
@@ -182,8 +182,7 @@ def use_a_gpu_window_that_is_queued_behind_many_sets():
         operation = session.submit(abi.ALLREDUCE, np.ones(8 << 20, np.float32), process_set=pair)
         os.kill(os.getpid(), signal.SIGSTOP)
     elif session.rank == 0:
-        stat = Path(f"/proc/{pids[1]}/stat")
-        wait_until(lambda: ") T " in stat.read_text(), "rank 1 to stop")
+        wait_until_stopped(pids[1])
         others = range(2, session.size)
         for chosen in itertools.product([False, True], repeat=len(others)):
             session.value(FIND, values=[1, *itertools.compress(others, chosen)])

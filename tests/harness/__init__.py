@@ -9,7 +9,7 @@ Cluster                                                    hosts as network name
 
 from harness.cases import CaseTable, Layout
 from harness.cluster import Cluster
-from harness.job import Job, Result, run_command, start_command, wait_until
+from harness.job import Job, Result, run_command, start_command, wait_until, wait_until_stopped
 from harness.launch import run, start
 
 __all__ = [
@@ -23,4 +23,5 @@ __all__ = [
     "start",
     "start_command",
     "wait_until",
+    "wait_until_stopped",
 ]

@@ -30,6 +30,10 @@ def wait_until(condition, what, timeout=TIMEOUT):
     return value
 
 
+def wait_until_stopped(pid):
+    wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), f"process {pid} to stop")
+
+
 def command_line(pid):
     try:
         return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]

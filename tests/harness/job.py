@@ -131,6 +131,11 @@ class Job:
             pid for pid, line in lines.items() if line and program in (None, Path(line[0]).name)
         ]
 
+    def wait_for_pids(self, program, count=1):
+        """Waits for `count` processes of a program. A shell goes on before its children start."""
+        wait_until(lambda: len(self.pids(program)) >= count, f"{count} of {program}")
+        return self.pids(program)
+
     def send_signal(self, number):
         os.kill(self.pid, number)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import run_command, smoke, start_command
-from harness.job import environment
+from harness.job import command_line, environment
 
 TWO_HOSTS = ["-np", 3, "-H", "localhost:2,127.0.0.1:1"]
 # Each rank has a child, and a grandchild that has left its session and lost its parent.
@@ -96,7 +96,7 @@ def test_config_file_reaches_ranks_and_the_token_stays_off_command_lines(tmp_pat
         [(token, port)] = job.wait_for_output(r":2097152 (\w{64}) (\d+)")
         assert "unknown keys: params.typo" in job.stderr
         assert token not in job.stderr
-        assert all(token not in Path(f"/proc/{pid}/cmdline").read_text() for pid in job.pids())
+        assert all(token not in " ".join(command_line(pid)) for pid in job.pids())
         tables = "".join(path.read_text() for path in Path(f"/proc/{job.pid}/net").glob("tcp*"))
         listeners = re.findall(rf" (\w+):{int(port):04X} \w+:0000 0A ", tables)
         assert listeners and all(address.endswith("0100007F") for address in listeners)
@@ -203,7 +203,7 @@ def test_success_leaves_no_children():
 def test_nothing_outlives_the_launcher(name):
     script = "trap 'echo saved; exit' TERM; " + FAMILY + "wait"
     with start_command(["hvdrun", *TWO_HOSTS, "sh", "-c", script]) as job:
-        job.wait_for_output("up", 3)
+        job.wait_for_pids("sleep", 6)
         job.send_signal(number := signal.Signals[name])
         result = job.wait(check=False)
     if name == "SIGKILL":
@@ -215,7 +215,7 @@ def test_nothing_outlives_the_launcher(name):
 
 def test_ranks_that_ignore_sigterm_are_killed():
     with start_command(["hvdrun", "-np", 1, "sh", "-c", f"trap '' TERM; {FAMILY} wait"]) as job:
-        job.wait_for_output("up")
+        job.wait_for_pids("sleep", 2)
         job.send_signal(signal.SIGTERM)
         assert job.wait(check=False).returncode == 128 + signal.SIGTERM
 
@@ -223,7 +223,7 @@ def test_ranks_that_ignore_sigterm_are_killed():
 @pytest.mark.parametrize("victim", ["supervisor", "keeper", "agent"])
 def test_nothing_outlives_a_killed_part(victim):
     with start_command(["hvdrun", "-np", 1, "sh", "-c", FAMILY + "wait"]) as job:
-        job.wait_for_output("up")
+        job.wait_for_pids("sleep", 2)
         supervisor = parent_of(agent := job.pids("hvd-agent")[0])
         pids = {"agent": agent, "supervisor": supervisor, "keeper": parent_of(supervisor)}
         os.kill(pids[victim], signal.SIGKILL)

@@ -148,11 +148,11 @@ def test_another_version_on_a_host_is_named(cluster, tmp_path):
 
 
 def test_nothing_outlives_a_killed_launcher(cluster):
-    script = "(setsid sleep 120 &); echo up; sleep 120"
+    script = "(setsid sleep 120 &); sleep 120"
     command = [*cluster.head.enter, "hvdrun", "-H", "node1,node2", "sh", "-c", script]
     with start_command(command, env=cluster.env) as job:
-        job.wait_for_output("up", 2)
-        assert all(host.pids("sleep") for host in cluster.hosts)
+        for host in cluster.hosts:
+            host.sshd.wait_for_pids("sleep", 2)
         job.send_signal(signal.SIGKILL)
         job.wait(check=False)
     cluster.assert_idle()

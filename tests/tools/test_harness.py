@@ -12,7 +12,7 @@ def test_a_command_that_hangs_fails_and_is_killed():
     with start_command(["sleep", "100"], timeout=0.2) as job:
         with pytest.raises(AssertionError, match="still ran"):
             job.wait()
-        assert job.pids("sleep") == [job.pid]
+        assert job.wait_for_pids("sleep") == [job.pid]
     assert not os.path.exists(f"/proc/{job.pid}")
 
 

@@ -152,6 +152,9 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   int operations = 0;  // Programs that ask for MPI get Gloo.
   read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
   settings.use_oneccl = operations == 1;
+  settings.encrypt = read.Switch("HVD_ENCRYPT");
+  if (settings.encrypt) settings.transport = TransportKind::kTcp;
+  read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp"});
   if (read.Switch("HOROVOD_AUTOTUNE")) ReadAutotune(read, settings);
 
   const absl::string_view timeline = read.Text("HOROVOD_TIMELINE");

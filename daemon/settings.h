@@ -13,6 +13,9 @@
 
 namespace hvd {
 
+// What carries CPU tensors between hosts, unless oneCCL does.
+enum class TransportKind { kGloo, kTcp };
+
 // What rank 0's environment says at init(), for the whole generation. docs/settings.md has the
 // variables.
 struct Settings {
@@ -22,6 +25,12 @@ struct Settings {
       .slice_bytes = 128 << 10, .depth = 4, .chunk_bytes = 2 << 20, .device_chunk_bytes = 64 << 20};
   int64_t tree_threshold_bytes = 64 << 10;
   bool use_oneccl = false;
+  TransportKind transport = TransportKind::kGloo;
+  bool encrypt = false;
+  // For each peer of the direct TCP transport. With 0 or no names, the links' speeds decide.
+  int tcp_connections = 0;
+  int tcp_threads = 0;
+  std::string tcp_interfaces;
   Compression compression = Compression::kNone;
   std::optional<TunerOptions> autotune;
   std::string autotune_log;

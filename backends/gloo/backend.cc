@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const GlooOptions& options,
+absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const TransportOptions& options,
                                                          KeyValueStore& store) {
   HVD_ASSIGN_OR_RETURN(auto transport, MakeGlooTransport(options, store));
   return MakeBackend(std::move(transport), {.tree_threshold_bytes = options.tree_threshold_bytes});

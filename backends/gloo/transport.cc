@@ -43,7 +43,7 @@ void ForEachAtOnce(Items& items, const Action& action) {
 
 class GlooTransport final : public Transport {
  public:
-  GlooTransport(GlooOptions options, KeyValueStore& store, std::shared_ptr<Device> device)
+  GlooTransport(TransportOptions options, KeyValueStore& store, std::shared_ptr<Device> device)
       : options_(std::move(options)), store_(store), device_(std::move(device)) {
     if (device_ == nullptr) return;
     watch_ = std::make_unique<LinkWatch>(options_.silence, [this](int site) {
@@ -139,8 +139,8 @@ class GlooTransport final : public Transport {
       if (options_.on_peer) return TellAndAwaitAbort(site, status);
     }
     if (status.ok()) return status;
-    return Fail({status.code(),
-                 absl::StrCat("The connection to ", NameOf(site), " failed: ", status.message())});
+    return Fail({status.code(), absl::StrCat("The connection to ", options_.NameOf(site),
+                                             " failed: ", status.message())});
   }
 
   void Tell(int site, absl::Status status) {
@@ -158,11 +158,6 @@ class GlooTransport final : public Transport {
     std::unique_lock lock(mutex_);
     failed_.wait(lock, [&] { return !failure_.ok(); });
     return failure_;
-  }
-
-  std::string NameOf(int site) const {
-    return site < std::ssize(options_.host_names) ? "host " + options_.host_names[site]
-                                                  : absl::StrCat("host number ", site);
   }
 
   absl::Status Listen(int site) {
@@ -205,8 +200,8 @@ class GlooTransport final : public Transport {
     for (const int site : sites) {
       HVD_RETURN_IF_ERROR(AwaitReceive());
       if (!IsProof(proofs[site].second, options_.secret, Direction(site, options_.host))) {
-        return Fail(absl::PermissionDeniedError(
-            absl::StrCat("What connected as ", NameOf(site), " does not know the job's secret")));
+        return Fail(absl::PermissionDeniedError(absl::StrCat(
+            "What connected as ", options_.NameOf(site), " does not know the job's secret")));
       }
     }
     return AwaitSends();
@@ -234,7 +229,7 @@ class GlooTransport final : public Transport {
     return failure_;  // An aborted wait returns like any other.
   }
 
-  const GlooOptions options_;
+  const TransportOptions options_;
   KeyValueStore& store_;
   const std::shared_ptr<Device> device_;
 
@@ -265,7 +260,7 @@ std::shared_ptr<Device> MakeDevice(const std::string& address) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Transport>> MakeGlooTransport(const GlooOptions& options,
+absl::StatusOr<std::unique_ptr<Transport>> MakeGlooTransport(const TransportOptions& options,
                                                              KeyValueStore& store) {
   std::signal(SIGPIPE, SIG_IGN);
   try {

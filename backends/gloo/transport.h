@@ -10,7 +10,7 @@ namespace hvd {
 
 // Messages over Gloo's TCP pairs. A failure or an abort cancels `store`. From now on the process
 // ignores SIGPIPE, which Gloo's writes to a dead peer would raise.
-absl::StatusOr<std::unique_ptr<Transport>> MakeGlooTransport(const GlooOptions& options,
+absl::StatusOr<std::unique_ptr<Transport>> MakeGlooTransport(const TransportOptions& options,
                                                              KeyValueStore& store);
 
 }  // namespace hvd

@@ -1,39 +1,14 @@
 #include "daemon/exchange/engine.h"
 
-#include <cstdlib>
 #include <future>
 #include <thread>
 
-#include "backends/gloo/backend.h"
-#include "backends/oneccl/backend.h"
+#include "daemon/exchange/host_backend.h"
 #include "daemon/exchange/prefixed_store.h"
-#include "platform/process.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
 namespace hvd {
-namespace {
-
-absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Engine::Options& options,
-                                                         const std::string& name,
-                                                         KeyValueStore& store) {
-  if (options.settings.use_oneccl) {
-    const char* root = std::getenv("CCL_ROOT");  // It may differ between hosts.
-    return MakeOneCclBackend(
-        {FolderOf(kVersion) + "/hvd-oneccl", root ? root : "", options.address}, store);
-  }
-  return MakeGlooBackend({.host = options.host,
-                          .host_count = options.tree->host_count(),
-                          .address = options.address,
-                          .secret = options.secret + name,
-                          .tree_threshold_bytes = options.settings.tree_threshold_bytes,
-                          .host_names = options.tree->names(),
-                          .silence = options.settings.negotiation.silence_ticks * kTick,
-                          .on_peer = options.on_peer},
-                         store);
-}
-
-}  // namespace
 
 Engine::Engine(Options options, const GpuLibrary& library)
     : options_(std::move(options)),
@@ -58,7 +33,14 @@ absl::StatusOr<std::unique_ptr<Exchanger>> Engine::StartExchanger(const std::str
   const auto start = [&]() -> absl::StatusOr<std::unique_ptr<Exchanger>> {
     const std::string interface = InterfaceWithAddress(options_.address).value_or("lo");
     numa_.PlaceThread("/sys/class/net/" + interface + "/device", options_.rank_pids);
-    HVD_ASSIGN_OR_RETURN(auto backend, MakeHostBackend(options_, name, store));
+    HVD_ASSIGN_OR_RETURN(auto backend, MakeHostBackend(options_.settings,
+                                                       {.host = options_.host,
+                                                        .host_count = options_.tree->host_count(),
+                                                        .address = options_.address,
+                                                        .secret = options_.secret + name,
+                                                        .host_names = options_.tree->names(),
+                                                        .on_peer = options_.on_peer},
+                                                       store));
     return std::make_unique<Exchanger>(*options_.segment, bell, std::move(backend),
                                        options_.settings.compression, options_.on_error);
   };

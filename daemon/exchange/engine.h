@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/gloo/backend.h"
+#include "backends/algorithms/transport_options.h"
 #include "daemon/exchange/device_engine.h"
 #include "daemon/exchange/exchanger.h"
 #include "daemon/exchange/gpu_library.h"

@@ -72,7 +72,7 @@ std::unique_ptr<Link> OpenGrpcLink(const RendezvousOptions& options, LinkEvents 
 }  // namespace rendezvous
 
 // The real rings and trees, on a network in memory.
-absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const GlooOptions& options,
+absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const TransportOptions& options,
                                                          KeyValueStore& store) {
   static MemoryNetworks networks;
   return MakeBackend(networks.Join({options.host, options.host_count, store, options.secret}),

@@ -16,7 +16,7 @@
 namespace hvd {
 namespace {
 
-GlooOptions OptionsOf(const Site& site) {
+TransportOptions OptionsOf(const Site& site) {
   return {.host = site.index, .host_count = site.count, .address = "127.0.0.1", .secret = "secret"};
 }
 
@@ -48,7 +48,7 @@ TEST_CASE("Gloo conforms without a full mesh") {
 
 TEST_CASE("a host that does not know the secret is refused") {
   CHECK(2 == RunSites(2, Isolation::kThreads, [](const Site& site) {
-          GlooOptions options = OptionsOf(site);
+          TransportOptions options = OptionsOf(site);
           options.secret += std::to_string(site.index);
           options.host_names = {"alpha", "beta"};
           const auto backend = Must(MakeGlooBackend(options, site.store));
@@ -62,7 +62,7 @@ TEST_CASE("a host that does not know the secret is refused") {
 
 TEST_CASE("an address that is not this host's is named") {
   CHECK(2 == RunSites(2, Isolation::kThreads, [](const Site& site) {
-          GlooOptions options = OptionsOf(site);
+          TransportOptions options = OptionsOf(site);
           options.address = "192.0.2.1";  // Reserved for examples, and only bound to.
           Expect(absl::StrContains(MakeGlooBackend(options, site.store).status().message(),
                                    "can't listen on 192.0.2.1"),
@@ -84,7 +84,7 @@ TEST_CASE("an abort ends a connect to a stopped host, which gets an error when i
   // Which end of a pair dials depends on their addresses.
   const bool ascending = GENERATE(false, true);
   CHECK(2 == RunSites(2, Isolation::kProcesses, [&](const Site& site) {
-          GlooOptions options = OptionsOf(site);
+          TransportOptions options = OptionsOf(site);
           options.address = (site.index == 0) == ascending ? "127.0.0.1" : "127.0.0.2";
           const auto backend = Must(MakeGlooBackend(options, site.store));
           if (site.index == 1) {

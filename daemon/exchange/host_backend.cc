@@ -1,0 +1,30 @@
+#include "daemon/exchange/host_backend.h"
+
+#include <cstdlib>
+
+#include "backends/gloo/backend.h"
+#include "backends/oneccl/backend.h"
+#include "platform/process.h"
+
+namespace hvd {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& settings,
+                                                         TransportOptions options,
+                                                         KeyValueStore& store) {
+  if (settings.use_oneccl) {
+    const char* root = std::getenv("CCL_ROOT");  // It may differ between hosts.
+    return MakeOneCclBackend(
+        {FolderOf(kVersion) + "/hvd-oneccl", root ? root : "", options.address}, store);
+  }
+  options.tree_threshold_bytes = settings.tree_threshold_bytes;
+  options.silence = settings.negotiation.silence_ticks * kTick;
+  switch (settings.transport) {
+    case TransportKind::kGloo:
+      return MakeGlooBackend(options, store);
+    case TransportKind::kTcp:
+      break;
+  }
+  return absl::UnimplementedError("This build has no direct TCP transport");
+}
+
+}  // namespace hvd

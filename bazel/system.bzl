@@ -61,6 +61,7 @@ def _system_libraries(ctx):
         _library("hwloc", ["-Wl,-l:libhwloc.a,-l:libudev.so.1"]),
         _library("protobuf", [_static_link_flag(ctx, ["protobuf"])]),
         _library("spdlog", defines = ["SPDLOG_FMT_EXTERNAL", "FMT_HEADER_ONLY"]),
+        _library("ssl", [_static_link_flag(ctx, ["libssl"])]),
     ]))
 
 system_libraries = repository_rule(_system_libraries, local = True)

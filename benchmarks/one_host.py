@@ -2,10 +2,8 @@
 
 import os
 import re
-import tempfile
-from pathlib import Path
 
-from report import HERE, Target, duration, output_of, print_table, save_plot, under
+from report import Target, duration, output_of_compiled, print_table, save_plot, two_hosts, under
 
 SIZES = ["1KiB", "64KiB", "1024KiB", "16384KiB", "65536KiB"]
 MANY = "200x4KiB"
@@ -28,7 +26,7 @@ COLOURS = {
     "mpi": "#009e73",
     "limit": "#777777",
 }
-MODELS = ["wide", "deep", "transformer"]
+MODELS = {"wide": 50, "deep": 200, "transformer": 50}  # How many steps of each are timed.
 
 # Targets for named tensors. FASTER_THAN is the least speed-up over a peer, and WITHIN is the most
 # time as a multiple of the peer's.
@@ -40,10 +38,7 @@ WITHIN = {"mpi": {"1KiB": 2}, "limit": {"16384KiB": 1.15, "65536KiB": 1.15}}
 
 
 def limit(ranks):
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "limit")
-        output_of("g++", "-O3", "-march=native", "-std=c++20", HERE / "limit.cc", "-o", program)
-        times = re.findall(r"(\w+) (\S+) us", output_of(program, ranks))
+    times = re.findall(r"(\w+) (\S+) us", output_of_compiled("limit.cc", ranks))
     return {size: float(time) for size, time in times}
 
 
@@ -111,50 +106,82 @@ def draw_allreduce(axes, times, ranks):
     axes.set_title(f"Time of a float32 allreduce among {ranks} ranks on one host")
 
 
-def added_time(options, name, results, goal):
-    """Shows what each library adds to a step. The last is the peer, and the others have `goal`."""
+def show_added_time(options, name, results):
+    """Shows what each library adds to a step. The last is the peer."""
 
     def cell(result):
         return "{} ({} to {})".format(result["added"], *result["interval"])
 
     *ours, peer = results
-    rows = [[library, *(cell(results[library][x]) for x in MODELS)] for library in results]
-    rows.append(["the step alone", *(results[ours[0]][model]["local"] for model in MODELS)])
-    print_table(["ms added to a step (95% interval)", *MODELS], rows)
+    models = [model for model in MODELS if model in results[peer]]
+    rows = [[library, *(cell(results[library][x]) for x in models)] for library in results]
+    rows.append(["the step alone", *(results[ours[0]][model]["local"] for model in models)])
+    print_table(["ms added to a step (95% interval)", *models], rows)
 
     def draw(axes):
         width = 0.8 / len(results)
         for index, (library, result) in enumerate(results.items()):
-            places = [x + (index - len(ours) / 2) * width for x in range(len(MODELS))]
+            places = [x + (index - len(ours) / 2) * width for x in range(len(models))]
             colour = COLOURS["gloo"] if library == peer else [COLOURS["hvd"], "#56b4e9"][index % 2]
-            heights = [result[model]["added"] for model in MODELS]
+            heights = [result[model]["added"] for model in models]
             axes.bar_label(axes.bar(places, heights, width, label=library, color=colour))
-        axes.set_xticks(range(len(MODELS)), MODELS)
+        axes.set_xticks(range(len(models)), models)
         axes.set_title(f"Milliseconds added to a training step, {options.ranks} ranks")
 
-    if options.plots:
+    if options.plots and name:
         save_plot(options.plots / f"{name}.svg", draw)
+
+
+def added_time(options, name, results, goal, where=""):
+    """Holds each library but the last, which is the peer, against `goal`."""
+    show_added_time(options, name, results)
+    *ours, peer = results
     return [
         Target(
-            f"{model}: time that {library} adds, over that of {peer}",
+            f"{where}{model}: time that {library} adds, over that of {peer}",
             results[library][model]["added"] / results[peer][model]["added"],
             at_most=goal,
         )
         for library in ours
         for model in MODELS
+        if model in results[peer]
     ]
 
 
+def steps_of(library, options, hosts=None):
+    """Runs train.py."""
+    models = [f"{model}:{options.steps or MODELS[model]}" for model in options.models]
+    launcher = "torchrun" if library in ("ddp", "fsdp") else "hvdrun"
+    return under(launcher, options.ranks, "train.py", library, *models, hosts=hosts)
+
+
 def train(options):
-    """The time that distribution adds to a PyTorch training step, beside DDP."""
+    """The time that DistributedOptimizer adds to a PyTorch training step, beside DDP."""
+    results = {"hvd": steps_of("horovod", options), "DDP on Gloo": steps_of("ddp", options)}
+    return added_time(options, "train", results, goal=0.2)
+
+
+def train_fast_link(options):
+    """The same between two hosts on an unlimited link."""
     results = {
-        "hvd": under("hvdrun", options.ranks, "train.py", "horovod"),
-        "DDP on hvd": under("hvdrun", options.ranks, "train.py", "ddp-hvd"),
-        "DDP on Gloo": under("torchrun", options.ranks, "train.py", "ddp"),
+        "hvd": steps_of("horovod", options, two_hosts(options.ranks)),
+        "DDP on Gloo": steps_of("ddp", options),  # Gloo uses TCP within a host too.
     }
-    targets = added_time(options, "train", results, goal=0.25)
-    for target in targets[len(MODELS) :]:  # DDP's own work stays, whatever its back end.
-        target.at_most = 0.5
+    return added_time(options, None, results, goal=0.5, where="two hosts, ")
+
+
+def train_backend(options):
+    """What hvd and Gloo add to DDP and FSDP2, beyond their cost on PyTorch's fake back end."""
+    targets = []
+    for library, wrapper in {"ddp": "DDP", "fsdp": "FSDP2"}.items():
+        fake, ours, gloo = (steps_of(library + end, options) for end in ("-fake", "-hvd", ""))
+        results = {"fake": fake, "hvd": ours, "Gloo": gloo}
+        show_added_time(options, None, {f"{wrapper} on {x}": it for x, it in results.items()})
+        for model in options.models:
+            base = fake[model]["added"]
+            share = (ours[model]["added"] - base) / (gloo[model]["added"] - base)
+            what = f"{model}: time that hvd adds to {wrapper}'s own, over that of Gloo"
+            targets.append(Target(what, share, at_most=0.25))
     return targets
 
 

@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def output_of(*command, **env):
     return result.stdout
 
 
+def output_of_compiled(source, *arguments):
+    """Runs one of this folder's C++ programs, compiled for this machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "program")
+        output_of("g++", "-O3", "-march=native", "-std=c++20", HERE / source, "-o", program)
+        return output_of(program, *arguments)
+
+
 def json_in(output):
     """The JSON line that rank 0 prints, without the launcher's prefix."""
     line = next(line for line in output.splitlines() if '{"' in line)
@@ -32,10 +41,15 @@ def json_of(*command, **env):
     return json_in(output_of(*command, **env))
 
 
-def under(launcher, ranks, script, *arguments, **env):
-    """Runs one of this folder's scripts on this host."""
+def two_hosts(ranks):
+    """hvd takes these two names of this machine for two hosts, and connects them by loopback."""
+    return f"localhost:{(ranks + 1) // 2},127.0.0.1:{max(ranks // 2, 1)}"
+
+
+def under(launcher, ranks, script, *arguments, hosts=None, **env):
+    """Runs one of this folder's scripts on this machine. `hosts` is for hvdrun."""
     words = {
-        "hvdrun": ["hvdrun", "-np", ranks, sys.executable],
+        "hvdrun": ["hvdrun", "-np", ranks, *(["-H", hosts] if hosts else []), sys.executable],
         "torchrun": [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
         + ["--master-addr", "127.0.0.1"],
         "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", ranks]
@@ -68,7 +82,7 @@ def summarize_steps(pairs):
     likely = added[max(middle - reach, 0) : middle + reach + 1]
     return {
         "local": round(local, 1),
-        "added": round(added[middle], 1),
+        "added": round(added[middle], 2),
         "interval": [round(likely[0], 1), round(likely[-1], 1)],
         "efficiency": round(local / (local + added[middle]), 3),
     }

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import between_hosts
+import every_kind
 import one_host
 import scale
 from report import HERE, print_table
@@ -13,8 +14,11 @@ import tuning
 
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
+    "collectives": every_kind.collectives,
     "growth": one_host.growth,
     "train": one_host.train,
+    "train-backend": one_host.train_backend,
+    "train-fast-link": one_host.train_fast_link,
     "tensorflow": one_host.tensorflow,
     "resources": one_host.resources,
     "faults": faults.faults,
@@ -34,12 +38,14 @@ def parse_options():
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
-        epilog="\n".join(f"  {name:<13}{run.__doc__}" for name, run in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:<17}{run.__doc__}" for name, run in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="BENCHMARK", help="see below; by default all")
     parser.add_argument("--ranks", type=int, default=2, help="the targets are set for 2")
-    parser.add_argument("--runs", type=int, default=3, help="allreduce keeps the best of so many")
+    parser.add_argument(
+        "--runs", type=int, default=3, help="allreduce and collectives keep the best of so many"
+    )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for allreduce")
     parser.add_argument(
         "--plots",
@@ -49,6 +55,11 @@ def parse_options():
         metavar="FOLDER",
         help="draw the results, by default into docs/plots",
     )
+    parser.add_argument(
+        "--models", nargs="+", choices=one_host.MODELS, default=one_host.MODELS, help="for train*"
+    )
+    parser.add_argument("--steps", type=int, help="for train*: how many of each model are timed")
+    every_kind.add_options(parser)
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(BENCHMARKS)}")

@@ -45,7 +45,7 @@ absl::Status Dispatcher::Run(Batch batch) {
     if (autotune_->done()) context_.ranks.AllowPlans(true);
   }
   if (!context_.ranks.HasMemberOf(batch.first().set)) return absl::OkStatus();
-  HVD_RETURN_IF_ERROR(context_.engine.Run(batch));
+  if (batch.cargo.empty()) HVD_RETURN_IF_ERROR(context_.engine.Run(batch));
   context_.ranks.Deliver(std::move(batch));
   return absl::OkStatus();
 }

@@ -1,5 +1,7 @@
 #include "daemon/generation.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -121,12 +123,17 @@ bool LiveGeneration::Work() {
   context_.loop.owner().Check();
   if (ended()) return true;
   std::atomic<bool>& asleep = segment_->host().agent_asleep;
-  asleep = false;
+  if (asleep) asleep = false;
+  if (ranks_->has_unread() && (ranks_->any_waits() || vigil_.Lasts(false))) vigil_.Extend();
   ranks_->Read();
   timeline_->Work();
   Act();
   if (ended()) return true;
   ranks_->Flush();
+  if (!neighbours_.empty() && vigil_.Lasts(ranks_->any_waits())) {
+    sched_yield();  // The rank that we have just answered may need this processor.
+    return false;
+  }
   asleep = true;
   const Scheduler* scheduler = negotiator_.scheduler();
   return !ranks_->has_unread() && !(scheduler && scheduler->has_waiting() && !engine_->busy());
@@ -148,6 +155,10 @@ void LiveGeneration::Act() {
     for (Negotiator::Delivery& delivery : actions.deliveries) {
       if (std::holds_alternative<Finished>(delivery.entry)) {
         return End(Ending::kShutDown, negotiator_.departure().value_or(Failure{}));
+      }
+      if (const auto* batch = std::get_if<Batch>(&delivery.entry)) {
+        const bool is_answer = !batch->cargo.empty() || batch->first().signature.tensors.empty();
+        is_answer ? vigil_.Extend() : vigil_.End();
       }
       if (const absl::Status status = dispatcher_->Dispatch(delivery); !status.ok()) {
         // Not through the negotiator, which may have ended further on in these same actions.

@@ -11,6 +11,7 @@
 #include "daemon/exchange/loop_gate.h"
 #include "daemon/tree/neighbours.h"
 #include "daemon/tree/probes.h"
+#include "daemon/vigil.h"
 #include "rendezvous/client.h"
 
 namespace hvd {
@@ -92,6 +93,7 @@ class LiveGeneration {
   const std::shared_ptr<LoopGate> gate_;
   Negotiator negotiator_;
   Symptoms symptoms_;
+  Vigil vigil_;
   std::optional<Probes> probes_;
   bool lost_unknown_peer_ = false;
   // These outlive the generation's end: the links to pass its cause on, and the rest for WasTold().

@@ -143,6 +143,7 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   read.Bytes("HVD_CHUNK_BYTES", geometry.chunk_bytes, 1 << 30);
   read.Bytes("HVD_GPU_CHUNK_BYTES", geometry.device_chunk_bytes, int64_t{1} << 40);
   geometry.always_exchange = read.Switch("HVD_FORCE_EXCHANGE");
+  read.Integer("HVD_PARCEL_BYTES", geometry.parcel_bytes, 0, 256 << 10);
   negotiation.routes.always_exchange = geometry.always_exchange;
   read.Routes("HVD_GPU_ROUTE", negotiation.routes.wanted);
   read.Ticks("HVD_GPU_CHECK_TIMEOUT_SECONDS", negotiation.routes.deadline_ticks, 1);

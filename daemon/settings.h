@@ -21,8 +21,11 @@ enum class TransportKind { kGloo, kTcp };
 struct Settings {
   NegotiationOptions negotiation;
   int cache_capacity = 8192;  // Requests for each link, and standing plans for each set.
-  Geometry geometry{
-      .slice_bytes = 128 << 10, .depth = 4, .chunk_bytes = 2 << 20, .device_chunk_bytes = 64 << 20};
+  Geometry geometry{.slice_bytes = 128 << 10,
+                    .depth = 4,
+                    .chunk_bytes = 2 << 20,
+                    .device_chunk_bytes = 64 << 20,
+                    .parcel_bytes = 4 << 10};
   int64_t tree_threshold_bytes = 64 << 10;
   bool use_oneccl = false;
   TransportKind transport = TransportKind::kGloo;

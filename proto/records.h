@@ -69,10 +69,11 @@ struct Geometry {
   int64_t chunk_bytes = 0;         // What hosts exchange in one step.
   int64_t device_chunk_bytes = 0;  // What one step holds of tensors on a GPU.
   bool always_exchange = false;    // Even a set with one site goes through its back end.
+  int64_t parcel_bytes = 0;        // The most that a rank sends along the agents' tree.
 
   static void Fields(auto& self, auto& visit) {
     visit(self.slice_bytes, self.depth, self.chunk_bytes, self.device_chunk_bytes,
-          self.always_exchange);
+          self.always_exchange, self.parcel_bytes);
   }
 };
 
@@ -102,6 +103,24 @@ struct Item {
   RequestPtr request;
   std::vector<int64_t> rows;
   static void Fields(auto& self, auto& visit) { visit(self.request, self.rows); }
+};
+
+// What one rank gives to a small collective (see window/parcels.h), or the sum of what several do.
+struct Parcel {
+  int rank = 0;  // The lowest of them.
+  std::string bytes;
+
+  std::byte* data() { return reinterpret_cast<std::byte*>(bytes.data()); }
+  const std::byte* data() const { return reinterpret_cast<const std::byte*>(bytes.data()); }
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.bytes); }
+};
+// Parcels in the order of their ranks.
+using Cargo = std::vector<Parcel>;
+
+struct ItemWithParcel {
+  Item item;
+  Parcel parcel;
+  static void Fields(auto& self, auto& visit) { visit(self.item, self.parcel); }
 };
 
 struct Leave {};
@@ -160,19 +179,19 @@ struct OpTimes {
   int members_here = 0;
   int tensor_count = 0;
   TensorSpec first_tensor;
-  bool on_device = false, starts_batch = false, refused = false;
+  bool on_device = false, starts_batch = false, refused = false, came_as_cargo = false;
   int64_t submitted = 0, scheduled = 0, finished = 0;
 
   bool IsValid() const { return static_cast<int>(kind) < kKindCount; }
   static void Fields(auto& self, auto& visit) {
     visit(self.set, self.name, self.kind, self.members_here, self.tensor_count, self.first_tensor,
-          self.on_device, self.starts_batch, self.refused, self.submitted, self.scheduled,
-          self.finished);
+          self.on_device, self.starts_batch, self.refused, self.came_as_cargo, self.submitted,
+          self.scheduled, self.finished);
   }
 };
 
-using RankRecord =
-    std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline, OpTimes, RouteVerdict>;
+using RankRecord = std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline, OpTimes,
+                                RouteVerdict, ItemWithParcel>;
 
 // The schedule: from the root to every agent, and on to the ranks that an entry concerns. ---------
 
@@ -196,11 +215,14 @@ struct Batch {
   bool sizes_only = false;
   // For tensors on GPUs: another set may have used the members' windows since this set last did.
   bool follows_other_set = false;
+  // If every member's parcel came with its request: all that the members need to finish the batch's
+  // one collective, without a window.
+  Cargo cargo;
 
   const Request& first() const { return *items.front().request; }
   bool IsValid() const { return !items.empty(); }
   static void Fields(auto& self, auto& visit) {
-    visit(self.items, self.pace, self.sizes_only, self.follows_other_set);
+    visit(self.items, self.pace, self.sizes_only, self.follows_other_set, self.cargo);
   }
 };
 

@@ -59,7 +59,7 @@ struct RankBlock {
   ByteRing schedule;
 };
 
-// A process set's segment is a PlanBlock, then the counters and the window of each lane. ----------
+// A process set's segment is a PlanBlock, the lanes' counters and windows, then a HuddleBlock. ----
 
 using Counter = std::atomic<uint64_t>;
 

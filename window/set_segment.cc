@@ -3,7 +3,7 @@
 namespace hvd {
 namespace {
 
-constexpr int kLanes = 2;
+constexpr int kLanes = 3;
 
 }  // namespace
 
@@ -21,14 +21,22 @@ SetSegment::SetSegment(Placement placement, const Geometry& geometry,
     ++local_size_;
   }
   slots_at_ = {WholePages(sizeof(PlanBlock)) + kLanes * counter_bytes_};
-  for (const Lane lane : {Lane::kScheduled, Lane::kPlanned}) {
+  for (const Lane lane : {Lane::kScheduled, Lane::kPlanned, Lane::kHuddled}) {
     slots_at_.push_back(slots_at_.back() + WholePages(shape(lane).bytes()));
   }
+  bytes_ = slots_at_.back();
+  if (!IsExchanged(placement_, geometry_))
+    bytes_ += WholePages(HuddleBlock::Bytes(placement_.size()));
+}
+
+HuddleBlock* SetSegment::huddle() const {
+  if (IsExchanged(placement_, geometry_)) return nullptr;
+  return reinterpret_cast<HuddleBlock*>(memory_->data() + slots_at_.back());
 }
 
 WindowShape SetSegment::shape(Lane lane) const {
   const WindowShape on_host = WindowShape::OnHost(placement_, geometry_);
-  return lane == Lane::kPlanned && on_host.exchanged ? WindowShape{} : on_host;
+  return lane != Lane::kScheduled && on_host.exchanged ? WindowShape{} : on_host;
 }
 
 std::byte* SetSegment::counters(Lane lane) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "platform/shared_memory.h"
+#include "proto/huddle_block.h"
 #include "window/window.h"
 
 namespace hvd {
@@ -20,11 +21,12 @@ class SetSegment {
   enum class Lane {
     kScheduled,  // In the order of the schedule.
     kPlanned,    // In the order in which standing plans are committed.
+    kHuddled,    // In the order of the set's huddles.
   };
 
   SetSegment(Placement placement, const Geometry& geometry, std::span<const int> host_of_rank);
 
-  int64_t bytes() const { return slots_at_.back(); }
+  int64_t bytes() const { return bytes_; }
   void Attach(std::shared_ptr<SharedMemory> memory) { memory_ = std::move(memory); }
 
   SharedMemory& memory() const { return *memory_; }
@@ -36,6 +38,8 @@ class SetSegment {
   int local_size() const { return local_size_; }
   int job_size() const { return job_size_; }
   PlanBlock& plans() const { return *reinterpret_cast<PlanBlock*>(memory_->data()); }
+  // Null unless the set lies within this host.
+  HuddleBlock* huddle() const;
   Window window(Lane lane) const;
 
  private:
@@ -47,7 +51,8 @@ class SetSegment {
   std::vector<int> local_ranks_;
   int local_size_ = 0, job_size_;
   int64_t counter_bytes_;
-  std::vector<int64_t> slots_at_;  // The offset of each lane's slots, then the segment's size.
+  std::vector<int64_t> slots_at_;  // The offset of each lane's slots, then that of the HuddleBlock.
+  int64_t bytes_ = 0;
   std::shared_ptr<SharedMemory> memory_;
 };
 

@@ -5,16 +5,6 @@
 namespace hvd {
 namespace {
 
-absl::Status NeverSubmitted(const Item& item) {
-  return absl::InternalError(item.request->name + " was scheduled, but never submitted here");
-}
-
-void Enqueue(LaneWork& lane, Work work) {
-  work.done_at =
-      lane.lane.Enqueue(MakeTransfers(lane.lane.viewpoint().At(work.pace), work.Tasks()));
-  lane.queue.push_back(std::move(work));
-}
-
 absl::Status AnswerSizes(const Item& item, const ProcessSet& set, Ledger& ledger) {
   const OpPtr op = ledger.Claim(set.id, item.request->name);
   if (!op) return NeverSubmitted(item);
@@ -24,6 +14,16 @@ absl::Status AnswerSizes(const Item& item, const ProcessSet& set, Ledger& ledger
 }
 
 }  // namespace
+
+absl::Status NeverSubmitted(const Item& item) {
+  return absl::InternalError(item.request->name + " was scheduled, but never submitted here");
+}
+
+void Enqueue(LaneWork& lane, Work work) {
+  work.done_at =
+      lane.lane.Enqueue(MakeTransfers(lane.lane.viewpoint().At(work.pace), work.Tasks()));
+  lane.queue.push_back(std::move(work));
+}
 
 absl::Status AdmitBatch(Batch& batch, ProcessSet& set, Ledger& ledger, DeviceWork& device) {
   if (batch.sizes_only) return AnswerSizes(batch.items.front(), set, ledger);

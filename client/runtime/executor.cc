@@ -71,6 +71,17 @@ bool Executor::CheckHealth() {
   return dry.value_or(true);
 }
 
+void Executor::GiveUpHuddles() {
+  const Turn turn(turns_);
+  if (ended()) return;
+  try {
+    // A huddle that was over after all may have left work on its lane.
+    if (lanes_.GiveUpHuddles()) link_.segment().Wake(link_.topology().local_rank);
+  } catch (const std::bad_alloc&) {
+    AbortLocked(SystemError("libhvd can't go on", ENOMEM));
+  }
+}
+
 void Executor::End(const absl::Status& reason) {
   const Turn turn(turns_);
   EndLocked(reason);

@@ -27,6 +27,8 @@ class Executor {
   // Looks for the faults that ring no bell: a dead agent and a failed GPU. Returns whether the GPU
   // has done all that it was given.
   bool CheckHealth();
+  // Takes calls that wait in a huddle to the agent, which finds out what is stuck and why.
+  void GiveUpHuddles();
   // Fails every operation in flight with `reason`, and refuses later ones.
   void End(const absl::Status& reason);
   // Like End(), for a fault of this rank. Tells the agent, which fails the whole generation.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/runtime/admission.h"
+#include "client/runtime/huddles.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -34,6 +35,8 @@ bool LaneDriver::AdvanceLanes() {
   bool progressed = false;
   for (const auto* sets : {&sets_, &removed_}) {
     for (const auto& set : *sets) {
+      progressed |= SettleHuddle(*set, HuddlePatience::kWait, ledger_, completer_);
+      progressed |= Advance(*set, set->huddled);
       progressed |= AdmitPlans(*set, ledger_);
       progressed |= Advance(*set, set->planned);
       progressed |= Advance(*set, set->scheduled);
@@ -46,13 +49,19 @@ bool LaneDriver::AdvanceLanes() {
   return progressed;
 }
 
+bool LaneDriver::GiveUpHuddles() {
+  bool any = false;
+  for (const auto& set : sets_) {
+    any |= SettleHuddle(*set, HuddlePatience::kGiveUp, ledger_, completer_);
+  }
+  return any;
+}
+
 bool LaneDriver::Advance(ProcessSet& set, LaneWork& lane) {
   if (lane.queue.empty()) return false;
   bool progressed = lane.lane.Advance();
   if (progressed) {
-    for (const int local_rank : set.segment->local_ranks()) {
-      if (local_rank != link_.topology().local_rank) link_.segment().Notify(local_rank);
-    }
+    set.NotifyOthers(link_.segment());
     if (lane.lane.viewpoint().shape.exchanged) link_.segment().host().exchanger_bell.Ring();
   }
   while (!lane.queue.empty() && lane.queue.front().done_at <= lane.lane.passed()) {
@@ -89,6 +98,7 @@ void LaneDriver::Clear() {
     for (const auto& set : *sets) {
       set->scheduled.queue.clear();
       set->planned.queue.clear();
+      set->huddled.queue.clear();
     }
     sets->clear();
   }

@@ -27,6 +27,8 @@ class LaneDriver {
 
   // Does at most one step of each stage on each lane. Returns whether anything happened.
   bool AdvanceLanes();
+  // Returns whether this rank was in any.
+  bool GiveUpHuddles();
   // Queues on the GPU what waits for it. Returns whether there was anything.
   absl::StatusOr<bool> AdvanceDevice();
   // Whether any batch of the global set is unfinished. A joined rank has those without operations.

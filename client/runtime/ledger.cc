@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "client/runtime/huddles.h"
+#include "client/runtime/riding.h"
 #include "platform/status_macros.h"
 #include "platform/timer.h"
 
@@ -11,9 +13,16 @@ namespace hvd {
 namespace {
 
 // Borrows the operation's request, which outlives the encoding.
-RankRecord RecordOf(const Op& op) { return Item{RequestPtr(RequestPtr(), &op.request), op.rows}; }
+Item ItemOf(const Op& op) { return {RequestPtr(RequestPtr(), &op.request), op.rows}; }
+
+void StopWaitingElsewhere(Op& op) {
+  if (std::exchange(op.waits_elsewhere, false) && --op.set->waiting_elsewhere == 0) {
+    op.set->huddle->ComeBack();
+  }
+}
 
 void MarkScheduled(Op& op) {
+  StopWaitingElsewhere(op);
   op.stage = Op::Stage::kScheduled;
   if (op.submitted_at != 0) op.scheduled_at = SteadyNanos();
 }
@@ -29,6 +38,7 @@ RankRecord TimesOf(const Op& op, const ProcessSet& set) {
                 .on_device = signature.on_device,
                 .starts_batch = op.starts_batch || op.plan_item,
                 .refused = !op.status.ok(),
+                .came_as_cargo = op.came_as_cargo,
                 .submitted = op.submitted_at,
                 .scheduled = op.scheduled_at != 0 ? op.scheduled_at : now,
                 .finished = now};
@@ -43,7 +53,12 @@ RankRecord TimesOf(const Op& op, const ProcessSet& set) {
 
 }  // namespace
 
-absl::StatusOr<NameEntry*> Ledger::Enter(const OpPtr& op) {
+absl::Status RemovedInFlight(const Op& op) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      op.request.name, ": process set ", op.request.set, " was removed while it was in flight"));
+}
+
+absl::Status Ledger::Enter(const OpPtr& op) {
   mutex_.CheckHeld();
   HVD_RETURN_IF_ERROR(closed_);
   Request& request = op->request;
@@ -75,12 +90,12 @@ absl::StatusOr<NameEntry*> Ledger::Enter(const OpPtr& op) {
   entry.in_flight = op;
   op->entry = &entry;
   op->set = found->second;
-  return &entry;
+  return absl::OkStatus();
 }
 
 absl::Status Ledger::Submit(const OpPtr& op, Manner manner) {
   const std::lock_guard lock(mutex_);
-  HVD_ASSIGN_OR_RETURN(NameEntry * entry, Enter(op));
+  HVD_RETURN_IF_ERROR(Enter(op));
   if (in_flight_.fetch_add(1) == 0) link_.own_block().busy.store(true);
   if (op->signature().kind == Kind::kJoin) joined_ = true;
   NoteRecent(*op);
@@ -95,11 +110,36 @@ absl::Status Ledger::Submit(const OpPtr& op, Manner manner) {
     return absl::OkStatus();
   }
   ReleaseLocked();
-  if (TryPlan(op, *entry, manner.will_wait)) return absl::OkStatus();
-  unsent_.Push(RecordOf(*op));
-  FlushLocked();
-  if (manner.will_wait || link_.segment().in_demand()) link_.segment().WakeAgent();
+  if (manner.will_wait && TryJoinHuddle(link_, *op->set, op)) return absl::OkStatus();
+  if (SubmitElsewhere(op, manner.will_wait) && (manner.will_wait || link_.segment().in_demand())) {
+    link_.segment().WakeAgent();
+  }
   return absl::OkStatus();
+}
+
+absl::Status Ledger::SubmitAfterHuddle(const OpPtr& op) {
+  const std::lock_guard lock(mutex_);
+  op->stage = Op::Stage::kSubmitted;
+  HVD_RETURN_IF_ERROR(closed_);
+  const auto found = sets_.find(op->request.set);
+  if (found == sets_.end() || found->second != op->set) return RemovedInFlight(*op);
+  if (SubmitElsewhere(op, /*will_wait=*/false)) link_.segment().WakeAgent();
+  return absl::OkStatus();
+}
+
+bool Ledger::SubmitElsewhere(const OpPtr& op, bool will_wait) {
+  mutex_.CheckHeld();
+  ProcessSet& set = *op->set;
+  op->waits_elsewhere = set.huddle.has_value();
+  if (op->waits_elsewhere && set.waiting_elsewhere++ == 0 && set.huddle->GoElsewhere()) {
+    link_.segment().Notify(set.segment->local_ranks());
+  }
+  if (TryPlan(op, will_wait)) return false;
+  std::optional<Parcel> parcel = will_wait ? ParcelToRide(set, *op) : std::nullopt;
+  unsent_.Push(parcel ? RankRecord(ItemWithParcel{ItemOf(*op), *std::move(parcel)})
+                      : RankRecord(ItemOf(*op)));
+  FlushLocked();
+  return true;
 }
 
 void Ledger::SubmitAgain(Op& op) {
@@ -114,8 +154,9 @@ void Ledger::SubmitAgain(Op& op) {
   Send(Item{std::move(request), op.rows});
 }
 
-bool Ledger::TryPlan(const OpPtr& op, NameEntry& entry, bool will_wait) {
+bool Ledger::TryPlan(const OpPtr& op, bool will_wait) {
   mutex_.CheckHeld();
+  NameEntry& entry = *op->entry;
   const Item* item = entry.plan_item.get();
   ProcessSet& set = *op->set;
   if (!item || item->request->signature != op->signature() ||
@@ -133,11 +174,8 @@ bool Ledger::TryPlan(const OpPtr& op, NameEntry& entry, bool will_wait) {
   op->plan_item = entry.plan_item;
   set.waiting_at_plan[entry.plan.packed()] = op;
   if (arrival == Arrival::kCommitted) {
-    for (const int local_rank : set.segment->local_ranks()) {
-      if (!will_wait || local_rank != link_.topology().local_rank) {
-        link_.segment().Notify(local_rank);
-      }
-    }
+    set.NotifyOthers(link_.segment());
+    if (!will_wait) link_.segment().Notify(link_.topology().local_rank);
   }
   return true;
 }
@@ -168,7 +206,7 @@ void Ledger::Release(std::chrono::milliseconds age) {
 void Ledger::ReleaseLocked() {
   mutex_.CheckHeld();
   if (held_.empty()) return;
-  for (const OpPtr& op : held_) unsent_.Push(RecordOf(*op));
+  for (const OpPtr& op : held_) unsent_.Push(RankRecord(ItemOf(*op)));
   held_.clear();
   held_bytes_ = 0;
   has_held_ = false;
@@ -234,8 +272,14 @@ OpPtr Ledger::ClaimAtPlan(ProcessSet& set, uint32_t plan) {
   return op;
 }
 
+void Ledger::ClaimFromHuddle(Op& op) {
+  const std::lock_guard lock(mutex_);
+  MarkScheduled(op);
+}
+
 void Ledger::Retire(Op& op) {
   const std::lock_guard lock(mutex_);
+  StopWaitingElsewhere(op);
   const std::shared_ptr<ProcessSet> set = std::move(op.set);
   if (op.submitted_at != 0 && timeline() == TimelineState::kRecording) {
     unsent_.Push(TimesOf(op, *set));
@@ -317,6 +361,7 @@ std::vector<OpPtr> Ledger::Abandon() {
   for (const auto& set : sets) {
     Collect(*set, Op::Stage::kScheduled, ops);
     set->waiting_at_plan.clear();
+    set->huddling = nullptr;
   }
   return ops;
 }

@@ -25,8 +25,10 @@ class Ledger {
     // For tensors on a GPU: hold requests back until they come to this many bytes, or Release().
     int64_t hold_bytes = 0;
   };
-  // Meets the other members at a standing plan if there is one, and otherwise tells the agent.
+  // Meets the other members in a huddle or at a standing plan, or else tells the agent.
   absl::Status Submit(const OpPtr& op, Manner manner);
+  // For an operation whose huddle has come to nothing. After an error the caller must finish it.
+  absl::Status SubmitAfterHuddle(const OpPtr& op);
   // Answers a batch that is `sizes_only`, with whether the operation's outputs could be allocated.
   void SubmitAgain(Op& op);
   // Sends the requests that are held back, if the oldest has been held for `age`.
@@ -42,6 +44,7 @@ class Ledger {
   // Claim() and ClaimAtPlan() mark a submitted operation as scheduled, and return it, or null.
   OpPtr Claim(int set, const std::string& name);
   OpPtr ClaimAtPlan(ProcessSet& set, uint32_t plan);
+  void ClaimFromHuddle(Op& op);
   // Frees the operation's name.
   void Retire(Op& op);
 
@@ -61,8 +64,10 @@ class Ledger {
   int in_flight() const { return in_flight_.load(); }
 
  private:
-  absl::StatusOr<NameEntry*> Enter(const OpPtr& op);
-  bool TryPlan(const OpPtr& op, NameEntry& entry, bool will_wait);
+  absl::Status Enter(const OpPtr& op);
+  // For tensors in host memory. Returns whether the agent has been told.
+  bool SubmitElsewhere(const OpPtr& op, bool will_wait);
+  bool TryPlan(const OpPtr& op, bool will_wait);
   void ReleaseLocked();
   void FlushLocked();
   void NoteRecent(const Op& op);
@@ -88,6 +93,9 @@ class Ledger {
   std::atomic<int> in_flight_{0};
   std::atomic<bool> has_unsent_{false}, has_held_{false};
 };
+
+// The error of an operation whose set was removed before the operation could be scheduled.
+absl::Status RemovedInFlight(const Op& op);
 
 }  // namespace hvd
 

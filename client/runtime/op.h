@@ -41,7 +41,7 @@ struct hvd_op {
   static constexpr uint32_t kDone = 1;
   static constexpr uint32_t kUrgent = 2;   // Counted in the host's demand.
   static constexpr uint32_t kBlocked = 4;  // The agent has been told that a thread waits for it.
-  enum class Stage { kSubmitted, kAtPlan, kScheduled };
+  enum class Stage { kSubmitted, kAtPlan, kInHuddle, kScheduled };
 
   bool done() const { return flags.load() & kDone; }
   const hvd::Signature& signature() const { return request.signature; }
@@ -59,6 +59,7 @@ struct hvd_op {
 
   // Guarded by the ledger's lock.
   Stage stage = Stage::kSubmitted;
+  bool waits_elsewhere = false;  // Counted in its set's `waiting_elsewhere`.
   hvd::NameEntry* entry = nullptr;
   std::shared_ptr<hvd::ProcessSet> set;  // Until the operation is done.
   std::shared_ptr<const hvd::Item> plan_item;
@@ -69,7 +70,7 @@ struct hvd_op {
   absl::InlinedVector<hvd::Operand, 1> operands;
   std::unique_ptr<hvd::DevicePart> device;
   std::function<void(hvd_op&)> on_done;
-  bool starts_batch = false, in_adasum = false, outputs_provided = false;
+  bool starts_batch = false, came_as_cargo = false, in_adasum = false, outputs_provided = false;
   int64_t unallocated_bytes = 0;  // The size of the output that could not be allocated.
   absl::Status status;
   std::vector<hvd::OwnedTensor> outputs;  // Declared after `device`, which freeing them may need.

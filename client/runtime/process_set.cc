@@ -4,6 +4,13 @@
 
 namespace hvd {
 
+void ProcessSet::NotifyOthers(const HostSegment& host) const {
+  const std::vector<int>& local_ranks = segment->local_ranks();
+  for (const int local_rank : local_ranks) {
+    if (local_rank != local_ranks[seat]) host.Notify(local_rank);
+  }
+}
+
 absl::Status FitToSet(const Placement& placement, Op& op) {
   const Signature& signature = op.signature();
   if (signature.kind == Kind::kBroadcast && placement.MemberOf(signature.root) < 0) {

@@ -1,6 +1,7 @@
 #ifndef HVD_CLIENT_RUNTIME_PROCESS_SET_H_
 #define HVD_CLIENT_RUNTIME_PROCESS_SET_H_
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -10,6 +11,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "client/runtime/op.h"
+#include "window/host_segment.h"
+#include "window/huddle.h"
 #include "window/lane.h"
 #include "window/plans.h"
 #include "window/set_segment.h"
@@ -57,9 +60,14 @@ struct ProcessSet {
         member(placement().MemberOf(rank)),
         seat(placement().SeatOf(rank)),
         scheduled{{placement(), segment->window(SetSegment::Lane::kScheduled), seat}, {}},
-        planned{{placement(), segment->window(SetSegment::Lane::kPlanned), seat}, {}} {}
+        planned{{placement(), segment->window(SetSegment::Lane::kPlanned), seat}, {}},
+        huddled{{placement(), segment->window(SetSegment::Lane::kHuddled), seat}, {}} {
+    if (HuddleBlock* block = segment->huddle()) huddle.emplace(*block, seat, placement().size());
+  }
 
   const Placement& placement() const { return segment->placement(); }
+  // Tells the other members on this host that they have work.
+  void NotifyOthers(const HostSegment& host) const;
 
   const int id;
   const std::shared_ptr<const SetSegment> segment;
@@ -70,9 +78,16 @@ struct ProcessSet {
   absl::flat_hash_map<int, std::string> name_of_plan_slot;
   absl::flat_hash_map<uint32_t, OpPtr> waiting_at_plan;  // By PlanId::packed().
   uint64_t unnamed_count = 0;
+  int waiting_elsewhere = 0;  // Operations on host tensors that wait for the agent, or at a plan.
+
+  // While `in_huddle` is false, the ledger's lock guards the other two. While it is true, the turn
+  // does.
+  std::atomic<bool> in_huddle{false};
+  std::optional<Huddle> huddle;  // Empty if the set spans hosts.
+  OpPtr huddling;
 
   // Guarded by the executor's turn.
-  LaneWork scheduled, planned;
+  LaneWork scheduled, planned, huddled;
   uint64_t plans_admitted = 0;
 };
 

@@ -1,7 +1,7 @@
 #include "client/runtime/schedule_reader.h"
 
-#include "absl/strings/str_cat.h"
 #include "client/runtime/admission.h"
+#include "client/runtime/riding.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -21,7 +21,9 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
   Match(
       record,
       [&](Batch& batch) {
-        status = AdmitBatch(batch, lanes_.FindSet(batch.first().set), ledger_, device_);
+        ProcessSet& set = lanes_.FindSet(batch.first().set);
+        status = batch.cargo.empty() ? AdmitBatch(batch, set, ledger_, device_)
+                                     : FinishFromCargo(batch, set, ledger_, completer_);
       },
       [&](Refusal& refusal) {
         const OpPtr op = ledger_.Claim(refusal.set, refusal.name);
@@ -54,11 +56,7 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
 }
 
 void ScheduleReader::RemoveSet(int id) {
-  for (const OpPtr& op : ledger_.RemoveSet(id)) {
-    completer_.Finish(
-        op, absl::FailedPreconditionError(absl::StrCat(op->request.name, ": process set ", id,
-                                                       " was removed while it was in flight")));
-  }
+  for (const OpPtr& op : ledger_.RemoveSet(id)) completer_.Finish(op, RemovedInFlight(*op));
   lanes_.RemoveSet(id);
   completer_.FinishNamed(kSetChangeName, id);
 }

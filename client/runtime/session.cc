@@ -74,7 +74,13 @@ absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, std::optional<v
   if (op->allocates_outputs && ShouldReserveOutputs(*op)) {
     if (const auto set = ledger_.FindSet(op->request.set)) ReserveOutputs(*set, *op);
   }
-  if (!will_wait) op->left_at = Clock::now();
+  const Clock::time_point now = Clock::now();
+  if (!will_wait) op->left_at = now;
+  // Calls that meet without the agent never sleep for long, and would not notice its loss.
+  if (will_wait && now >= next_health_check_.load(std::memory_order_relaxed)) {
+    next_health_check_.store(now + kHealthInterval, std::memory_order_relaxed);
+    executor_.CheckHealth();
+  }
   if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
     if (!FinishNamesake(*op)) return refused;
     HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
@@ -165,6 +171,7 @@ bool Session::Wait(Op& op, Timeout timeout) {
   const auto before_sleep = [&](Clock::duration waited) {
     Urge(*link_, op);
     if (waited < kHealthInterval) return;
+    executor_.GiveUpHuddles();
     WakePeers(*link_);
     if (!(op.flags.load() & Op::kBlocked)) NoteBlocked(op, "");
   };
@@ -172,6 +179,7 @@ bool Session::Wait(Op& op, Timeout timeout) {
   // The caller wants the result but will not work for it, so the progress thread must.
   if (!(op.flags.load() & Op::kUrgent)) block_.progress_bell.Ring();
   Urge(*link_, op);
+  executor_.GiveUpHuddles();
   executor_.CheckHealth();
   return op.done();
 }

@@ -1,6 +1,7 @@
 #ifndef HVD_CLIENT_RUNTIME_SESSION_H_
 #define HVD_CLIENT_RUNTIME_SESSION_H_
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -61,6 +62,7 @@ class Session {
   Ledger ledger_;
   DeviceWork device_;
   Executor executor_;
+  std::atomic<Clock::time_point> next_health_check_;
   std::once_flag shut_down_;
   std::mutex timeline_mutex_;  // The agent's answers to ChangeTimeline() have only one place.
   std::jthread progress_thread_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/negotiation/cargo.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -63,6 +64,12 @@ absl::Status Merger::Check(const Set& set, int source, const Ready& ready) {
     }
     if (ready.claims.size() > 1) unclaimed = unclaimed - claim.ranks;
   }
+  const Claim& claim = ready.claims.front();
+  if (!ready.cargo.empty() &&
+      (ready.claims.size() > 1 ||
+       !IsCargoOf(ready.cargo, claim.request->signature, claim.ranks, claim.rows))) {
+    return absl::InternalError(absl::StrCat("a malformed parcel for ", claim.request->name));
+  }
   return absl::OkStatus();
 }
 
@@ -85,6 +92,8 @@ absl::Status Merger::Add(int source, Ready ready, int64_t tick, std::vector<Read
     return absl::InternalError(absl::StrCat("a second request for ", request->name));
   }
   --pending.absent;
+  pending.lacks_cargo |= ready.cargo.empty();
+  std::ranges::move(ready.cargo, std::back_inserter(pending.ready.cargo));
   for (Claim& claim : ready.claims) {
     auto& claims = pending.ready.claims;
     const auto alike = std::ranges::find_if(claims, [&](const Claim& other) {
@@ -112,6 +121,11 @@ void Merger::CompleteIfDue(Pending& pending, std::vector<Ready>& complete) const
     }
   }
   pending.complete = true;
+  if (pending.lacks_cargo || pending.absent > 0 || pending.ready.claims.size() > 1) {
+    pending.ready.cargo.clear();
+  } else {
+    Consolidate(pending.ready.cargo, pending.request->signature);
+  }
   DropSurplusClaims(pending.ready);
   complete.push_back(std::move(pending.ready));
 }

@@ -21,6 +21,7 @@ class Merger {
     RequestPtr request;                  // From the first source to submit.
     absl::InlinedVector<bool, 16> seen;  // By source.
     int absent = 0;                      // Sources with a member that has yet to submit.
+    bool lacks_cargo = false;            // Some source has sent none.
     bool complete = false;
     int64_t since = 0;
   };

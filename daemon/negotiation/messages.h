@@ -33,10 +33,11 @@ struct Claim {
 struct Ready {
   absl::InlinedVector<Claim, 1> claims;
   int64_t clashes_seen = 0;  // Tells whether this message crossed a Clash on its way.
+  Cargo cargo;  // Empty unless there is one claim, and all its ranks have sent their parcels.
 
   const Request& request() const { return *claims.front().request; }
   bool IsValid() const { return !claims.empty(); }
-  static void Fields(auto& self, auto& visit) { visit(self.claims, self.clashes_seen); }
+  static void Fields(auto& self, auto& visit) { visit(self.claims, self.clashes_seen, self.cargo); }
 };
 
 // Every rank in the subtree has joined.

@@ -64,7 +64,7 @@ std::vector<int> Negotiator::Neighbours() const {
   return hosts;
 }
 
-void Negotiator::Submit(int local_rank, Item item) {
+void Negotiator::Submit(int local_rank, Item item, Cargo cargo) {
   if (ended_) return;
   const int rank = local_ranks_[local_rank];
   if (item.request->signature.kind == Kind::kFindProcessSet) {
@@ -73,8 +73,9 @@ void Negotiator::Submit(int local_rank, Item item) {
   const absl::Status status =
       item.request->signature.kind == Kind::kJoin
           ? Join(local_rank, rank)
-          : Merge(local_rank,
-                  {{{std::move(item.request), RankSet::Of(rank), std::move(item.rows)}}, clashes_});
+          : Merge(local_rank, {{{std::move(item.request), RankSet::Of(rank), std::move(item.rows)}},
+                               clashes_,
+                               std::move(cargo)});
   if (status.ok()) return;
   Blame({.kind = Failure::Kind::kRankMalformed,
          .suspects = {tree_->RankAsSuspect(rank)},

@@ -55,7 +55,7 @@ class Negotiator {
   Scheduler* scheduler() const { return scheduler_.get(); }
 
   // From local ranks.
-  void Submit(int local_rank, Item item);
+  void Submit(int local_rank, Item item, Cargo cargo = {});
   void Leave(int local_rank);
   void UseDevice(int local_rank, RankDevice device);
   void Report(int local_rank, RouteVerdict verdict);

@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/negotiation/cargo.h"
 #include "platform/status_macros.h"
+#include "proto/item_rules.h"
 
 namespace hvd {
 namespace {
-
-absl::Status Impossible(const Request& request, absl::string_view reason) {
-  return absl::FailedPreconditionError(absl::StrCat(request.name, ": ", reason));
-}
 
 absl::Status CheckRows(const Request& request, const std::vector<int64_t>& rows, int members) {
   const Signature& signature = request.signature;
@@ -29,17 +27,7 @@ absl::Status CheckRows(const Request& request, const std::vector<int64_t>& rows,
 absl::Status CheckItem(const Request& request, const std::vector<int64_t>& rows,
                        const RankSet& members) {
   const Signature& signature = request.signature;
-  const bool cuts_rows = signature.RowsPerMember(1) > 0 || signature.kind == Kind::kReducescatter;
-  const auto is_scalar = [](const TensorSpec& tensor) { return tensor.shape.empty(); };
-  if (cuts_rows && std::ranges::any_of(signature.tensors, is_scalar)) {
-    return Impossible(request, absl::StrCat(NameOf(signature.kind),
-                                            " needs tensors with at least one dimension"));
-  }
-  if (signature.kind == Kind::kReducescatter && signature.op != ReduceOp::kSum &&
-      signature.op != ReduceOp::kAverage) {
-    return Impossible(request, absl::StrCat("reducescatter supports Sum and Average, not ",
-                                            NameOf(signature.op)));
-  }
+  HVD_RETURN_IF_ERROR(CheckSignature(request));
   if (signature.kind == Kind::kBroadcast && !members.Contains(signature.root)) {
     return Impossible(request, absl::StrCat("the root, rank ", signature.root, ", is no member"));
   }
@@ -92,20 +80,12 @@ absl::Status CheckBatch(const Batch& batch, const RankSet& members) {
     }
     HVD_RETURN_IF_ERROR(CheckItem(request, item.rows, members));
   }
-  return absl::OkStatus();
-}
-
-bool HasLargeGatheredResult(const Item& item, int members) {
-  const Signature& signature = item.request->signature;
-  if (item.rows.empty()) return false;
-  // Every member of an allgather gets all the rows. Doubles, since the sums may pass 64 bits.
-  std::vector<double> received(signature.kind == Kind::kAlltoall ? members : 1);
-  for (size_t index = 0; index < item.rows.size(); ++index) {
-    received[index % received.size()] +=
-        static_cast<double>(item.rows[index]) *
-        static_cast<double>(signature.tensors[index % signature.tensors.size()].bytes());
+  if (!batch.cargo.empty() &&
+      (batch.items.size() > 1 || batch.sizes_only ||
+       !IsCargoOf(batch.cargo, batch.first().signature, members, batch.items[0].rows))) {
+    return Impossible(batch.first(), "its parcels are malformed");
   }
-  return std::ranges::max(received) >= kLargeResultBytes;
+  return absl::OkStatus();
 }
 
 bool IsRankList(std::span<const int> ranks, int job_size) {

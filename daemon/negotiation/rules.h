@@ -15,8 +15,6 @@ absl::Status CheckBatch(const Batch& batch, const RankSet& members);
 bool IsRankList(std::span<const int> ranks, int job_size);
 // Whether two collectives may share a batch.
 bool CanFuse(const Request& a, const Request& b);
-// Whether some member of an allgather or an alltoall receives kLargeResultBytes or more.
-bool HasLargeGatheredResult(const Item& item, int members);
 
 }  // namespace hvd
 

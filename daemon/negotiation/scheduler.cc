@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/negotiation/rules.h"
 #include "platform/status_macros.h"
+#include "proto/item_rules.h"
 
 namespace hvd {
 
@@ -63,7 +64,10 @@ absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
   }
   Claim& claim = ready.claims.front();
   Item item{std::move(claim.request), std::move(claim.rows)};
-  if (!request.signature.outputs_reserved && HasLargeGatheredResult(item, set.members.size())) {
+  if (!ready.cargo.empty()) {
+    entries_.emplace_back(Batch{.items = {std::move(item)}, .cargo = std::move(ready.cargo)});
+  } else if (!request.signature.outputs_reserved &&
+             HasLargeGatheredResult(item, set.members.size())) {
     set.pending.insert(request.name);
     entries_.emplace_back(Batch{.items = {std::move(item)}, .sizes_only = true});
   } else {

@@ -100,6 +100,7 @@ absl::StatusOr<std::vector<SharedFd>> LocalRanks::DescriptorsOfWelcome() const {
 }
 
 void LocalRanks::AddSet(int id, std::shared_ptr<const SetSegment> segment) {
+  AllowHuddles(*segment, plans_allowed_);
   SendDescriptor(std::make_shared<const Fd>(segment->memory().TakeFd()), segment->local_ranks());
   sets_.emplace(id, Set{segment, PlanTable(segment, context_.settings.cache_capacity)});
 }
@@ -124,6 +125,11 @@ bool LocalRanks::has_unread() const {
       ranks_, [](const Rank& rank) { return !rank.port.block().submissions.empty(); });
 }
 
+bool LocalRanks::any_waits() const {
+  return std::ranges::any_of(ranks_,
+                             [](const Rank& rank) { return rank.port.block().callers > 0; });
+}
+
 void LocalRanks::Read(int local_rank) {
   Rank& rank = ranks_[local_rank];
   Negotiator& negotiator = context_.negotiator;
@@ -144,6 +150,9 @@ void LocalRanks::Read(int local_rank) {
     if (!record->has_value()) return;
     Match(
         **record, [&](Item& item) { Submit(local_rank, std::move(item)); },
+        [&](ItemWithParcel& small) {
+          Submit(local_rank, std::move(small.item), {std::move(small.parcel)});
+        },
         [&](Leave&) { negotiator.Leave(local_rank); },
         [&](UseDevice& device) { rank.parked = std::move(device); },
         [&](RouteVerdict& verdict) { negotiator.Report(local_rank, std::move(verdict)); },
@@ -154,7 +163,7 @@ void LocalRanks::Read(int local_rank) {
   }
 }
 
-void LocalRanks::Submit(int local_rank, Item item) {
+void LocalRanks::Submit(int local_rank, Item item, Cargo cargo) {
   context_.loop.owner().Check();
   // This rank has bypassed any plan of that name, so ranks that wait at the plan must be recalled.
   if (const auto set = sets_.find(item.request->set); set != sets_.end()) {
@@ -165,7 +174,7 @@ void LocalRanks::Submit(int local_rank, Item item) {
     }
     Resubmit();
   }
-  context_.negotiator.Submit(local_rank, std::move(item));
+  context_.negotiator.Submit(local_rank, std::move(item), std::move(cargo));
 }
 
 void LocalRanks::Resubmit() {
@@ -176,14 +185,18 @@ void LocalRanks::Resubmit() {
   recalls_.clear();
 }
 
-void LocalRanks::RevokeAllPlans() {
-  for (auto& [id, set] : sets_) set.plans.RevokeAll(recalls_);
-  Resubmit();
+void LocalRanks::AllowHuddles(const SetSegment& segment, bool allowed) const {
+  HuddleBlock* block = segment.huddle();
+  if (block) block->closed = !allowed || context_.settings.cache_capacity == 0;
 }
 
 void LocalRanks::AllowPlans(bool allowed) {
-  plans_allowed_ = allowed;
-  if (!allowed) RevokeAllPlans();
+  if (std::exchange(plans_allowed_, allowed) == allowed) return;
+  for (auto& [id, set] : sets_) {
+    AllowHuddles(*set.segment, allowed);
+    if (!allowed) set.plans.RevokeAll(recalls_);
+  }
+  Resubmit();
 }
 
 void LocalRanks::Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent) {
@@ -240,7 +253,10 @@ void LocalRanks::Deliver(SetFound found) {
 }
 
 void LocalRanks::Deliver(SetRemoved removed) {
-  if (auto set = sets_.extract(removed.set)) set.mapped().plans.RevokeAll(recalls_);
+  if (auto set = sets_.extract(removed.set)) {
+    AllowHuddles(*set.mapped().segment, false);
+    set.mapped().plans.RevokeAll(recalls_);
+  }
   Resubmit();
   Send(removed, everybody_);
 }
@@ -250,7 +266,7 @@ void LocalRanks::DeliverToMembers(int set, const AgentRecord& record) {
 }
 
 void LocalRanks::Deliver(Shutdown shutdown) {
-  RevokeAllPlans();
+  AllowPlans(false);
   // Ranks that are not waiting must finish their work too.
   segment_->host().demand.fetch_add(1);
   Send(std::move(shutdown), everybody_, true);

@@ -59,6 +59,8 @@ class LocalRanks {
   // Deals with all that the ranks have written.
   void Read();
   bool has_unread() const;
+  // Whether a thread of some rank is waiting for a collective.
+  bool any_waits() const;
   void Flush();
   void Tick();
   void NoticeEnd(const WatchedProcess& process);
@@ -77,7 +79,7 @@ class LocalRanks {
                std::span<const int> local_ranks);
   bool HasMemberOf(int set) const { return sets_.contains(set); }
 
-  // While standing plans are not allowed, every collective passes through negotiation.
+  // While standing plans and huddles are not allowed, every collective passes through negotiation.
   void AllowPlans(bool allowed);
   // The last call. Every rank's pending and later collectives fail with `cause`.
   void End(Ending ending, const std::string& cause);
@@ -103,7 +105,7 @@ class LocalRanks {
   };
 
   void Read(int local_rank);
-  void Submit(int local_rank, Item item);
+  void Submit(int local_rank, Item item, Cargo cargo = {});
   void Lose(int local_rank);
   void Flush(Rank& rank);
   void Blame(const Rank& rank, Failure::Kind kind, absl::string_view details);
@@ -112,7 +114,7 @@ class LocalRanks {
   void CheckKernelRoom(Rank& rank);
   absl::StatusOr<std::vector<SharedFd>> DescriptorsOfWelcome() const;
   void AddSet(int id, std::shared_ptr<const SetSegment> segment);
-  void RevokeAllPlans();
+  void AllowHuddles(const SetSegment& segment, bool allowed) const;
   void Resubmit();
   void Send(const AgentRecord& record, std::span<const int> local_ranks, bool urgent = false);
   void SendDescriptor(const SharedFd& descriptor, std::span<const int> local_ranks);

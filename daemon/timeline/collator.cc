@@ -83,6 +83,8 @@ TimelineRecord Collator::Join(std::span<const Report> use) const {
   if (any->refused) return record;
   if (any->on_device) {
     record.activities = {{kGpu, all_finished}};
+  } else if (any->came_as_cargo) {
+    record.activities = {{kAgents, all_finished}};
   } else if (exchange) {
     record.activities = {{kQueue, exchange->submitted},
                          {kCopyIn, exchange->scheduled},

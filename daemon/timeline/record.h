@@ -19,7 +19,16 @@ struct RankReady {
 
 // One phase of a collective. A phase begins when the previous one ends.
 struct Activity {
-  enum class Type : uint8_t { kQueue, kCopyIn, kSharedMemory, kGloo, kOneCcl, kCopyOut, kGpu };
+  enum class Type : uint8_t {
+    kQueue,
+    kCopyIn,
+    kSharedMemory,
+    kAgents,
+    kGloo,
+    kOneCcl,
+    kCopyOut,
+    kGpu
+  };
   Type type = Type::kQueue;
   int64_t end = 0;
 

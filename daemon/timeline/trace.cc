@@ -16,8 +16,9 @@ std::string Quoted(const std::string& text) {
 }
 
 std::string ActivityName(Activity::Type type, const std::string& kind) {
-  constexpr std::array kNames = {"QUEUE", "MEMCPY_IN_FUSION_BUFFER",  "SHM_",          "GLOO_",
-                                 "CCL_",  "MEMCPY_OUT_FUSION_BUFFER", "ENQUEUE_ON_GPU"};
+  constexpr std::array kNames = {
+      "QUEUE", "MEMCPY_IN_FUSION_BUFFER",  "SHM_",          "AGENT_", "GLOO_",
+      "CCL_",  "MEMCPY_OUT_FUSION_BUFFER", "ENQUEUE_ON_GPU"};
   const std::string name = kNames[static_cast<size_t>(type)];
   return name.back() == '_' ? name + kind : name;
 }

@@ -1,6 +1,5 @@
 """Every collective against NumPy, through every back end and algorithm."""
 
-import atexit
 import functools
 import os
 import random
@@ -47,6 +46,8 @@ LAYOUTS = [
     Layout("shm-tiny", ONE_HOST, TINY | {"HVD_WINDOW_DEPTH": 2, "HOROVOD_CACHE_CAPACITY": 3}),
     Layout("gloo-tree", UNEVEN, {"HVD_TREE_THRESHOLD_BYTES": 1 << 30}),
     Layout("gloo-ring", UNEVEN, TINY | {"HVD_TREE_THRESHOLD_BYTES": 0}),
+    Layout("huddles", ONE_HOST, TINY | {"HVD_TEST_FLAGS": abi.WILL_WAIT}),
+    Layout("parcels", UNEVEN, {"HVD_TEST_FLAGS": abi.WILL_WAIT, "HVD_PARCEL_BYTES": 256 << 10}),
     *gpu_layouts("fake", (pytest.mark.checkout,), HVD_CUDA_LIBRARY=abi.FAKE_GPU),
 ]
 if abi.FAKE_NVIDIA.exists():
@@ -61,13 +62,7 @@ if os.environ.get("HVD_TEST_DEVICE") == "cuda":
     LAYOUTS += gpu_layouts("cuda", (pytest.mark.gpu,))
 
 
-@functools.cache
-def job():
-    session = abi.Session()
-    atexit.register(session.close)
-    return session
-
-
+job = abi.shared_session
 table = CaseTable(*LAYOUTS, setup=job)
 REDUCTIONS = {
     abi.SUM: np.add,

@@ -44,6 +44,10 @@ def item(name, kind, tensors=(), rows=(), values=(), process_set=0):
     return encode((0, (process_set, name, 1, signature), list(rows)))
 
 
+def with_parcel(record, parcel):
+    return encode(8) + record[1:] + encode((0, parcel))
+
+
 RECORDS = [
     item("a", abi.ALLREDUCE, [(10, [3, 5]), (8, [7])]),
     item("g", abi.ALLGATHER, [(5, [1, 2])], rows=[4]),
@@ -53,6 +57,8 @@ RECORDS = [
     item("join.noname", abi.JOIN),
     item("process_set", abi.ADD, values=[0]),
     item("process_set", abi.REMOVE, values=[1]),
+    with_parcel(item("p", abi.ALLREDUCE, [(8, [4])]), "0123456789abcdef"),
+    with_parcel(item("q", abi.ALLTOALL, [(11, [1])], rows=[2]), "0123456789abcdef"),
     encode((3, 0, "a", "train.py:1")),
 ]
 

@@ -3,7 +3,9 @@
 Ranks that use it start in a fraction of the time that a framework takes.
 """
 
+import atexit
 import ctypes as c
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -30,6 +32,7 @@ AVERAGE, SUM, ADASUM, MIN, MAX, PRODUCT = range(6)
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, ADD, REMOVE = range(9)
 OK, PENDING, INVALID, MISMATCH, UNSUPPORTED, OUT_OF_MEMORY, SHUT_DOWN, FAILED = range(8)
 CPU = -1
+WILL_WAIT = 1
 
 
 def convert(values, dtype):
@@ -211,12 +214,16 @@ class Operation:
 
 
 class Session:
-    """HVD_TEST_MEMORY is host, fake or cuda. HVD_TEST_GPUS gives each rank's GPU, as in "001"."""
+    """HVD_TEST_MEMORY is host, fake or cuda. HVD_TEST_GPUS gives each rank's GPU, as in "001".
+
+    HVD_TEST_FLAGS are those of every request.
+    """
 
     def __init__(self):
         self.library = c.CDLL(PACKAGE / "lib/libhvd.so")
         self.library.hvd_last_error.restype = c.c_char_p
         self.library.hvd_session_topology.restype = c.POINTER(c.c_int)
+        self._flags = int(os.environ.get("HVD_TEST_FLAGS", 0))
         self.handle = c.c_void_p()
         self.check(self.library.hvd_init(None, c.byref(self.handle)))
         self.rank, self.size, local_rank = self.library.hvd_session_topology(self.handle)[:3]
@@ -237,7 +244,7 @@ class Session:
     def submit(self, kind, *arrays, name=None, values=None, view=None, in_place=False, **fields):
         """`view` picks the part of each array that takes part. `fields` are hvd_request's."""
         request = _Request(
-            **{"prescale": 1, "postscale": 1, "reduce_op": SUM, **fields},
+            **{"prescale": 1, "postscale": 1, "reduce_op": SUM, "flags": self._flags, **fields},
             struct_size=c.sizeof(_Request),
             kind=kind,
             name=name and name.encode(),
@@ -255,3 +262,11 @@ class Session:
         operation = self.submit(kind, **options)
         operation.wait()
         return operation.value
+
+
+@functools.cache
+def shared_session():
+    """One session for all that a process does."""
+    session = Session()
+    atexit.register(session.close)
+    return session

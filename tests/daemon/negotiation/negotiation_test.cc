@@ -275,6 +275,7 @@ TEST_CASE("simulated jobs keep their promises through delays, deaths and partiti
     total.completed += result.completed;
     total.refused += result.refused;
     total.fused += result.fused;
+    total.carried += result.carried;
   }
   // Checks that the seeds do cover faults and recoveries.
   CHECK(total.generations > kSeeds * 5 / 4);
@@ -282,6 +283,7 @@ TEST_CASE("simulated jobs keep their promises through delays, deaths and partiti
   CHECK(total.completed > 4 * kSeeds);
   CHECK(total.refused > kSeeds / 2);
   CHECK(total.fused > kSeeds / 20);
+  CHECK(total.carried > kSeeds / 2);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -11,6 +12,7 @@
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
 #include "rendezvous/membership.h"
+#include "window/parcels.h"
 
 namespace hvd {
 namespace {
@@ -362,7 +364,38 @@ class Simulation {
 
   void Submit(Run& run, int64_t local_rank, Item item) {
     run.ranks[local_rank].in_flight.insert(KeyOf(item.request->set, item.request->name));
-    run.negotiator->Submit(static_cast<int>(local_rank), std::move(item));
+    const int rank = run.generation->hosts[run.host].ranks[local_rank];
+    Cargo cargo;
+    if (ParcelFormat::Suits(item.request->signature) && Below(8) != 0) {
+      cargo = {ParcelOf(item.request->signature, rank, item.rows, static_cast<float>(rank))};
+    }
+    run.negotiator->Submit(static_cast<int>(local_rank), std::move(item), std::move(cargo));
+  }
+  // Holds `value` in every four bytes.
+  static Parcel ParcelOf(const Signature& signature, int rank, std::span<const int64_t> rows,
+                         float value) {
+    const ParcelFormat format(signature, ParcelFormat::Sums::kOnTheWay);
+    Parcel parcel{rank, std::string(format.Bytes(rank, rows), '\0')};
+    std::fill_n(reinterpret_cast<float*>(parcel.data()), parcel.bytes.size() / 4, value);
+    return parcel;
+  }
+  void CheckCargo(const Batch& batch, const std::vector<int>& members) {
+    if (batch.cargo.empty()) return;
+    ++result_.carried;
+    const Signature& signature = batch.first().signature;
+    if (signature.Reduces()) {
+      const auto sum = static_cast<float>(std::reduce(members.begin(), members.end()));
+      const auto* sums = reinterpret_cast<const float*>(batch.cargo.at(0).data());
+      return Require(std::count(sums, sums + signature.tensors[0].elements(), sum) ==
+                         signature.tensors[0].elements(),
+                     "a parcel is not summed exactly once");
+    }
+    Cargo expected;
+    for (const int rank : members) {
+      expected.push_back(
+          ParcelOf(signature, rank, std::array<int64_t, 1>{rank}, static_cast<float>(rank)));
+    }
+    Require(wire::Encode(batch.cargo) == wire::Encode(expected), "parcels are out of order");
   }
   void Step(int id, int local_rank) {
     After(Below(40), [=, this, number = machines_[id].run->generation->number] {
@@ -449,6 +482,10 @@ class Simulation {
     const auto* batch = std::get_if<Batch>(&entry);
     if (!batch) return;
     result_.fused += batch->items.size() > 1 ? 1 : 0;
+    const std::vector<int> members = batch->first().set == kSubset
+                                         ? script.subset
+                                         : RankSet::Range(0, script.tree->size()).List();
+    CheckCargo(*batch, members);
     for (const Item& item : batch->items) {
       const Request& request = *item.request;
       ++result_.completed;
@@ -456,8 +493,6 @@ class Simulation {
               request.name + " was scheduled twice");
       Require(request.name != "odd" || script.tree->size() == 1, "a mismatch was scheduled");
       if (request.name != "gather") continue;
-      const std::vector<int> members =
-          request.set == kSubset ? script.subset : RankSet::Range(0, script.tree->size()).List();
       Require(std::ranges::equal(item.rows, members), "rows are out of order");
     }
   }

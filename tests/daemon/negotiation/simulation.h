@@ -11,7 +11,7 @@ namespace hvd {
 struct SimulationResult {
   std::string violation;  // The first broken promise, or empty.
   int generations = 0, faults = 0;
-  int64_t completed = 0, refused = 0, fused = 0;
+  int64_t completed = 0, refused = 0, fused = 0, carried = 0;
 };
 
 SimulationResult Simulate(uint64_t seed);

@@ -1,0 +1,43 @@
+#include "proto/item_rules.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
+namespace hvd {
+
+absl::Status Impossible(const Request& request, absl::string_view reason) {
+  return absl::FailedPreconditionError(absl::StrCat(request.name, ": ", reason));
+}
+
+absl::Status CheckSignature(const Request& request) {
+  const Signature& signature = request.signature;
+  const bool cuts_rows = signature.RowsPerMember(1) > 0 || signature.kind == Kind::kReducescatter;
+  const auto is_scalar = [](const TensorSpec& tensor) { return tensor.shape.empty(); };
+  if (cuts_rows && std::ranges::any_of(signature.tensors, is_scalar)) {
+    return Impossible(request, absl::StrCat(NameOf(signature.kind),
+                                            " needs tensors with at least one dimension"));
+  }
+  if (signature.kind == Kind::kReducescatter && signature.op != ReduceOp::kSum &&
+      signature.op != ReduceOp::kAverage) {
+    return Impossible(request, absl::StrCat("reducescatter supports Sum and Average, not ",
+                                            NameOf(signature.op)));
+  }
+  return absl::OkStatus();
+}
+
+bool HasLargeGatheredResult(const Item& item, int members) {
+  const Signature& signature = item.request->signature;
+  if (item.rows.empty()) return false;
+  // Every member of an allgather gets all the rows. Doubles, since the sums may pass 64 bits.
+  std::vector<double> received(signature.kind == Kind::kAlltoall ? members : 1);
+  for (size_t index = 0; index < item.rows.size(); ++index) {
+    received[index % received.size()] +=
+        static_cast<double>(item.rows[index]) *
+        static_cast<double>(signature.tensors[index % signature.tensors.size()].bytes());
+  }
+  return std::ranges::max(received) >= kLargeResultBytes;
+}
+
+}  // namespace hvd

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "proto/splits.h"
 
 namespace hvd {
 
@@ -24,20 +25,26 @@ absl::Status CheckSignature(const Request& request) {
     return Impossible(request, absl::StrCat("reducescatter supports Sum and Average, not ",
                                             NameOf(signature.op)));
   }
+  if (signature.kind == Kind::kReduce && signature.op == ReduceOp::kAdasum) {
+    return Impossible(request, "reduce does not support Adasum");
+  }
   return absl::OkStatus();
 }
 
 bool HasLargeGatheredResult(const Item& item, int members) {
   const Signature& signature = item.request->signature;
   if (item.rows.empty()) return false;
-  // Every member of an allgather gets all the rows. Doubles, since the sums may pass 64 bits.
-  std::vector<double> received(signature.kind == Kind::kAlltoall ? members : 1);
+  // Only with uneven splits do the receivers differ. Doubles, since the sums may pass 64 bits.
+  const bool uneven = signature.kind == Kind::kAlltoall && !Splits(item.rows, members).by_sender();
+  std::vector<double> received(uneven ? members : 1);
   for (size_t index = 0; index < item.rows.size(); ++index) {
     received[index % received.size()] +=
         static_cast<double>(item.rows[index]) *
         static_cast<double>(signature.tensors[index % signature.tensors.size()].bytes());
   }
-  return std::ranges::max(received) >= kLargeResultBytes;
+  // A scatter's result is a share of the root's rows. The others seldom give any.
+  return std::ranges::max(received) / (signature.kind == Kind::kScatter ? members : 1) >=
+         kLargeResultBytes;
 }
 
 }  // namespace hvd

@@ -13,7 +13,7 @@ namespace hvd {
 absl::Status Impossible(const Request& request, absl::string_view reason);
 // Whether the kind is defined for those tensors and that operation.
 absl::Status CheckSignature(const Request& request);
-// Whether some member of an allgather or an alltoall receives kLargeResultBytes or more.
+// Whether the row counts give some member a result of kLargeResultBytes or more.
 bool HasLargeGatheredResult(const Item& item, int members);
 
 }  // namespace hvd

@@ -13,8 +13,10 @@ inline constexpr int kMaxDims = 32;
 inline constexpr int kMaxGroupTensors = 8192;
 inline constexpr int kMaxInFlight = 32768;
 inline constexpr int kMaxProcessSets = 1024;
-inline constexpr int kMaxAlltoallRanks = 512;
-// An allgather's members times its tensors. The row counts of all must fit into one frame.
+// For an alltoall with uneven splits, which has a row count for each pair of ranks.
+inline constexpr int kMaxAlltoallRanks = 2048;
+// The members times the tensors of an allgather, a gather or a scatter. The row counts of all must
+// fit into one frame.
 inline constexpr int kMaxAllgatherParts = 1 << 23;
 // For one rank's tensor. The elements of a gathered tensor fit into 64 bits, but its bytes may not.
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 40;

@@ -98,7 +98,8 @@ struct Welcome {
 // From a rank, on its submission ring. ------------------------------------------------------------
 
 // A request and its row counts (see Signature::RowsPerMember). A submitted item has one member's
-// counts. A scheduled item has those of all members, one member after the other.
+// counts. A scheduled item has those of all members, one member after the other, except that an
+// alltoall in a large set may have the short form of proto/splits.h.
 struct Item {
   RequestPtr request;
   std::vector<int64_t> rows;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/splits.h"
 
 namespace hvd {
 namespace {
@@ -43,8 +44,18 @@ int64_t Signature::bytes() const {
 }
 
 size_t Signature::RowsPerMember(size_t members) const {
-  if (kind == Kind::kAllgather) return tensors.size();
-  return kind == Kind::kAlltoall ? members : 0;
+  if (kind == Kind::kAlltoall) return members;
+  return kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kScatter
+             ? tensors.size()
+             : 0;
+}
+
+bool Signature::HasRowsOf(size_t count, size_t senders, size_t members) const {
+  if (kind == Kind::kAlltoall) {
+    if (members > kMostMembersWithFullSplits && count == senders) return true;
+    if (members > kMaxAlltoallRanks) return false;
+  }
+  return count == senders * RowsPerMember(members);
 }
 
 bool Signature::CanReduce(DType dtype) const {
@@ -63,7 +74,10 @@ std::string Signature::Describe() const {
     if (postscale != 1) absl::StrAppend(&text, ", postscale ", Exactly(postscale));
     text += ")";
   }
-  if (kind == Kind::kBroadcast) absl::StrAppend(&text, " from root ", root);
+  if (TraitsOf(kind).rooted) {
+    const bool collects = kind == Kind::kGather || kind == Kind::kReduce;
+    absl::StrAppend(&text, collects ? " to root " : " from root ", root);
+  }
   if (!values.empty()) absl::StrAppend(&text, " [", absl::StrJoin(values, ", "), "]");
   for (const TensorSpec& tensor : tensors) {
     std::string dims = absl::StrJoin(tensor.shape, ", ");

@@ -32,7 +32,7 @@ using Dims = absl::InlinedVector<int64_t, 4>;
 
 struct TensorSpec {
   DType dtype = DType::kUint8;
-  Dims shape;  // shape[0] is 1 in an allgather or alltoall, where the ranks' rows may differ.
+  Dims shape;  // shape[0] is 1 where the ranks' rows may differ: see RowsPerMember().
 
   int64_t elements() const;
   int64_t bytes() const { return elements() * SizeOf(dtype); }
@@ -60,9 +60,11 @@ struct Signature {
   int64_t bytes() const;
   bool Reduces() const { return TraitsOf(kind).reduces; }
   bool CanReduce(DType dtype) const;
-  // How many row counts each member gives: one for each tensor of an allgather, one for each
-  // member of an alltoall (its splits), and none otherwise.
+  // How many row counts each member gives: one for each tensor of an allgather, a gather or a
+  // scatter, one for each member of an alltoall (its splits), and none otherwise.
   size_t RowsPerMember(size_t members) const;
+  // Whether `count` row counts can be those of `senders` members, in a form of proto/splits.h.
+  bool HasRowsOf(size_t count, size_t senders, size_t members) const;
   // Such as "allreduce (Sum) of float32[2, 3]".
   std::string Describe() const;
 

@@ -48,8 +48,11 @@ enum class Kind : uint8_t {
   kAddProcessSet,
   kRemoveProcessSet,
   kFindProcessSet,
+  kGather,
+  kScatter,
+  kReduce,
 };
-inline constexpr int kKindCount = 10;
+inline constexpr int kKindCount = 13;
 
 // What distinguishes the kinds. Code asks this table, and never relies on the order of `Kind`.
 struct KindTraits {
@@ -59,12 +62,24 @@ struct KindTraits {
   bool fuses = false;          // Several collectives of this kind may share one batch.
   bool batched = false;        // The schedule carries it in a Batch, not in a record of its own.
   bool concerns_sets = false;  // It adds, removes or looks up a process set.
+  bool rooted = false;         // One member is its root.
+  bool keeps_shape = false;    // A result has the shape of its input.
 };
 
 inline constexpr std::array<KindTraits, kKindCount> kKindTraits = {{
-    {.name = "allreduce", .has_tensors = true, .reduces = true, .fuses = true, .batched = true},
+    {.name = "allreduce",
+     .has_tensors = true,
+     .reduces = true,
+     .fuses = true,
+     .batched = true,
+     .keeps_shape = true},
     {.name = "allgather", .has_tensors = true, .batched = true},
-    {.name = "broadcast", .has_tensors = true, .fuses = true, .batched = true},
+    {.name = "broadcast",
+     .has_tensors = true,
+     .fuses = true,
+     .batched = true,
+     .rooted = true,
+     .keeps_shape = true},
     {.name = "alltoall", .has_tensors = true, .batched = true},
     {.name = "reducescatter", .has_tensors = true, .reduces = true, .fuses = true, .batched = true},
     {.name = "barrier", .batched = true},
@@ -72,6 +87,15 @@ inline constexpr std::array<KindTraits, kKindCount> kKindTraits = {{
     {.name = "add_process_set", .concerns_sets = true},
     {.name = "remove_process_set", .concerns_sets = true},
     {.name = "find_process_set", .concerns_sets = true},
+    {.name = "gather", .has_tensors = true, .batched = true, .rooted = true},
+    {.name = "scatter", .has_tensors = true, .batched = true, .rooted = true},
+    {.name = "reduce",
+     .has_tensors = true,
+     .reduces = true,
+     .fuses = true,
+     .batched = true,
+     .rooted = true,
+     .keeps_shape = true},
 }};
 
 constexpr const KindTraits& TraitsOf(Kind kind) { return kKindTraits[static_cast<size_t>(kind)]; }

@@ -1,5 +1,6 @@
-// Allgather and alltoall, in which each member sends blocks of its own size. Every step carries the
-// same fraction of each block, so that all links are busy throughout.
+// Allgather, alltoall, gather and scatter, in which members send blocks of their own sizes. Every
+// step carries the same fraction of each block, so that all links are busy throughout. The block
+// that a member keeps goes straight from its input to its output.
 #ifndef HVD_WINDOW_BLOCK_TRANSFERS_H_
 #define HVD_WINDOW_BLOCK_TRANSFERS_H_
 
@@ -7,8 +8,9 @@
 
 namespace hvd {
 
-std::unique_ptr<Transfer> MakeAllgather(const Viewpoint& viewpoint, const Task& task, int tensor);
-std::unique_ptr<Transfer> MakeAlltoall(const Viewpoint& viewpoint, const Task& task);
+// Moves one of the task's tensors.
+std::unique_ptr<Transfer> MakeBlockTransfer(const Viewpoint& viewpoint, const Task& task,
+                                            int tensor);
 
 }  // namespace hvd
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "proto/types.h"
 
@@ -25,6 +26,19 @@ struct Group {
   int position = 0;          // This site's index in `sites`.
 };
 
+// Consecutive elements of one of a batch's tensors.
+struct TensorRun {
+  int tensor = -1;  // Its number among the batch's tensors of that dtype, or -1 for padding.
+  int64_t first = 0, count = 0;
+};
+
+// What the data of a reduce-scatter is made of.
+struct ScatteredTensors {
+  int own_site = 0;
+  // Gives runs that cover the data in order. None belongs to two sites.
+  absl::FunctionRef<std::vector<TensorRun>()> runs;
+};
+
 // All sites of a group make the same calls in the same order, from one thread each, and get the
 // same bits. Sites are named by their position in the group. After an error, every call fails.
 class Collectives {
@@ -37,6 +51,23 @@ class Collectives {
   // An allreduce in host memory, in which the payload does the arithmetic, as a compressed tensor
   // must. Leaves the result in the payload's Wire().
   virtual absl::Status AllreducePayload(Payload& /*payload*/, int64_t /*units*/) {
+    return absl::UnimplementedError("This back end carries no compressed tensors");
+  }
+  // An allreduce of which site i needs only the elements from offsets[i] to offsets[i + 1]. The
+  // rest of its `data` becomes undefined. `offsets` begins with 0.
+  virtual absl::Status ReduceScatter(void* data, std::span<const int64_t> offsets, DType dtype,
+                                     ReduceOp op) {
+    return Allreduce(data, offsets.back(), dtype, op);
+  }
+  // The same. Compression overrides it, because it remembers each tensor's rounding errors.
+  virtual absl::Status ReduceScatterTensors(void* data, std::span<const int64_t> offsets,
+                                            DType dtype, ReduceOp op,
+                                            const ScatteredTensors& /*tensors*/) {
+    return ReduceScatter(data, offsets, dtype, op);
+  }
+  // The same for a payload's units. It seals all but this site's own, which it only merges.
+  virtual absl::Status ReduceScatterPayload(Payload& /*payload*/,
+                                            std::span<const int64_t> /*offsets*/) {
     return absl::UnimplementedError("This back end carries no compressed tensors");
   }
   virtual absl::Status Broadcast(std::span<std::byte> data, int root) = 0;

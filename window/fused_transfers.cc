@@ -4,23 +4,29 @@
 
 namespace hvd {
 
-void Strand::Append(int64_t count, TensorPart input, TensorPart output) {
+TensorPart Strand::Zeros() {
+  static const TensorView kZeros;
+  return {&kZeros};
+}
+
+void Strand::Append(int64_t count, TensorPart input, TensorPart output, int tensor) {
   if (count == 0) return;
-  pieces_.push_back({count_, count, input, output});
+  pieces_.push_back({count_, count, input, output, tensor});
   count_ += count;
 }
 
-void Strand::ForEach(int64_t begin, int64_t end, auto visit) const {
-  if (begin >= end) return;
-  const auto* piece = std::ranges::upper_bound(pieces_, begin, {}, &Piece::at) - 1;
-  for (; piece != pieces_.end() && piece->at < end; ++piece) {
-    const int64_t from = std::max(begin, piece->at);
-    const int64_t skipped = from - piece->at;
-    visit(Piece{from - begin,
-                std::min(end, piece->at + piece->count) - from,
-                {piece->input.view, piece->input.first + skipped},
-                {piece->output.view, piece->output.first + skipped}});
-  }
+ReductionArithmetic ReductionArithmetic::Of(const Viewpoint& viewpoint, const Signature& signature,
+                                            DType dtype) {
+  const bool averages = signature.op == ReduceOp::kAverage;
+  const ReduceOp op = averages ? ReduceOp::kSum : signature.op;
+  const Scale whole{signature.postscale, averages ? viewpoint.placement->size() : 1};
+  if (!viewpoint.shape.exchanged) return {op, op, whole, {}};
+  if (!averages || !IsHalf(dtype)) return {op, op, {}, whole};
+  // 16-bit floats travel as means, which neither overflow nor vanish.
+  return {op,
+          ReduceOp::kAverage,
+          {.divisor = viewpoint.placement->size_here()},
+          {.factor = whole.factor}};
 }
 
 namespace {
@@ -105,12 +111,6 @@ class FusedTransfer : public Transfer {
   int64_t chunk_;       // The elements of a step.
 };
 
-ReduceOp Elementwise(ReduceOp op) { return op == ReduceOp::kAverage ? ReduceOp::kSum : op; }
-
-Scale WholeScale(const Signature& signature, const Placement& placement) {
-  return {signature.postscale, signature.op == ReduceOp::kAverage ? placement.size() : 1};
-}
-
 // Each member owns a slice of the chunk. The slot has a row for every other member's copy of that
 // slice. Within one site the owner writes the result over those rows, which are already in its
 // cache. Between sites the results go to the rails, side by side, for the agent to exchange. A rail
@@ -123,17 +123,8 @@ class SlicedReduction final : public FusedTransfer {
         seat_(viewpoint.seat),
         exchanged_(viewpoint.shape.exchanged),
         prescale_(signature.prescale),
-        op_(Elementwise(signature.op)),
-        exchange_op_(op_) {
+        arithmetic_(ReductionArithmetic::Of(viewpoint, signature, strand_.dtype())) {
     combines_ = true;
-    const Scale whole = WholeScale(signature, *viewpoint.placement);
-    (exchanged_ ? take_scale_ : combine_scale_) = whole;
-    if (exchanged_ && signature.op == ReduceOp::kAverage && IsHalf(strand_.dtype())) {
-      // 16-bit floats travel as means, which neither overflow nor vanish.
-      exchange_op_ = ReduceOp::kAverage;
-      combine_scale_ = {.divisor = seats_};
-      take_scale_ = {.factor = whole.factor};
-    }
   }
 
   void Put(int64_t step, Slot slot, Mover& mover) const override {
@@ -147,7 +138,7 @@ class SlicedReduction final : public FusedTransfer {
     const auto reduce = [&](int64_t begin, int64_t end, std::byte* result) {
       strand_.ForEach(begin, end, [&](const Strand::Piece& piece) {
         mover.Add({.dtype = strand_.dtype(),
-                   .op = op_,
+                   .op = arithmetic_.op,
                    .count = piece.count,
                    .input = piece.input,
                    .prescale = prescale_,
@@ -155,7 +146,7 @@ class SlicedReduction final : public FusedTransfer {
                    .rows = slice.rows + (begin - slice.begin + piece.at) * size_,
                    .row_bytes = slice.row_bytes,
                    .row_count = seats_ - 1,
-                   .scale = combine_scale_,
+                   .scale = arithmetic_.combine_scale,
                    .overwrite_rows = !exchanged_,
                    .result = exchanged_ ? result + piece.at * size_ : nullptr,
                    .output = exchanged_ ? TensorPart{} : piece.output});
@@ -169,11 +160,11 @@ class SlicedReduction final : public FusedTransfer {
                         Collectives& collectives) const override {
     const auto [begin, end] = ShareOf(step, rail);
     if (begin == end) return absl::OkStatus();
-    return collectives.Allreduce(data, end - begin, strand_.dtype(), exchange_op_);
+    return collectives.Allreduce(data, end - begin, strand_.dtype(), arithmetic_.exchange_op);
   }
 
   void Take(int64_t step, Slot slot, Mover& mover) const override {
-    if (exchanged_) return CopyOutOfRails(step, slot, take_scale_, mover);
+    if (exchanged_) return CopyOutOfRails(step, slot, arithmetic_.take_scale, mover);
     ForEachOtherSlice(step, slot, [&](const Slice& slice, std::byte* row) {
       CopyOut(slice.begin, slice.end, row, {}, mover);
     });
@@ -214,9 +205,7 @@ class SlicedReduction final : public FusedTransfer {
   const int seats_, seat_;
   const bool exchanged_;
   const double prescale_;
-  const ReduceOp op_;
-  ReduceOp exchange_op_;
-  Scale combine_scale_, take_scale_;
+  const ReductionArithmetic arithmetic_;
 };
 
 // One step: every member puts all its elements, and reduces everybody's, in the same order.
@@ -243,15 +232,16 @@ class SmallReduction final : public FusedTransfer {
   }
   void Take(int64_t /*step*/, Slot slot, Mover& mover) const override {
     std::byte* rows = slot.part(viewpoint_.shape.split ? viewpoint_.seat : 0);
+    const auto arithmetic = ReductionArithmetic::Of(viewpoint_, signature_, strand_.dtype());
     strand_.ForEach(0, strand_.count(), [&](const Strand::Piece& piece) {
       if (!piece.output.view) return;
       mover.Add({.dtype = strand_.dtype(),
-                 .op = Elementwise(signature_.op),
+                 .op = arithmetic.op,
                  .count = piece.count,
                  .rows = rows + piece.at * size_,
                  .row_bytes = RowBytes(strand_),
                  .row_count = viewpoint_.placement->size_here(),
-                 .scale = WholeScale(signature_, *viewpoint_.placement),
+                 .scale = arithmetic.combine_scale,
                  .output = piece.output});
     });
   }

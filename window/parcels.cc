@@ -44,10 +44,12 @@ DType ParcelFormat::TravelsAs(DType dtype) const {
 
 int64_t ParcelFormat::Count(int rank, std::span<const int64_t> rows, int tensor) const {
   const int64_t elements = signature_.tensors[tensor].elements();
-  if (signature_.kind == Kind::kBroadcast && rank != signature_.root) return 0;
+  const bool only_root_gives =
+      signature_.kind == Kind::kBroadcast || signature_.kind == Kind::kScatter;
+  if (only_root_gives && rank != signature_.root) return 0;
   if (rows.empty()) return elements;
   int64_t count = 0;
-  for (const int64_t part : signature_.kind == Kind::kAllgather ? rows.subspan(tensor, 1) : rows) {
+  for (const int64_t part : signature_.kind == Kind::kAlltoall ? rows : rows.subspan(tensor, 1)) {
     if (part < 0 || part > kTooLarge / std::max<int64_t>(elements, 1)) return kTooLarge;
     count = std::min(count + part * elements, kTooLarge);
   }
@@ -96,6 +98,8 @@ void ParcelFormat::Fold(const std::byte* from, std::byte* into) const {
 
 void ParcelFormat::Unpack(std::span<const int> ranks, int member, std::span<const int64_t> rows,
                           ParcelOf parcel_of, std::span<const Operand> operands) const {
+  const bool only_root_gets = signature_.kind == Kind::kGather || signature_.kind == Kind::kReduce;
+  if (only_root_gets && ranks[member] != signature_.root) return;
   if (signature_.Reduces()) {
     return UnpackSums(static_cast<int>(ranks.size()), member, parcel_of, operands);
   }
@@ -155,6 +159,11 @@ void ParcelFormat::UnpackBlocks(std::span<const int> ranks, int member,
       if (signature_.kind == Kind::kAlltoall) {
         at += std::reduce(theirs.begin(), theirs.begin() + member) * spec.bytes();
         count = theirs[member] * spec.elements();
+      } else if (signature_.kind == Kind::kScatter && count > 0) {
+        const auto [first, share] =
+            ShardRows(theirs[tensor], static_cast<int>(ranks.size()), member);
+        at += first * spec.bytes();
+        count = share * spec.elements();
       }
       // The root of a broadcast in place may have given memory that can't be written.
       const bool has_result = signature_.kind == Kind::kBroadcast && sender == member &&

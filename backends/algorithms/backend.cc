@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "backends/algorithms/halving.h"
 #include "backends/algorithms/ring.h"
 #include "backends/algorithms/tree.h"
 #include "backends/element_payload.h"
@@ -14,11 +15,29 @@
 namespace hvd {
 namespace {
 
+absl::Status CheckOp(DType dtype, ReduceOp op) {
+  if (op == ReduceOp::kAdasum || (op == ReduceOp::kAverage && !IsHalf(dtype))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("A back end has no ", NameOf(op), " of ", NameOf(dtype)));
+  }
+  return absl::OkStatus();
+}
+
+std::vector<Range> SlicesAt(std::span<const int64_t> offsets) {
+  std::vector<Range> slices(offsets.size() - 1);
+  for (size_t i = 0; i < slices.size(); ++i) slices[i] = {offsets[i], offsets[i + 1]};
+  return slices;
+}
+
 // Picks an algorithm for each call. The choice uses only what all sites know, so they all agree.
 class GroupCollectives final : public Collectives {
  public:
   GroupCollectives(AlgorithmContext& context, const Group& group)
-      : context_(context), sites_(group.sites), tree_(context, group), ring_(context, group) {
+      : context_(context),
+        sites_(group.sites),
+        tree_(context, group),
+        ring_(context, group),
+        halving_(context, group) {
     if (ring_.size() > context.options.largest_ring) grid_.emplace(context, group);
   }
 
@@ -34,10 +53,7 @@ class GroupCollectives final : public Collectives {
   }
 
   absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) override {
-    if (op == ReduceOp::kAdasum || (op == ReduceOp::kAverage && !IsHalf(dtype))) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("A back end has no ", NameOf(op), " of ", NameOf(dtype)));
-    }
+    HVD_RETURN_IF_ERROR(CheckOp(dtype, op));
     if (IsTrivial(count)) return context_.transport.AwaitSends();
     ElementPayload payload(data, dtype, op);
     return InRounds(payload, count, TakesTree(count * SizeOf(dtype)));
@@ -49,6 +65,22 @@ class GroupCollectives final : public Collectives {
     if (!IsTrivial(units)) return InRounds(payload, units, /*by_tree=*/false);
     payload.Seal({0, units});
     return context_.transport.AwaitSends();
+  }
+
+  absl::Status ReduceScatter(void* data, std::span<const int64_t> offsets, DType dtype,
+                             ReduceOp op) override {
+    HVD_RETURN_IF_ERROR(CheckOp(dtype, op));
+    ElementPayload payload(data, dtype, op);
+    return ReduceScatterPayload(payload, offsets);
+  }
+
+  // Both ways send each byte once. A ring adds while it sends, and halving takes fewer steps.
+  absl::Status ReduceScatterPayload(Payload& payload, std::span<const int64_t> offsets) override {
+    if (IsTrivial(offsets.back())) return context_.transport.AwaitSends();
+    const std::vector<Range> slices = SlicesAt(offsets);
+    return TakesTree(offsets.back() * payload.unit_bytes()) || grid_
+               ? halving_.ReduceScatter(payload, slices)
+               : ring_.ReduceScatter(payload, slices);
   }
 
   absl::Status Broadcast(std::span<std::byte> data, int root) override {
@@ -69,10 +101,8 @@ class GroupCollectives final : public Collectives {
     // The tree sends at most twice a ring's bytes. With many sites, that costs less than the ring's
     // N steps.
     if (TakesTree(bytes) || grid_) return tree_.Allgather(data, offsets);
-    std::vector<Range> slices(sites_.size());
-    for (size_t i = 0; i < slices.size(); ++i) slices[i] = {offsets[i], offsets[i + 1]};
     Payload payload(data, 1);
-    return ring_.Allgather(payload, slices);
+    return ring_.Allgather(payload, SlicesAt(offsets));
   }
 
   absl::Status Alltoall(std::span<const std::span<std::byte>> sends,
@@ -121,6 +151,7 @@ class GroupCollectives final : public Collectives {
   std::vector<int> sites_;
   Tree tree_;
   Ring ring_;
+  Halving halving_;
   std::optional<Grid> grid_;
 };
 

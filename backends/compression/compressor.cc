@@ -75,8 +75,69 @@ absl::Status Compressor::Sum(Collectives& collectives, float* data, std::span<co
       blocks += BlocksFor(piece.count);
     }
   }
-  if (!exact.empty()) HVD_RETURN_IF_ERROR(SumExactly(collectives, exact));
+  if (!exact.empty()) {
+    PackExact(exact);
+    HVD_RETURN_IF_ERROR(
+        collectives.Allreduce(exact_.data(), std::ssize(exact_), DType::kFloat32, ReduceOp::kSum));
+    UnpackExact(exact);
+  }
   return lossy.empty() ? absl::OkStatus() : SumLossily(collectives, lossy, blocks);
+}
+
+absl::Status Compressor::SumScattered(Collectives& collectives, float* data,
+                                      std::span<const Piece> pieces,
+                                      std::span<const int64_t> offsets, int own_site) {
+  ForgetStaleTensors(std::ssize(pieces));
+  std::vector<std::span<float>> exact;
+  std::vector<Lossy> lossy;
+  std::vector<int64_t> exact_offsets = {0}, block_offsets = {0};
+  int64_t at = 0, exact_count = 0, blocks = 0;
+  auto piece = pieces.begin();
+  for (const int64_t end : offsets.subspan(1)) {
+    for (; at < end; at += piece++->count) {
+      if (piece->tensor_count == 0) continue;
+      const std::span<float> elements(data + at, piece->count);
+      const auto bytes = static_cast<int64_t>(elements.size_bytes());
+      bytes_ += bytes;
+      // Among many sites a piece can be so short that a whole block would take more bytes.
+      if (compression_ == Compression::kNone || piece->tensor_count < kLeastElements ||
+          bytes <= BlocksFor(piece->count) * EncodedBytes(compression_)) {
+        exact.push_back(elements);
+        exact_count += piece->count;
+      } else {
+        lossy.push_back({elements, ResidualOf(*piece), blocks});
+        blocks += BlocksFor(piece->count);
+        bytes_saved_ += bytes - BlocksFor(piece->count) * EncodedBytes(compression_);
+      }
+    }
+    exact_offsets.push_back(exact_count);
+    block_offsets.push_back(blocks);
+  }
+  if (!exact.empty()) {
+    PackExact(exact);
+    HVD_RETURN_IF_ERROR(
+        collectives.ReduceScatter(exact_.data(), exact_offsets, DType::kFloat32, ReduceOp::kSum));
+    UnpackExact(exact);
+  }
+  if (lossy.empty()) return absl::OkStatus();
+
+  PackLossy(lossy, blocks);
+  BlockPayload payload(compression_, blocks_.data(), wire_.data(),
+                       /*keeps_errors=*/compression_ == Compression::kInt8);
+  HVD_RETURN_IF_ERROR(collectives.ReduceScatterPayload(payload, block_offsets));
+  for (const Lossy& it : lossy) {
+    // This site's own sums never travel, so nothing is rounded off them.
+    const bool own =
+        it.first_block >= block_offsets[own_site] && it.first_block < block_offsets[own_site + 1];
+    if (own && it.residual != nullptr) std::fill_n(it.residual, it.data.size(), 0);
+    float* const to = own ? it.data.data() : it.residual;
+    if (to == nullptr) continue;
+    ForEachBlock(it.first_block, std::ssize(it.data),
+                 [&](int64_t block, int64_t offset, int64_t count) {
+                   std::copy_n(blocks_[block].begin(), count, to + offset);
+                 });
+  }
+  return absl::OkStatus();
 }
 
 float* Compressor::ResidualOf(const Piece& piece) {
@@ -98,23 +159,21 @@ void Compressor::ForgetStaleTensors(int64_t pieces) {
   for (auto& [name, memory] : memories_) memory.recent = false;
 }
 
-absl::Status Compressor::SumExactly(Collectives& collectives,
-                                    std::span<const std::span<float>> pieces) {
+void Compressor::PackExact(std::span<const std::span<float>> pieces) {
   exact_.clear();
   for (const std::span<float> piece : pieces)
     exact_.insert(exact_.end(), piece.begin(), piece.end());
-  HVD_RETURN_IF_ERROR(
-      collectives.Allreduce(exact_.data(), std::ssize(exact_), DType::kFloat32, ReduceOp::kSum));
+}
+
+void Compressor::UnpackExact(std::span<const std::span<float>> pieces) const {
   const float* sums = exact_.data();
   for (const std::span<float> piece : pieces) {
     std::copy_n(sums, piece.size(), piece.begin());
     sums += piece.size();
   }
-  return absl::OkStatus();
 }
 
-absl::Status Compressor::SumLossily(Collectives& collectives, std::span<const Lossy> pieces,
-                                    int64_t blocks) {
+void Compressor::PackLossy(std::span<const Lossy> pieces, int64_t blocks) {
   if (std::ssize(blocks_) < blocks) {
     blocks_.resize(blocks);
     wire_.resize(blocks * EncodedBytes(compression_));
@@ -128,6 +187,11 @@ absl::Status Compressor::SumLossily(Collectives& collectives, std::span<const Lo
           for (int64_t i = 0; i < count; ++i) block[i] += piece.residual[offset + i];
         });
   }
+}
+
+absl::Status Compressor::SumLossily(Collectives& collectives, std::span<const Lossy> pieces,
+                                    int64_t blocks) {
+  PackLossy(pieces, blocks);
   BlockPayload payload(compression_, blocks_.data(), wire_.data(),
                        /*keeps_errors=*/compression_ == Compression::kInt8);
   HVD_RETURN_IF_ERROR(collectives.AllreducePayload(payload, blocks));

@@ -35,6 +35,10 @@ class Compressor {
   // Sums `data`, which holds the pieces end to end, in place. With 8 bits, what this host rounded
   // off a tensor is added to it the next time: error feedback.
   absl::Status Sum(Collectives& collectives, float* data, std::span<const Piece> pieces);
+  // The same, if site i needs only the sums from offsets[i] to offsets[i + 1]. No piece lies across
+  // an offset. One that is of no tensor, with a `tensor_count` of 0, is left out.
+  absl::Status SumScattered(Collectives& collectives, float* data, std::span<const Piece> pieces,
+                            std::span<const int64_t> offsets, int own_site);
 
   // The uncompressed bytes of all sums so far, and how many of them compression saved.
   int64_t bytes() const { return bytes_; }
@@ -54,7 +58,10 @@ class Compressor {
 
   float* ResidualOf(const Piece& piece);
   void ForgetStaleTensors(int64_t pieces);
-  absl::Status SumExactly(Collectives& collectives, std::span<const std::span<float>> pieces);
+  // These two fill `exact_` and `blocks_`.
+  void PackExact(std::span<const std::span<float>> pieces);
+  void PackLossy(std::span<const Lossy> pieces, int64_t blocks);
+  void UnpackExact(std::span<const std::span<float>> pieces) const;
   absl::Status SumLossily(Collectives& collectives, std::span<const Lossy> pieces, int64_t blocks);
 
   const Compression compression_;

@@ -48,6 +48,12 @@ std::optional<NativeReduction> Native(DType dtype, ReduceOp op) {
                          IsComplex(dtype) ? 2 : 1};
 }
 
+bool AreEvenlySpaced(std::span<const int64_t> offsets) {
+  const int64_t each = offsets[1] - offsets[0];
+  const auto differs = [&](int64_t begin, int64_t end) { return end - begin != each; };
+  return std::ranges::adjacent_find(offsets, differs) == offsets.end();
+}
+
 // Before NCCL 2.27, what a non-blocking call leaves to be done lives in thread-local variables. An
 // abort from another thread, or a call on another communicator, then corrupts it. So all calls on
 // one communicator are made by a thread that serves no other.
@@ -86,6 +92,12 @@ class NcclCommunicator final : public Communicator {
 
   absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) override {
     return OnThread([&] { return Reduce(static_cast<std::byte*>(data), count, dtype, op); });
+  }
+
+  absl::Status ReduceScatter(void* data, std::span<const int64_t> offsets, DType dtype,
+                             ReduceOp op) override {
+    return OnThread(
+        [&] { return ReduceToOwners(static_cast<std::byte*>(data), offsets, dtype, op); });
   }
 
   absl::Status Broadcast(std::span<std::byte> data, int root) override {
@@ -133,19 +145,55 @@ class NcclCommunicator final : public Communicator {
 
   // All that follows runs on `thread_`.
 
-  absl::Status Reduce(std::byte* data, int64_t count, DType dtype, ReduceOp op) {
-    if (op == ReduceOp::kAverage && slicer_.host_count() > kMostHostsForExactMean) {
-      const std::vector<int>& weights = options_.group.weights;
-      gpu_.Run(std::array{Move{.dtype = dtype,
-                               .count = count,
-                               .rows = data,
-                               .row_count = 1,
-                               .scale = {static_cast<double>(weights[position_]),
-                                         std::reduce(weights.begin(), weights.end())},
-                               .overwrite_rows = true}},
-               /*through_host=*/false);
-      op = ReduceOp::kSum;
+  // Among too many hosts for the exact mean, scales the data so that a sum gives the mean. Returns
+  // the operation that is left to do.
+  ReduceOp Weigh(std::byte* data, int64_t count, DType dtype, ReduceOp op) {
+    if (op != ReduceOp::kAverage || slicer_.host_count() <= kMostHostsForExactMean) return op;
+    const std::vector<int>& weights = options_.group.weights;
+    gpu_.Run(std::array{Move{.dtype = dtype,
+                             .count = count,
+                             .rows = data,
+                             .row_count = 1,
+                             .scale = {static_cast<double>(weights[position_]),
+                                       std::reduce(weights.begin(), weights.end())},
+                             .overwrite_rows = true}},
+             /*through_host=*/false);
+    return ReduceOp::kSum;
+  }
+
+  absl::Status ReduceToOwners(std::byte* data, std::span<const int64_t> offsets, DType dtype,
+                              ReduceOp op) {
+    op = Weigh(data, offsets.back(), dtype, op);
+    std::vector<std::span<std::byte>> slices(sites_);
+    for (int site = 0; site < sites_; ++site) {
+      slices[site] = {data + offsets[site] * SizeOf(dtype),
+                      data + offsets[site + 1] * SizeOf(dtype)};
     }
+    const std::optional<NativeReduction> native = Native(dtype, op);
+    if (!native) {
+      for (const Round& round : slicer_.PlanScatter(slices)) {
+        HVD_RETURN_IF_ERROR(ReduceSlices(round, dtype, op));
+      }
+      return absl::OkStatus();
+    }
+    const auto count = [&](int site) {
+      return (offsets[site + 1] - offsets[site]) * native->parts;
+    };
+    if (AreEvenlySpaced(offsets)) {
+      return Finish(nccl_.ReduceScatter(data, slices[position_].data(), count(position_),
+                                        native->type, native->op, comm_, gpu_.stream()));
+    }
+    return Together([&] {
+      for (int site = 0; site < sites_; ++site) {
+        if (count(site) == 0) continue;
+        nccl_.Reduce(slices[site].data(), slices[site].data(), count(site), native->type,
+                     native->op, site, comm_, gpu_.stream());
+      }
+    });
+  }
+
+  absl::Status Reduce(std::byte* data, int64_t count, DType dtype, ReduceOp op) {
+    op = Weigh(data, count, dtype, op);
     if (const std::optional<NativeReduction> native = Native(dtype, op)) {
       return Finish(nccl_.AllReduce(data, data, count * native->parts, native->type, native->op,
                                     comm_, gpu_.stream()));
@@ -186,6 +234,7 @@ class NcclCommunicator final : public Communicator {
       }
     }));
     for (Move& move : moves) {
+      if (move.count == 0) continue;
       std::span<const int> weights;
       if (op == ReduceOp::kAverage) {
         weights = round.weights;
@@ -220,11 +269,9 @@ class NcclCommunicator final : public Communicator {
                     gpu_.stream());
   }
   void QueueAllgather(std::byte* data, std::span<const int64_t> offsets) {
-    const int64_t each = offsets[1] - offsets[0];
-    const auto differs = [&](int64_t begin, int64_t end) { return end - begin != each; };
-    if (std::ranges::adjacent_find(offsets, differs) == offsets.end()) {
-      nccl_.AllGather(data + offsets[position_], data + offsets[0], each, Type::kUint8, comm_,
-                      gpu_.stream());
+    if (AreEvenlySpaced(offsets)) {
+      nccl_.AllGather(data + offsets[position_], data + offsets[0], offsets[1] - offsets[0],
+                      Type::kUint8, comm_, gpu_.stream());
       return;
     }
     for (int site = 0; site < sites_; ++site) {

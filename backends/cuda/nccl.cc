@@ -24,6 +24,7 @@ absl::StatusOr<Nccl> Nccl::Load(const std::string& library) {
       find(nccl.GetErrorString, "ncclGetErrorString") &&
       find(nccl.GetLastError, "ncclGetLastError") && find(nccl.GroupStart, "ncclGroupStart") &&
       find(nccl.GroupEnd, "ncclGroupEnd") && find(nccl.AllReduce, "ncclAllReduce") &&
+      find(nccl.ReduceScatter, "ncclReduceScatter") && find(nccl.Reduce, "ncclReduce") &&
       find(nccl.Broadcast, "ncclBroadcast") && find(nccl.AllGather, "ncclAllGather") &&
       find(nccl.Send, "ncclSend") && find(nccl.Recv, "ncclRecv")) {
     return nccl;

@@ -53,6 +53,10 @@ struct Nccl {
   Result (*GroupStart)();
   Result (*GroupEnd)();
   Result (*AllReduce)(const void* from, void* to, size_t count, Type, Op, Comm, void* stream);
+  // `count` is what each rank receives.
+  Result (*ReduceScatter)(const void* from, void* to, size_t count, Type, Op, Comm, void* stream);
+  Result (*Reduce)(const void* from, void* to, size_t count, Type, Op, int root, Comm,
+                   void* stream);
   Result (*Broadcast)(const void* from, void* to, size_t count, Type, int root, Comm, void* stream);
   Result (*AllGather)(const void* from, void* to, size_t count, Type, Comm, void* stream);
   Result (*Send)(const void* from, size_t count, Type, int peer, Comm, void* stream);

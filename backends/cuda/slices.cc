@@ -62,4 +62,33 @@ std::vector<Round> Slicer::Plan(std::span<std::byte> data) const {
   return rounds;
 }
 
+std::vector<Round> Slicer::PlanScatter(std::span<const std::span<std::byte>> slices) const {
+  const Host& own = hosts_[own_host_];
+  Round within{.weights = own.weights}, between;
+  const auto add_team = [&](Round& round, const std::vector<int>& sites, int receiver,
+                            std::span<std::byte> slice) {
+    Team& team = round.teams.emplace_back();
+    for (const int site : sites) {
+      team.members.push_back({site, site == receiver ? slice : slice.first(0)});
+    }
+    if (receiver == position_) team.own = slice;
+  };
+  for (const Host& host : hosts_) {
+    between.weights.push_back(std::reduce(host.weights.begin(), host.weights.end()));
+    for (size_t index = 0; index < host.sites.size(); ++index) {
+      const int site = host.sites[index];
+      if (slices[site].empty()) continue;
+      const auto collector = [&](const Host& on) { return on.sites[index % on.sites.size()]; };
+      if (own.sites.size() > 1) add_team(within, own.sites, collector(own), slices[site]);
+      if (host_count() == 1 || collector(own) != position_) continue;
+      std::vector<int> collectors(hosts_.size());
+      std::ranges::transform(hosts_, collectors.begin(), collector);
+      add_team(between, collectors, site, slices[site]);
+    }
+  }
+  std::vector<Round> rounds = {std::move(within), std::move(between)};
+  std::erase_if(rounds, [](const Round& round) { return round.teams.empty(); });
+  return rounds;
+}
+
 }  // namespace hvd::cuda

@@ -1,4 +1,4 @@
-// Plans an allreduce for which NCCL only carries bytes, and our own kernel does the arithmetic.
+// Plans a reduction for which NCCL only carries bytes, and our own kernel does the arithmetic.
 //
 // A team is some sites that cut a range of the data into one slice for each. To reduce, each member
 // gathers its slice from all the others. To share, it sends them the result. In the first round the
@@ -43,6 +43,10 @@ class Slicer {
   int host_count() const { return static_cast<int>(hosts_.size()); }
   // Leaves out a round whose teams would have one member.
   std::vector<Round> Plan(std::span<std::byte> data) const;
+  // For a reduce-scatter, in which site i gets slices[i] and nothing is shared. Each slice has one
+  // collector on each host, which is its own site on that site's host. A host's sites are a team
+  // for it in the first round, and its collectors in the second. So a slice leaves a host once.
+  std::vector<Round> PlanScatter(std::span<const std::span<std::byte>> slices) const;
 
  private:
   struct Host {

@@ -41,31 +41,44 @@ class Communicator final : public Collectives {
     return absl::OkStatus();
   }
 
-  // oneCCL knows no weights, complex numbers or NaN rules, so here it only carries the bytes: each
-  // site receives all copies of one slice, reduces them, and shares the result.
   absl::Status AllreducePayload(Payload& payload, int64_t units) override {
-    const Range mine = Range{0, units}.Part(group_.position, size());
+    std::vector<int64_t> offsets(size() + 1);
+    for (int at = 0; at < size(); ++at) offsets[at + 1] = Range{0, units}.Part(at, size()).end;
+    HVD_RETURN_IF_ERROR(ReduceScatterPayload(payload, offsets));
+    payload.Seal({offsets[group_.position], offsets[group_.position + 1]});
+    for (int64_t& offset : offsets) offset *= payload.unit_bytes();
+    return Allgather(payload.Wire({}).data(), offsets);
+  }
+
+  absl::Status ReduceScatter(void* data, std::span<const int64_t> offsets, DType dtype,
+                             ReduceOp op) override {
+    ElementPayload payload(data, dtype, op);
+    return ReduceScatterPayload(payload, offsets);
+  }
+
+  // oneCCL knows no weights, uneven slices, complex numbers or NaN rules, so here it only carries
+  // the bytes: each site receives all copies of its slice, and reduces them.
+  absl::Status ReduceScatterPayload(Payload& payload, std::span<const int64_t> offsets) override {
+    if (offsets.back() == 0) return worker_.Health();
+    const Range mine{offsets[group_.position], offsets[group_.position + 1]};
     const size_t slice_bytes = payload.Wire(mine).size();
     copies_.resize(std::max(copies_.size(), slice_bytes * size()));
     std::vector<std::span<std::byte>> sends(size());
     std::vector<std::span<std::byte>> receives(size());
-    std::vector<int64_t> offsets(size() + 1);
     for (int at = 0; at < size(); ++at) {
-      const Range slice = Range{0, units}.Part(at, size());
+      const Range slice{offsets[at], offsets[at + 1]};
       if (at != group_.position) payload.Seal(slice);
       sends[at] = payload.Wire(slice);
       receives[at] = std::span(copies_).subspan(at * slice_bytes, slice_bytes);
-      offsets[at + 1] = slice.end * payload.unit_bytes();
     }
-    if (units > 0) HVD_RETURN_IF_ERROR(Alltoall(sends, receives));
+    HVD_RETURN_IF_ERROR(Alltoall(sends, receives));
     int ranks = group_.weights[group_.position];
     for (int at = 0; at < size(); ++at) {
       if (at == group_.position) continue;
       payload.Merge(mine, ranks, {receives[at].data(), group_.weights[at]});
       ranks += group_.weights[at];
     }
-    payload.Seal(mine);
-    return Allgather(payload.Wire({}).data(), offsets);
+    return absl::OkStatus();
   }
 
   absl::Status Broadcast(std::span<std::byte> data, int root) override {

@@ -45,8 +45,7 @@ absl::Status DescribeTensor(const hvd_tensor& tensor, const Op& op, TensorSpec& 
 absl::Status DescribeOutput(const hvd_tensor& tensor, TensorSpec input, Op& op, TensorView& view) {
   TensorSpec output;
   HVD_RETURN_IF_ERROR(DescribeTensor(tensor, op, output, view));
-  const Kind kind = op.signature().kind;
-  if (kind != Kind::kAllreduce && kind != Kind::kBroadcast) {
+  if (!TraitsOf(op.signature().kind).keeps_shape) {
     op.output_rows.push_back(output.shape.empty() ? -1 : output.shape[0]);
     if (!input.shape.empty() && !output.shape.empty()) input.shape[0] = output.shape[0];
   }
@@ -106,7 +105,7 @@ absl::Status DescribeTensors(const hvd_request& request, Op& op) {
     if (signature.RowsPerMember(1) == 0) continue;
     // The root refuses to gather a tensor of no dimensions, so that all ranks get the error.
     const int64_t rows = spec.shape.empty() ? 0 : std::exchange(spec.shape[0], 1);
-    if (signature.kind == Kind::kAllgather) {
+    if (signature.kind != Kind::kAlltoall) {
       op.rows.push_back(rows);
     } else if (spec.shape.empty()) {
       return Refuse(op, "a tensor with no dimensions can't be split");
@@ -195,7 +194,7 @@ absl::Status Describe(const hvd_request& request, int job_size, Op& op) {
   }
   if (signature.kind == Kind::kBarrier) return absl::OkStatus();
   if (signature.Reduces()) HVD_RETURN_IF_ERROR(DescribeReduction(request, job_size, op));
-  if (signature.kind == Kind::kBroadcast) signature.root = request.root_rank;
+  if (TraitsOf(signature.kind).rooted) signature.root = request.root_rank;
   return DescribeTensors(request, op);
 }
 

@@ -7,24 +7,37 @@
 #include "absl/strings/str_cat.h"
 #include "platform/resource_limits.h"
 #include "platform/status_macros.h"
+#include "proto/splits.h"
 #include "window/transfer.h"
 
 namespace hvd {
 namespace {
 
+bool IsRoot(const ProcessSet& set, const Op& op) {
+  return set.placement().ranks[set.member] == op.signature().root;
+}
+
 // The first dimension of one result.
-int64_t OutputRows(const Item& item, int members, int member, int tensor, Op& op) {
+int64_t OutputRows(const Item& item, const ProcessSet& set, int tensor, Op& op) {
   const Signature& signature = op.signature();
+  const int members = set.placement().size();
+  const auto given = [&](int sender) {
+    return item.rows[sender * signature.tensors.size() + tensor];
+  };
   if (signature.kind == Kind::kReducescatter) {
-    return ShardRows(signature.tensors[tensor].shape[0], members, member).second;
+    return ShardRows(signature.tensors[tensor].shape[0], members, set.member).second;
   }
-  const size_t per_member = signature.RowsPerMember(members);
-  const bool scatters = signature.kind == Kind::kAlltoall;
+  if (signature.kind == Kind::kScatter) {
+    return ShardRows(given(set.placement().MemberOf(signature.root)), members, set.member).second;
+  }
+  if (signature.kind == Kind::kGather && !IsRoot(set, op)) return 0;
   int64_t sum = 0;
+  if (signature.kind == Kind::kAlltoall) op.received_splits.reserve(members);
   for (int sender = 0; sender < members; ++sender) {
-    const int64_t rows = item.rows[sender * per_member + (scatters ? member : tensor)];
-    if (scatters) op.received_splits.push_back(rows);
-    sum += rows;
+    sum +=
+        signature.kind == Kind::kAlltoall
+            ? op.received_splits.emplace_back(Splits(item.rows, members).Rows(sender, set.member))
+            : given(sender);
   }
   return sum;
 }
@@ -55,13 +68,30 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateFor(const Op& op, int64_t byt
   return std::shared_ptr<std::byte>(data, std::bind_front(FreeOutput, std::cref(*device)));
 }
 
-absl::Status ProvideOutput(const Item& item, int members, int member, int index, Op& op) {
+// A reducescatter reads all the ranks' rows side by side. So the only place in its input where
+// results spoil nothing is this rank's own rows.
+bool OverwritesOtherRows(const ProcessSet& set, const TensorSpec& spec, const Operand& operand) {
+  if (!operand.input.contiguous() || !operand.output.contiguous() || spec.elements() == 0) {
+    return false;
+  }
+  const auto [first, rows] = ShardRows(spec.shape[0], set.placement().size(), set.member);
+  const int64_t row_bytes = spec.bytes() / spec.shape[0];
+  const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(operand.output.data) -
+                                           reinterpret_cast<uintptr_t>(operand.input.data));
+  return rows > 0 && offset != first * row_bytes && offset > -rows * row_bytes &&
+         offset < spec.bytes();
+}
+
+absl::Status ProvideOutput(const Item& item, const ProcessSet& set, int index, Op& op) {
   TensorSpec spec = op.signature().tensors[index];
   const Kind kind = op.signature().kind;
-  if (kind != Kind::kAllreduce && kind != Kind::kBroadcast) {
-    spec.shape[0] = OutputRows(item, members, member, index, op);
-  }
+  if (!TraitsOf(kind).keeps_shape) spec.shape[0] = OutputRows(item, set, index, op);
+  if (kind == Kind::kReduce && !IsRoot(set, op)) spec.shape = {0};
   if (!op.allocates_outputs) {
+    if (kind == Kind::kReducescatter &&
+        OverwritesOtherRows(set, op.signature().tensors[index], op.operands[index])) {
+      return Refuse(op, "the output overlaps rows of the input that are not this rank's own");
+    }
     if (op.output_rows[index] == spec.shape[0]) return absl::OkStatus();
     return Refuse(op, absl::StrCat("the output has ", op.output_rows[index],
                                    " rows, but the result has ", spec.shape[0]));
@@ -84,7 +114,7 @@ void ProvideOutputs(const Item& item, const ProcessSet& set, Op& op) {
   if (!op.allocates_outputs && op.output_rows.empty()) return;
   if (std::exchange(op.outputs_provided, true)) return;
   for (int index = 0; index < op.operands.size() && op.status.ok(); ++index) {
-    op.status = ProvideOutput(item, set.placement().size(), set.member, index, op);
+    op.status = ProvideOutput(item, set, index, op);
   }
   if (op.status.ok()) return;
   for (Operand& operand : op.operands) operand.output.data = nullptr;

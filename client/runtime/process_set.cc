@@ -1,6 +1,7 @@
 #include "client/runtime/process_set.h"
 
 #include "absl/strings/str_cat.h"
+#include "proto/splits.h"
 
 namespace hvd {
 
@@ -13,21 +14,16 @@ void ProcessSet::NotifyOthers(const HostSegment& host) const {
 
 absl::Status FitToSet(const Placement& placement, Op& op) {
   const Signature& signature = op.signature();
-  if (signature.kind == Kind::kBroadcast && placement.MemberOf(signature.root) < 0) {
+  if (TraitsOf(signature.kind).rooted && placement.MemberOf(signature.root) < 0) {
     return Refuse(op, absl::StrCat("the root, rank ", signature.root, ", is not in process set ",
                                    op.request.set));
   }
   const int members = placement.size();
-  if (signature.kind == Kind::kAllgather &&
-      members * std::ssize(signature.tensors) > kMaxAllgatherParts) {
+  if (signature.kind != Kind::kAlltoall) {
+    if (members * signature.RowsPerMember(members) <= kMaxAllgatherParts) return absl::OkStatus();
     return Refuse(
-        op, absl::StrCat("it gathers ", signature.tensors.size(), " tensors from each of ", members,
+        op, absl::StrCat("it has ", signature.tensors.size(), " tensors for each of ", members,
                          " ranks; the limit is ", kMaxAllgatherParts, " in all"));
-  }
-  if (signature.kind != Kind::kAlltoall) return absl::OkStatus();
-  if (members > kMaxAlltoallRanks) {
-    return Refuse(op, absl::StrCat("the set has ", members, " ranks; the limit for alltoall is ",
-                                   kMaxAlltoallRanks));
   }
   if (op.rows_to_share) {
     if (*op.rows_to_share % members != 0) {
@@ -39,6 +35,10 @@ absl::Status FitToSet(const Placement& placement, Op& op) {
   if (op.rows.size() != members) {
     return Refuse(op,
                   absl::StrCat("there are ", op.rows.size(), " splits for ", members, " ranks"));
+  }
+  if (members > kMaxAlltoallRanks && !AreEven(op.rows)) {
+    return Refuse(op, absl::StrCat("the set has ", members,
+                                   " ranks; the limit for uneven splits is ", kMaxAlltoallRanks));
   }
   return absl::OkStatus();
 }

@@ -48,4 +48,20 @@ absl::Status CompressingCollectives::Allreduce(void* data, int64_t count, DType 
   return compressor_.Sum(*plain_, static_cast<float*>(data), pieces);
 }
 
+absl::Status CompressingCollectives::ReduceScatterTensors(void* data,
+                                                          std::span<const int64_t> offsets,
+                                                          DType dtype, ReduceOp op,
+                                                          const ScatteredTensors& tensors) {
+  if (dtype != DType::kFloat32 || op != ReduceOp::kSum)
+    return ReduceScatter(data, offsets, dtype, op);
+  std::vector<Compressor::Piece> pieces;
+  for (const TensorRun& run : tensors.runs()) {
+    Compressor::Piece& piece = pieces.emplace_back(Compressor::Piece{.count = run.count});
+    if (run.tensor < 0) continue;
+    piece = {tensors_[run.tensor].name, tensors_[run.tensor].count, run.first, run.count};
+  }
+  return compressor_.SumScattered(*plain_, static_cast<float*>(data), pieces, offsets,
+                                  tensors.own_site);
+}
+
 }  // namespace hvd

@@ -22,6 +22,12 @@ class CompressingCollectives final : public Collectives {
   void Expect(const Batch& batch);
 
   absl::Status Allreduce(void* data, int64_t count, DType dtype, ReduceOp op) override;
+  absl::Status ReduceScatter(void* data, std::span<const int64_t> offsets, DType dtype,
+                             ReduceOp op) override {
+    return plain_->ReduceScatter(data, offsets, dtype, op);
+  }
+  absl::Status ReduceScatterTensors(void* data, std::span<const int64_t> offsets, DType dtype,
+                                    ReduceOp op, const ScatteredTensors& tensors) override;
   absl::Status Broadcast(std::span<std::byte> data, int root) override {
     return plain_->Broadcast(data, root);
   }

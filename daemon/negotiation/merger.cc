@@ -5,11 +5,32 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/negotiation/cargo.h"
 #include "platform/status_macros.h"
+#include "proto/splits.h"
 
 namespace hvd {
 namespace {
 
-void Absorb(Claim& into, const Claim& from) {
+// In a large set, a rank's even splits go on as one count. Parcels would need them in full.
+void ShortenSplits(Ready& ready, int members) {
+  if (ready.request().signature.kind != Kind::kAlltoall || members <= kMostMembersWithFullSplits)
+    return;
+  ready.cargo.clear();
+  Claim& claim = ready.claims.front();
+  if (claim.ranks.size() == 1 && claim.rows.size() == members && AreEven(claim.rows)) {
+    claim.rows = std::vector{claim.rows.front()};
+  }
+}
+
+// Two claims of an alltoall merge in full if either is in full.
+void MatchSplits(Claim& claim, const Claim& other, int members) {
+  if (claim.rows.size() == claim.ranks.size() && other.rows.size() > other.ranks.size()) {
+    claim.rows = FullSplits(claim.rows, members);
+  }
+}
+
+void Absorb(Claim& into, Claim& from, int members) {
+  MatchSplits(into, from, members);
+  MatchSplits(from, into, members);
   if (!from.rows.empty()) {
     const size_t per_rank = from.rows.size() / from.ranks.size();
     auto rows = from.rows.begin();
@@ -59,7 +80,7 @@ absl::Status Merger::Check(const Set& set, int source, const Ready& ready) {
     const Request& request = *claim.request;
     const bool same = request.set == ready.request().set && request.name == ready.request().name;
     if (!same || claim.ranks.empty() || !unclaimed.Contains(claim.ranks) ||
-        claim.rows.size() != claim.ranks.size() * request.signature.RowsPerMember(set.size)) {
+        !request.signature.HasRowsOf(claim.rows.size(), claim.ranks.size(), set.size)) {
       return absl::InternalError(absl::StrCat("a malformed request for ", request.name));
     }
     if (ready.claims.size() > 1) unclaimed = unclaimed - claim.ranks;
@@ -79,6 +100,7 @@ absl::Status Merger::Add(int source, Ready ready, int64_t tick, std::vector<Read
   // The set's removal is on its way down, and will fail the collective.
   if (found == sets_.end()) return absl::OkStatus();
   Set& set = found->second;
+  ShortenSplits(ready, set.size);
   HVD_RETURN_IF_ERROR(Check(set, source, ready));
 
   Pending& pending = set.pending[request->name];
@@ -102,7 +124,7 @@ absl::Status Merger::Add(int source, Ready ready, int64_t tick, std::vector<Read
     if (alike == claims.end()) {
       claims.push_back(std::move(claim));
     } else {
-      Absorb(*alike, claim);
+      Absorb(*alike, claim, set.size);
     }
   }
   CompleteIfDue(pending, complete);

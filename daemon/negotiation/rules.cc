@@ -6,18 +6,22 @@
 #include "daemon/negotiation/cargo.h"
 #include "platform/status_macros.h"
 #include "proto/item_rules.h"
+#include "proto/splits.h"
 
 namespace hvd {
 namespace {
 
 absl::Status CheckRows(const Request& request, const std::vector<int64_t>& rows, int members) {
   const Signature& signature = request.signature;
-  if (rows.size() != members * signature.RowsPerMember(members)) {
+  if (!signature.HasRowsOf(rows.size(), members, members)) {
     return Impossible(request, "some rows are missing");
   }
+  // In the short form of splits, a count stands for one block to each member.
+  const bool by_sender = signature.kind == Kind::kAlltoall && Splits(rows, members).by_sender();
+  const int64_t most = kMaxTensorElements / (by_sender ? members : 1);
   for (size_t index = 0; index < rows.size(); ++index) {
     const int64_t row = signature.tensors[index % signature.tensors.size()].elements();
-    if (rows[index] < 0 || rows[index] > kMaxTensorElements / std::max<int64_t>(row, 1)) {
+    if (rows[index] < 0 || rows[index] > most / std::max<int64_t>(row, 1)) {
       return Impossible(request, "a tensor exceeds the limit of 2^40 elements");
     }
   }
@@ -28,7 +32,7 @@ absl::Status CheckItem(const Request& request, const std::vector<int64_t>& rows,
                        const RankSet& members) {
   const Signature& signature = request.signature;
   HVD_RETURN_IF_ERROR(CheckSignature(request));
-  if (signature.kind == Kind::kBroadcast && !members.Contains(signature.root)) {
+  if (TraitsOf(signature.kind).rooted && !members.Contains(signature.root)) {
     return Impossible(request, absl::StrCat("the root, rank ", signature.root, ", is no member"));
   }
   return CheckRows(request, rows, members.size());
@@ -82,6 +86,8 @@ absl::Status CheckBatch(const Batch& batch, const RankSet& members) {
   }
   if (!batch.cargo.empty() &&
       (batch.items.size() > 1 || batch.sizes_only ||
+       batch.items[0].rows.size() !=
+           members.size() * batch.first().signature.RowsPerMember(members.size()) ||
        !IsCargoOf(batch.cargo, batch.first().signature, members, batch.items[0].rows))) {
     return Impossible(batch.first(), "its parcels are malformed");
   }

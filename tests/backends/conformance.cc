@@ -107,6 +107,45 @@ class Member {
     ExpectSameEverywhere({bytes.begin(), bytes.end()});
   }
 
+  // Checks an exact sum, a mean, and a compressed sum. Slices are uneven, and some are empty.
+  void CheckReduceScatter(int64_t count) {
+    std::vector<int64_t> offsets = {0};
+    for (int at = 0; at < size(); ++at) offsets.push_back(offsets.back() + Uneven(count, at));
+    const int64_t begin = offsets[group_.position], end = offsets[group_.position + 1];
+    const double mine = group_.position + 1, sum = size() * (size() + 1) / 2.0;
+    double mean = 0;
+    for (int at = 0; at < size(); ++at) mean += group_.weights[at] * (at + 1.0);
+    mean /= std::accumulate(group_.weights.begin(), group_.weights.end(), 0);
+
+    std::vector<double> pattern(kPeriod);
+    for (int64_t i = 0; i < kPeriod; ++i) pattern[i] = mine * static_cast<double>(i - 100);
+    const auto check = [&](DType dtype, double factor, double tolerance, auto reduce) {
+      Bytes data = Repeat(Encode(dtype, pattern), offsets.back() * SizeOf(dtype));
+      Must(reduce(data.data()));
+      bool right = true;
+      for (int64_t i = begin; i < end; ++i) {
+        const double wanted = factor * static_cast<double>(i % kPeriod - 100);
+        right &= std::abs(Get(dtype, data, i) - wanted) <= tolerance * factor * 150;
+      }
+      Expect(right, absl::StrCat("a reduce-scatter of about ", count, " ", NameOf(dtype)));
+    };
+    check(DType::kInt32, sum, 0, [&](void* data) {
+      return collectives_->ReduceScatter(data, offsets, DType::kInt32, ReduceOp::kSum);
+    });
+    check(DType::kFloat16, mean, 0x1p-11 * size(), [&](void* data) {
+      return collectives_->ReduceScatter(data, offsets, DType::kFloat16, ReduceOp::kAverage);
+    });
+    std::vector<Compressor::Piece> pieces;
+    for (int at = 0; at < size(); ++at) {
+      const int64_t length = offsets[at + 1] - offsets[at];
+      if (length > 0) pieces.push_back({"t", 1 << 30, offsets[at] + 1, length});
+    }
+    check(DType::kFloat32, sum, size() / 254.0, [&](void* data) {
+      return Compressor(Compression::kInt8)
+          .SumScattered(*collectives_, static_cast<float*>(data), pieces, offsets, group_.position);
+    });
+  }
+
   void CheckBroadcast(int64_t bytes, int root) {
     Bytes data = RandomBytes(bytes, group_.position);
     Must(collectives_->Broadcast(data, root));
@@ -151,6 +190,7 @@ class Member {
     CheckMean(DType::kFloat16, std::min<int64_t>(bytes / 2, 40'000));
     CheckBroadcast(bytes, static_cast<int>(bytes % size()));
     CheckCompressed(std::min<int64_t>(bytes, 70'000));
+    CheckReduceScatter(std::min<int64_t>(bytes / 2, 70'000));
     CheckAllgather(bytes);
     CheckAlltoall(bytes);
   }

@@ -81,15 +81,19 @@ TEST_CASE("a rank joins the largest job, and is refused only what exceeds a limi
   CHECK(rank.Submit(HVD_ALLGATHER, kMaxAllgatherParts / kMaxRanks) == "OK");
   CHECK_THAT(rank.Submit(HVD_ALLGATHER, kMaxAllgatherParts / kMaxRanks + 1),
              Contains("the limit is 8388608"));
-  CHECK_THAT(rank.Submit(HVD_ALLTOALL, 1), Contains("the limit for alltoall is 512"));
+  CHECK_THAT(rank.Submit(HVD_GATHER, kMaxAllgatherParts / kMaxRanks + 1),
+             Contains("the limit is 8388608"));
 }
 
-TEST_CASE("an alltoall may have kMaxAlltoallRanks members") {
-  const int members = kMaxAlltoallRanks + GENERATE(0, 1);
+TEST_CASE("only uneven splits limit the members of an alltoall") {
+  const int members = GENERATE(kMaxAlltoallRanks, kMaxAlltoallRanks + 1, kMaxRanks);
   Op op;
   op.request.signature.kind = Kind::kAlltoall;
   op.rows_to_share = members;
-  const Placement placement = Placement::OnHosts(Count(members), Count(members), 0);
+  const Placement placement = Placement::OnHosts(Count(members), std::vector<int>(members), 0);
+  CHECK(FitToSet(placement, op).ok());
+  op.rows_to_share.reset();
+  ++op.rows.back();
   CHECK(FitToSet(placement, op).ok() == (members == kMaxAlltoallRanks));
 }
 

@@ -64,6 +64,9 @@ if os.environ.get("HVD_TEST_DEVICE") == "cuda":
 
 job = abi.shared_session
 table = CaseTable(*LAYOUTS, setup=job)
+SOME_LAYOUTS = [
+    each for each in LAYOUTS if each.name in ("shm", "huddles", "gloo-ring", "parcels", "fake-peer")
+]
 REDUCTIONS = {
     abi.SUM: np.add,
     abi.MIN: np.minimum,
@@ -196,6 +199,93 @@ def test_reducescatter():
 
 
 @table.case
+def test_fused_reducescatters_of_strided_tensors_of_every_dtype():
+    size, rank, shape = job().size, job().rank, (7, 101)
+    options = {"view": np.transpose, "prescale": 2}
+    dtypes = [dtype for dtype in DTYPES if dtype.kind != "b"]
+    operations = [job().submit(REDUCESCATTER, own(shape, dtype), **options) for dtype in dtypes]
+    for operation, dtype in zip(operations, dtypes, strict=True):
+        whole = 2 * sum(sample(each, shape, dtype) for each in range(size))
+        expect(operation.wait()[0], np.array_split(whole.T, size)[rank])
+    extremes = np.tile(np.array([65504, 30000, 2.0**-24], np.float16), (301, 2))
+    mean = job().run(REDUCESCATTER, extremes, reduce_op=abi.AVERAGE)
+    expect(mean, np.array_split(extremes, size)[rank])
+
+
+@table.case
+def test_gather_of_unequal_rows():
+    def shape(rank):
+        return (rank + 1) % 3 * 97, 5
+
+    for root in range(job().size):
+        inputs = [own(shape(job().rank), dtype) for dtype in DTYPES[root::3]]
+        for result in job().submit(abi.GATHER, *inputs, root_rank=root).wait():
+            whole = np.concatenate([sample(r, shape(r), result.dtype) for r in range(job().size)])
+            expect(result, whole if job().rank == root else whole[:0])
+
+
+@table.case
+def test_scatter():
+    size, rank = job().size, job().rank
+    for root in range(size):
+        shapes = [(1, 4), (0, 2), (size, 0), (1001, 3)]
+        inputs = [own(shape)[: None if rank == root else rank % 2] for shape in shapes]
+        results = job().submit(abi.SCATTER, *inputs, root_rank=root).wait()
+        for shape, result in zip(shapes, results, strict=True):
+            expect(result, np.array_split(sample(root, shape), size)[rank])
+
+
+@table.case
+def test_reduce_changes_only_the_roots_tensor():
+    size, rank = job().size, job().rank
+    for turn, (op, function) in enumerate(REDUCTIONS.items()):
+        root, shapes = turn % size, [(), (0, 3), (5, 251)]
+        options = {"reduce_op": op, "root_rank": root, "in_place": True}
+        results = job().submit(abi.REDUCE, *map(own, shapes), **options).wait()
+        for shape, result in zip(shapes, results, strict=True):
+            parts = [sample(each, shape) for each in range(size)]
+            expect(result, functools.reduce(function, parts) if rank == root else parts[rank])
+    allocated = job().run(abi.REDUCE, own((3, 3)), root_rank=0, postscale=2)
+    expect(allocated, 2 * total((3, 3)) if rank == 0 else [])
+
+
+@table.case(layouts=SOME_LAYOUTS)
+def test_wrong_rooted_calls_are_refused():
+    size, odd = job().size, job().rank == 1
+    for kind, name in {abi.GATHER: "gather", abi.SCATTER: "scatter", abi.REDUCE: "reduce"}.items():
+        for array, root, sent in [
+            (own((size, 2)), odd, "root 1"),
+            (own((size, 2 + odd)), 0, ", 3]"),
+            (own((size, 2), np.int32 if odd else np.float32), 0, "int32"),
+        ]:
+            with pytest.raises(abi.Error, match=f"rank 1 sent {name} [^;]*{sent}") as error:
+                job().run(kind, array, root_rank=root)
+            assert error.value.code == abi.MISMATCH
+        with pytest.raises(abi.Error, match=f"the root, rank {size}, is not in process set"):
+            job().run(kind, own(size), root_rank=size)
+    for kind in (abi.GATHER, abi.SCATTER):
+        with pytest.raises(abi.Error, match="at least one dimension"):
+            job().run(kind, own(()))
+    with pytest.raises(abi.Error, match="reduce does not support Adasum"):
+        job().run(abi.REDUCE, own(3), reduce_op=abi.ADASUM)
+
+
+@table.case(layouts=SOME_LAYOUTS)
+def test_repeated_rooted_calls_in_a_process_set():
+    members = list(range(1, job().size))
+    number, root = job().value(abi.ADD, values=members), members[-1]
+    for turn in range(4 * (job().rank in members)):
+        options = {"process_set": number, "root_rank": root, "name": "again"}
+        parts, data = [sample(each, 90, seed=turn) for each in members], own(90, seed=turn)
+        count = None if job().rank == root else 0
+        expect(job().run(abi.GATHER, data, **options), np.concatenate(parts)[:count])
+        expect(job().run(abi.REDUCE, data, **options), sum(parts)[:count])
+        share = np.array_split(parts[-1], len(members))[job().rank - 1]
+        expect(job().run(abi.SCATTER, data, **options), share)
+    job().value(abi.REMOVE, process_set=number)
+
+
+@table.case
 def test_a_tensor_of_many_chunks():
     count = 70_001 if "HVD_GPU_CHUNK_BYTES" in os.environ else 1_500_001
     expect(job().run(ALLREDUCE, own(count), in_place=True), total(count))
@@ -231,6 +321,14 @@ def test_joined_ranks_count_as_zeros():
         active = range(max(turn - 2, 0), size)
         expect(job().run(ALLREDUCE, own(700), name="uneven"), total(700, ranks=active))
     assert job().value(abi.JOIN) == size - 1
+
+
+@table.case(layouts=[each for each in LAYOUTS if each.name in ("shm", "gloo-ring")])
+def test_other_kinds_name_the_joined_rank():
+    for kind in (REDUCESCATTER, abi.GATHER, abi.SCATTER, abi.REDUCE) * (job().rank != 2):
+        with pytest.raises(abi.Error, match=r"not supported while .* rank 2 joined"):
+            job().run(kind, own(8))
+    job().value(abi.JOIN)
 
 
 @table.case

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import horovod
+from horovod.common import constants
 from horovod.common.constants import DTYPE_NAMES
 
 MXNET_PATH = os.pathsep.join([str(Path(sys.prefix, "mxnet")), str(Path(__file__).parent.parent)])
@@ -157,7 +158,6 @@ class CppUnsupported(CppError):
 class Cpp(Adapter):
     """hvd.hpp, through cpp_adapter.cc, which is built with the package's pkg-config file."""
 
-    KINDS = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
     RECEIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int)
 
     def __init__(self):
@@ -184,7 +184,7 @@ class Cpp(Adapter):
 
     def call(self, mode, collective, given, **settings):
         arrays = [array.copy() for array in leaves(given)]
-        results = self._run(self.KINDS.index(collective), arrays, **settings)
+        results = self._run(getattr(constants, collective.upper()), arrays, **settings)
         return results[: len(arrays) + ("splits" in settings)] or arrays
 
     def _run(

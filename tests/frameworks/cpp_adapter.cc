@@ -41,8 +41,13 @@ void Run(const Arguments& given) {
   if (given.kind == HVD_BROADCAST) {
     return session.Broadcast(group[0], given.root_rank, given.options).Wait();
   }
+  if (given.kind == HVD_REDUCE) {
+    return session.Reduce(group[0], given.root_rank, given.options).Wait();
+  }
   const hvd::Operation operation =
       given.kind == HVD_ALLGATHER  ? session.GroupedAllgather(inputs, given.options)
+      : given.kind == HVD_GATHER   ? session.Gather(inputs[0], given.root_rank, given.options)
+      : given.kind == HVD_SCATTER  ? session.Scatter(inputs[0], given.root_rank, given.options)
       : given.kind == HVD_ALLTOALL ? session.Alltoall(inputs[0], given.splits, given.options)
                                    : session.GroupedReducescatter(inputs, given.options);
   for (size_t index = 0; index < inputs.size(); ++index) {

@@ -26,12 +26,13 @@ def setup():
     rank = adapter.rank
 
 
+CPP = Layout("c++", HOSTS, {"ADAPTERS": "Cpp"})
 # The mixed job has a rank for each of three frameworks, so their own jobs are extended.
 table = CaseTable(
     Layout("torch", HOSTS, {"ADAPTERS": "Torch"}, marks=[pytest.mark.extended]),
     Layout("tensorflow", HOSTS, {"ADAPTERS": "TensorFlow"}, marks=[pytest.mark.extended]),
     Layout("jax", HOSTS, {"ADAPTERS": "Jax"}, marks=[pytest.mark.extended]),
-    Layout("c++", HOSTS, {"ADAPTERS": "Cpp"}),
+    CPP,
     Layout("mixed", HOSTS, {"ADAPTERS": "Torch TensorFlow Jax"}),
     Layout(
         "mxnet",
@@ -194,6 +195,14 @@ FAULTS = {
     "row shape": lambda: ("allgather", values(0, shape=(1, rank + 1)), {}),
     "no dimensions": lambda: ("allgather", values(0, shape=()), {}),
 }
+
+
+@table.case(layouts=[CPP])
+def test_gather_scatter_and_reduce():
+    mine, is_root = values(rank), rank == 1
+    check("gather", mine, np.concatenate(every()) if is_root else mine[:0], root_rank=1)
+    check("scatter", mine if is_root else mine[:0], np.array_split(values(1), 3)[rank], root_rank=1)
+    check("reduce", mine, sum(every()) if is_root else mine, root_rank=1, op=Sum)
 
 
 @table.case(fault=FAULTS)

@@ -15,7 +15,7 @@ constexpr int kPartDepth = 2, kPinnedRailDepth = 4;
 // Has room for the rounding of any set's steps, as WindowShape::Whole() has for one set.
 int64_t PartBytes(const SetSegment& segment) {
   const int64_t local = segment.local_size(), job = segment.job_size();
-  const int64_t blocks = job + 2 * local * std::min<int64_t>(job, kMaxAlltoallRanks);
+  const int64_t blocks = job + 2 * local * job;
   const int64_t slack = blocks * kDeviceAlignment + 8 * (local + 1) * kCacheLine;
   return kPartDepth * WholePages(segment.geometry().device_chunk_bytes + slack);
 }

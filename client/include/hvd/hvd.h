@@ -22,9 +22,10 @@ extern "C" {
 #define HVD_MAX_TENSOR_ELEMENTS (INT64_C(1) << 40) /* A dimension of 0 counts as 1. */
 #define HVD_MAX_GROUP_TENSORS 8192
 #define HVD_MAX_IN_FLIGHT 32768
-#define HVD_MAX_PROCESS_SETS 1024 /* Besides the global set. */
-#define HVD_MAX_ALLTOALL_RANKS 512
-#define HVD_MAX_ALLGATHER_PARTS 8388608 /* The set's ranks times the group's tensors. */
+#define HVD_MAX_PROCESS_SETS 1024   /* Besides the global set. */
+#define HVD_MAX_ALLTOALL_RANKS 2048 /* Only for uneven splits. */
+/* For allgather, gather and scatter: the set's ranks times the group's tensors. */
+#define HVD_MAX_ALLGATHER_PARTS 8388608
 
 #define HVD_GLOBAL_PROCESS_SET 0
 #define HVD_CPU (-1)
@@ -81,7 +82,15 @@ typedef enum hvd_kind {
   HVD_REMOVE_PROCESS_SET = 8, /* Called by all ranks, with the set's id in `process_set`. */
   /* Like adding a set, but any rank may call it alone, one call at a time. All who ask for the same
    * ranks get the same id. The set lasts as long as the session. */
-  HVD_FIND_PROCESS_SET = 9
+  HVD_FIND_PROCESS_SET = 9,
+  /* An allgather whose result only the root gets. The others get a result with no rows. */
+  HVD_GATHER = 10,
+  /* Each member gets its rows of the root's input, cut as in a reducescatter. The others' inputs
+   * are not read. They give the dtype and the shape of a row, and may have no rows. */
+  HVD_SCATTER = 11,
+  /* An allreduce, without Adasum, whose result only the root gets. The others' outputs are left
+   * alone, and those that the library allocates have the shape [0]. */
+  HVD_REDUCE = 12
 } hvd_kind;
 
 /* One membership in one generation of a job, from hvd_init() to hvd_shutdown() or a failure. */
@@ -121,13 +130,13 @@ typedef struct hvd_request {
    * The memory must stay valid and untouched until the operation has finished. */
   int32_t tensor_count;
   const hvd_tensor* inputs;
-  /* May equal `inputs` for allreduce and broadcast. With NULL the library allocates the results,
-   * as callers need when the size depends on other ranks: see hvd_op_output(). */
+  /* May equal `inputs` for allreduce, reduce and broadcast. With NULL the library allocates the
+   * results, as callers need when the size depends on other ranks: see hvd_op_output(). */
   const hvd_tensor* outputs;
-  int32_t reduce_op; /* An hvd_reduce_op. This and the factors serve allreduce and reducescatter. */
+  int32_t reduce_op; /* An hvd_reduce_op. This and the factors serve the kinds that reduce. */
   double prescale;
   double postscale;
-  int32_t root_rank; /* For broadcast: a global rank. */
+  int32_t root_rank; /* For broadcast, gather, scatter and reduce: a global rank. */
   /* Alltoall: the rows for each member (NULL for equal parts). Adding a set: its ranks. */
   const int64_t* values;
   int32_t value_count;

@@ -194,7 +194,7 @@ class Session {
   int local_rank() const { return topology().local_rank; }
   int local_size() const { return topology().local_size; }
 
-  // These three work in place. A group completes as a unit.
+  // These work in place. A group completes as a unit.
   Operation Allreduce(const Tensor& tensor, const Options& options = {}) {
     return Submit(Request(HVD_ALLREDUCE, options), {tensor.raw()});
   }
@@ -202,9 +202,11 @@ class Session {
     return Submit(Request(HVD_ALLREDUCE, options), Group(tensors));
   }
   Operation Broadcast(const Tensor& tensor, int root_rank, const Options& options = {}) {
-    hvd_request request = Request(HVD_BROADCAST, options);
-    request.root_rank = root_rank;
-    return Submit(request, {tensor.raw()});
+    return Submit(Request(HVD_BROADCAST, options, root_rank), {tensor.raw()});
+  }
+  // Changes only the root's tensor.
+  Operation Reduce(const Tensor& tensor, int root_rank, const Options& options = {}) {
+    return Submit(Request(HVD_REDUCE, options, root_rank), {tensor.raw()});
   }
 
   // These give an Operation::Result().
@@ -219,6 +221,14 @@ class Session {
   }
   Operation GroupedReducescatter(const std::vector<Input>& tensors, const Options& options = {}) {
     return Submit(Request(HVD_REDUCESCATTER, options), Group(tensors));
+  }
+  // The other ranks' results have no rows.
+  Operation Gather(const Input& tensor, int root_rank, const Options& options = {}) {
+    return Submit(Request(HVD_GATHER, options, root_rank), {tensor.raw()});
+  }
+  // Cuts the root's rows as Reducescatter() does. The others' tensors give only the shape of a row.
+  Operation Scatter(const Input& tensor, int root_rank, const Options& options = {}) {
+    return Submit(Request(HVD_SCATTER, options, root_rank), {tensor.raw()});
   }
   // Sends splits[i] rows to rank i, or without splits equal parts.
   Operation Alltoall(const Input& tensor, const std::vector<int64_t>& splits = {},
@@ -252,7 +262,7 @@ class Session {
     return group;
   }
 
-  static hvd_request Request(hvd_kind kind, const Options& options) {
+  static hvd_request Request(hvd_kind kind, const Options& options, int root_rank = 0) {
     hvd_request request{};
     request.struct_size = sizeof request;
     request.kind = kind;
@@ -261,6 +271,7 @@ class Session {
     request.reduce_op = options.op;
     request.prescale = options.prescale;
     request.postscale = options.postscale;
+    request.root_rank = root_rank;
     request.join_device = HVD_CPU;
     request.stream = options.stream;
     return request;
@@ -270,7 +281,8 @@ class Session {
                    const std::vector<int64_t>& values = {}) {
     request.tensor_count = static_cast<int32_t>(tensors.size());
     request.inputs = tensors.data();
-    const bool in_place = request.kind == HVD_ALLREDUCE || request.kind == HVD_BROADCAST;
+    const bool in_place = request.kind == HVD_ALLREDUCE || request.kind == HVD_BROADCAST ||
+                          request.kind == HVD_REDUCE;
     request.outputs = in_place ? tensors.data() : nullptr;
     request.values = values.empty() ? nullptr : values.data();
     request.value_count = static_cast<int32_t>(values.size());

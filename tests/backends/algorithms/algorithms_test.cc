@@ -58,6 +58,31 @@ TEST_CASE("a ring sends the least that an allreduce can") {
   CHECK(WorstTraffic(4, 1 << 20).bytes == (1 << 20) * 3 / 2);
 }
 
+TEST_CASE("in a reduce-scatter each site sends all but its own slice, once") {
+  const int sites = GENERATE(2, 3, 7, 16, 37);
+  const int64_t each = GENERATE(10, 10'000);
+  const bool one_owner = GENERATE(false, true);
+  std::vector<int64_t> offsets = {0};
+  for (int site = 0; site < sites; ++site) {
+    offsets.push_back(offsets.back() + (one_owner ? (site == 1) * 3 * each : each + site % 3));
+  }
+  MemoryNetworks networks;
+  std::vector<Traffic> traffic(sites);
+  RunSites(sites, Isolation::kThreads, [&](const Site& site) {
+    const auto backend = MakeBackend(networks.Join(site, &traffic[site.index]), {});
+    std::vector<int> data(offsets.back(), 1);
+    Must(Must(backend->Open(site.MakeGroup("all")))
+             ->ReduceScatter(data.data(), offsets, DType::kInt32, ReduceOp::kSum));
+    Expect(std::all_of(data.begin() + offsets[site.index], data.begin() + offsets[site.index + 1],
+                       [&](int sum) { return sum == sites; }),
+           "the sums");
+  });
+  for (int site = 0; site < sites; ++site) {
+    CHECK(traffic[site].bytes == 4 * (offsets.back() - (offsets[site + 1] - offsets[site])));
+    if (each == 10 || sites > 16) CHECK(traffic[site].messages <= 2 * std::ceil(std::log2(sites)));
+  }
+}
+
 TEST_CASE("the tree's bits do not depend on what a tensor is fused with") {
   MemoryNetworks networks;
   CHECK(7 == RunSites(7, Isolation::kThreads, [&](const Site& site) {

@@ -110,6 +110,39 @@ TEST_CASE("error feedback delivers what 8 bits round away, however a tensor is c
   });
 }
 
+TEST_CASE("a reduce-scatter is compressed, and feeds its rounding errors back") {
+  const int sites = GENERATE(2, 3, 5);
+  OnSites(sites, [&](int site, Collectives& all, const Traffic& traffic) {
+    // Each site gets a run of a gradient, a run that is too short to compress, and padding.
+    constexpr int64_t kLong = 1024, kShort = 5, kPadding = 3, kSlice = kLong + kShort + kPadding;
+    constexpr int kSteps = 200;
+    constexpr float kSmall = 0.001F;  // An eighth of its block's rounding step.
+    std::vector<Compressor::Piece> pieces;
+    std::vector<int64_t> offsets = {0};
+    for (int at = 0; at < sites; ++at) {
+      pieces.push_back({"gradient", sites * kLong, at * kLong, kLong});
+      pieces.push_back({"other", 1 << 20, at * kShort, kShort});
+      pieces.push_back({.count = kPadding});
+      offsets.push_back(offsets.back() + kSlice);
+    }
+    Compressor compressor(Compression::kInt8);
+    std::vector<double> totals(kSlice);
+    for (int step = 0; step < kSteps; ++step) {
+      std::vector<float> data(offsets.back());
+      for (size_t i = 0; i < data.size(); ++i) data[i] = i % kSlice % 10 == 0 ? 1 : kSmall;
+      Must(compressor.SumScattered(all, data.data(), pieces, offsets, site));
+      for (int64_t i = 0; i < kSlice; ++i) totals[i] += data[offsets[site] + i];
+    }
+    for (int64_t i = 1; i < kLong; i += 10) {
+      Expect(std::abs(totals[i] / (kSmall * kSteps * sites) - 1) < 0.1, "all that was rounded off");
+    }
+    Expect(std::abs(totals[kLong] / (kSmall * kSteps * sites) - 1) < 1e-6, "an exact short run");
+    const int64_t slice_bytes =
+        kLong / kBlockFloats * EncodedBytes(Compression::kInt8) + 4 * kShort;
+    Expect(traffic.bytes == kSteps * (sites - 1) * slice_bytes, "each other slice once");
+  });
+}
+
 TEST_CASE("an overflow reaches every site, and is gone in the next step") {
   const auto compression =
       GENERATE(Compression::kFloat16, Compression::kBfloat16, Compression::kInt8);

@@ -139,6 +139,48 @@ TEST_CASE("A 16-bit average sends no more out of any host than NCCL's ring") {
   CHECK(driver.Counter("scalar_bytes") == scalar_bytes);
 }
 
+TEST_CASE("A reduce-scatter is right, and its 16-bit average takes a slice out of a host once") {
+  const std::string hosts = GENERATE("0", "000", "012", "0011", "0001", "1001120");
+  const int unevenness = GENERATE(0, 40);
+  const FakeDriver driver(Settings(hosts));
+  std::vector<int64_t> offsets = {0};
+  for (size_t site = 0; site < hosts.size(); ++site) {
+    offsets.push_back(offsets.back() + 40 + unevenness * (1 - static_cast<int>(site) % 3));
+  }
+  const auto check = [&](DType dtype, ReduceOp op) {
+    RunMembers(driver, hosts, [&](Member& member) {
+      const std::vector<int> weights = member.site.MakeGroup("all").weights;
+      const int ranks = std::reduce(weights.begin(), weights.end());
+      std::vector<Bytes> inputs;
+      for (size_t site = 0; site < hosts.size(); ++site) {
+        inputs.push_back(Sample(dtype, static_cast<int>(site), offsets.back()));
+      }
+      const auto communicator = Must(member.Connect());
+      const OnGpu data(*member.gpu, inputs[member.site.index]);
+      Must(communicator->ReduceScatter(data.data(), offsets, dtype, op));
+      const Bytes result = data.Read();
+      const bool averages = op == ReduceOp::kAverage;
+      for (int64_t at = offsets[member.site.index]; at < offsets[member.site.index + 1]; ++at) {
+        double wanted = 0;
+        for (size_t site = 0; site < hosts.size(); ++site) {
+          wanted += Get(dtype, inputs[site], at) * (averages ? 1.0 * weights[site] / ranks : 1);
+        }
+        Expect(std::abs(Get(dtype, result, at) - wanted) <= (averages ? 0x1p-9 : 0),
+               absl::StrCat("the ", NameOf(op), " of ", NameOf(dtype), " on ", hosts));
+      }
+    });
+  };
+  check(DType::kFloat32, ReduceOp::kSum);
+  check(DType::kInt16, ReduceOp::kSum);
+  const int64_t before = driver.Counter("nccl_bytes_out_of_0");
+  check(DType::kFloat16, ReduceOp::kAverage);
+  int64_t elsewhere = 0;
+  for (size_t site = 0; site < hosts.size(); ++site) {
+    if (hosts[site] != '0') elsewhere += 2 * (offsets[site + 1] - offsets[site]);
+  }
+  CHECK(driver.Counter("nccl_bytes_out_of_0") - before == elsewhere);
+}
+
 TEST_CASE("An idle communicator holds no scratch memory") {
   const FakeDriver driver(Settings("0011"));
   RunMembers(driver, "0011", [&](Member& member) {

@@ -56,7 +56,7 @@ template <> struct Ours<cudaStream_t> { using Type = void*; };
 #define HVD_NCCL_FUNCTIONS(X)                                                        \
   X(GetUniqueId) X(CommInitRankConfig) X(CommFinalize) X(CommDestroy) X(CommAbort)   \
   X(CommGetAsyncError) X(GetErrorString) X(GetLastError) X(GroupStart) X(GroupEnd)   \
-  X(AllReduce) X(Broadcast) X(AllGather) X(Send) X(Recv)
+  X(AllReduce) X(ReduceScatter) X(Reduce) X(Broadcast) X(AllGather) X(Send) X(Recv)
 // clang-format on
 
 #define HVD_SAME_SIGNATURE(name) \

@@ -5,6 +5,7 @@
 #include "daemon/negotiation/negotiator.h"
 #include "daemon/negotiation/request_cache.h"
 #include "daemon/negotiation/symptoms.h"
+#include "proto/splits.h"
 #include "tests/daemon/negotiation/simulation.h"
 
 namespace hvd {
@@ -94,6 +95,40 @@ TEST_CASE("rank sets agree with std::set") {
     agree &= (x |= y) == RankSet::Of(either) && x.IsValid() && x.size() == either.size();
   }
   CHECK(agree);
+}
+
+TEST_CASE("even splits travel as one count for each rank, and uneven ones in full") {
+  const auto [ranks, uneven] =
+      GENERATE(table<int, bool>({{kMaxAlltoallRanks + 2, false}, {80, false}, {600, true}}));
+  const auto rows = [uneven = uneven](int from, int to) {
+    return from % 5 + (uneven && from % 50 == 37 ? to : 0);
+  };
+  Job job(ranks / 2);
+  size_t largest_message = 0;
+  job.tamper = [&, uneven = uneven](int, int, const Message& message) {
+    if (!uneven) largest_message = std::max(largest_message, wire::Encode(message).size());
+    return true;
+  };
+  for (int rank = ranks - 1; rank >= 0; --rank) {
+    Item item = Make("alltoall.x", Kind::kAlltoall, 1);
+    item.rows.resize(ranks);
+    for (int to = 0; to < ranks; ++to) item.rows[to] = rows(rank, to);
+    job.Submit(rank, item);
+  }
+  // The root and its last child are enough: every host would hold all the uneven splits.
+  if (uneven) job.tamper = [](int from, int to, const Message&) { return to < from || to == 8; };
+  job.Settle();
+  REQUIRE(job.failures.empty());
+  CHECK(largest_message <= ranks + 100);
+  const Item& item =
+      std::get<Batch>(job.deliveries[uneven ? 8 : ranks / 2 - 1].at(0).entry).items[0];
+  REQUIRE(item.rows.size() == ranks * (uneven ? ranks : 1));
+  const Splits splits(item.rows, ranks);
+  bool right = true;
+  for (int from = 0; from < ranks; ++from) {
+    for (int to = 0; to < ranks; to += 7) right &= splits.Rows(from, to) == rows(from, to);
+  }
+  CHECK(right);
 }
 
 TEST_CASE("what is ready together is fused, up to the threshold") {

@@ -139,6 +139,13 @@ void SendToAll(const Comm& comm, const void* data, size_t bytes) {
   for (int peer = 0; peer < comm.size; ++peer) group.sends.push_back({peer, data, bytes});
 }
 
+void ReduceFromAll(const Comm& comm, void* to, size_t bytes, ncclDataType_t type, ncclRedOp_t op) {
+  group.receives.push_back({0, to, bytes});
+  for (int peer = 1; peer < comm.size; ++peer) {
+    group.receives.push_back({peer, to, bytes, {{DTypeOf(type), OpOf(op)}}});
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -200,11 +207,32 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   return Add(handle, stream, 0, [&](const Comm& comm) {
     const size_t bytes = BytesOf(count, type);
     SendToAll(comm, from, bytes);
-    group.receives.push_back({0, to, bytes});
-    for (int peer = 1; peer < comm.size; ++peer) {
-      group.receives.push_back({peer, to, bytes, {{DTypeOf(type), OpOf(op)}}});
-    }
+    ReduceFromAll(comm, to, bytes, type, op);
     CountRing(comm, 2 * bytes * (comm.size - 1) / comm.size);
+  });
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  return Add(handle, stream, 0, [&](const Comm& comm) {
+    const size_t bytes = BytesOf(count, type);
+    for (int peer = 0; peer < comm.size; ++peer) {
+      group.sends.push_back({peer, static_cast<const char*>(from) + peer * bytes, bytes});
+    }
+    ReduceFromAll(comm, to, bytes, type, op);
+    CountRing(comm, bytes * (comm.size - 1));
+  });
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t handle, cudaStream_t stream) {
+  return Add(handle, stream, root, [&](const Comm& comm) {
+    const size_t bytes = BytesOf(count, type);
+    group.sends.push_back({root, from, bytes});
+    if (comm.rank == root) ReduceFromAll(comm, to, bytes, type, op);
+    // The chain begins after the root, so it leaves the root's host only if it begins there.
+    const bool begins_with_root = comm.hosts[(root + 1) % comm.size] == comm.hosts[root];
+    if (comm.hosts[comm.rank] != comm.hosts[root] || begins_with_root) CountRing(comm, bytes);
   });
 }
 

@@ -1,0 +1,333 @@
+#include "window/shard_transfers.h"
+
+#include <algorithm>
+
+#include "window/fused_transfers.h"
+
+namespace hvd {
+namespace {
+
+// One member's part of the result: its elements of all the tensors, end to end.
+struct Shard {
+  explicit Shard(DType dtype) : strand(dtype) {}
+
+  Strand strand;
+  // In elements. Each round carries `per_round`, and also a share of `spare`: see CutIntoRounds().
+  int64_t per_round = 0, spare = 0, spare_before = 0;
+};
+
+// The shards are cut into rounds, and each round has a run of every shard. So all members sum, and
+// all links between sites are busy, throughout. In each step each rail carries one round.
+class ShardedTransfer : public Transfer {
+ protected:
+  // Elements of a shard's strand.
+  struct Run {
+    int64_t begin, end;
+    int64_t count() const { return end - begin; }
+  };
+
+  ShardedTransfer(const Viewpoint& viewpoint, std::span<const Task> tasks, DType dtype)
+      : viewpoint_(viewpoint),
+        placement_(*viewpoint.placement),
+        signature_(tasks.front().item->request->signature),
+        dtype_(dtype),
+        size_(SizeOf(dtype)),
+        unit_(PaddedCount(1, dtype, viewpoint.shape.on_device)),
+        seats_(placement_.size_here()),
+        seat_(viewpoint.seat),
+        arithmetic_(ReductionArithmetic::Of(viewpoint, signature_, dtype)) {
+    shards_.reserve(placement_.size());
+    for (const std::vector<int>& members : placement_.sites) {
+      for (const int member : members) Fill(shards_.emplace_back(dtype), member, tasks);
+    }
+    for (const Shard& shard : shards_) total_ += shard.strand.count();
+  }
+
+  // Returns the most elements that one round has. That is at most `room`, or else as few as whole
+  // units allow. Equal shards get equal runs if there is room for that, which suits NCCL. Otherwise
+  // what the division leaves over of all shards is laid end to end, and shared among the rounds.
+  int64_t CutIntoRounds(int64_t rounds, int64_t room) {
+    int64_t longest = 0;
+    for (Shard& shard : shards_) {
+      shard.per_round = DivideUp(shard.strand.count(), rounds * unit_) * unit_;
+      longest += shard.per_round;
+    }
+    if (longest <= room) return longest;
+    int64_t spare = longest = 0;
+    for (Shard& shard : shards_) {
+      shard.per_round = shard.strand.count() / (rounds * unit_) * unit_;
+      shard.spare = shard.strand.count() - rounds * shard.per_round;
+      shard.spare_before = spare;
+      spare += shard.spare;
+      longest += shard.per_round;
+    }
+    spare_per_round_ = DivideUp(spare, rounds * unit_) * unit_;
+    return longest + spare_per_round_;
+  }
+
+  Run RunOf(const Shard& shard, int64_t round) const {
+    const auto start = [&](int64_t of) {
+      return std::min(shard.strand.count(), of * shard.per_round) +
+             std::clamp<int64_t>(of * spare_per_round_ - shard.spare_before, 0, shard.spare);
+    };
+    return {start(round), start(round + 1)};
+  }
+
+  // `piece.at` counts from `row` and from `rows`.
+  Move CopyIn(const Strand::Piece& piece, std::byte* row) const {
+    return {.dtype = dtype_,
+            .count = piece.count,
+            .input = piece.input,
+            .prescale = signature_.prescale,
+            .result = row + piece.at * size_};
+  }
+  Move SumOfSeats(const Strand::Piece& piece, std::byte* rows, int64_t row_bytes) const {
+    return {.dtype = dtype_,
+            .op = arithmetic_.op,
+            .count = piece.count,
+            .input = piece.input,
+            .prescale = signature_.prescale,
+            .input_position = seat_,
+            .rows = rows + piece.at * size_,
+            .row_bytes = row_bytes,
+            .row_count = seats_ - 1,
+            .scale = arithmetic_.combine_scale};
+  }
+  // Which of the rows that `owner` sums is this member's.
+  int OwnRowAt(int owner) const { return seat_ < owner ? seat_ : seat_ - 1; }
+
+  const Viewpoint viewpoint_;
+  const Placement& placement_;
+  const Signature& signature_;
+  const DType dtype_;
+  const int64_t size_;  // Of an element.
+  const int64_t unit_;  // Runs have whole multiples of so many elements.
+  const int seats_, seat_;
+  const ReductionArithmetic arithmetic_;
+  absl::InlinedVector<Shard, 2> shards_;  // Site by site.
+  int64_t total_ = 0;
+
+ private:
+  Run ElementsOf(const TensorSpec& tensor, int member) const {
+    if (signature_.kind == Kind::kReduce) {
+      return {0, placement_.ranks[member] == signature_.root ? tensor.elements() : 0};
+    }
+    if (tensor.shape[0] == 0) return {0, 0};
+    const auto [first_row, rows] = ShardRows(tensor.shape[0], placement_.size(), member);
+    const int64_t row = tensor.elements() / tensor.shape[0];
+    return {first_row * row, (first_row + rows) * row};
+  }
+
+  void Fill(Shard& shard, int member, std::span<const Task> tasks) const {
+    const bool own = seat_ >= 0 && member == placement_.here()[seat_];
+    Strand& strand = shard.strand;
+    int number = -1;
+    for (const Task& task : tasks) {
+      const auto& tensors = task.item->request->signature.tensors;
+      for (size_t index = 0; index < tensors.size(); ++index) {
+        if (tensors[index].dtype != dtype_) continue;
+        ++number;
+        const Run run = ElementsOf(tensors[index], member);
+        if (run.count() == 0) continue;
+        const Operand* operand = task.operands.empty() ? nullptr : &task.operands[index];
+        // A GPU copies quickly only between places that are aligned alike.
+        strand.Append(run.begin % unit_, Strand::Zeros(), {});
+        strand.Append(run.count(), {operand ? &operand->input : Strand::Zeros().view, run.begin},
+                      {operand && own ? &operand->output : nullptr}, number);
+        strand.Append(RoundUp(strand.count(), unit_) - strand.count(), Strand::Zeros(), {});
+      }
+    }
+  }
+
+  int64_t spare_per_round_ = 0;
+};
+
+// The slot has a row for every other member's copy of each owner's run. The owner sums those
+// straight into its output. That is the Take stage, since nobody waits for the sums.
+class ShardsWithinSite final : public ShardedTransfer {
+ public:
+  ShardsWithinSite(const Viewpoint& viewpoint, std::span<const Task> tasks, DType dtype)
+      : ShardedTransfer(viewpoint, tasks, dtype) {
+    int64_t load = total_;
+    if (viewpoint.shape.split) {
+      // The rows for one owner must fit into its own part.
+      for (const Shard& shard : shards_) load = std::max(load, shard.strand.count() * seats_);
+    }
+    const int64_t chunk = viewpoint.shape.chunk_bytes / size_;
+    steps_ = DivideUp(load, chunk);
+    // A slot has a spare cache line for each row, so every run can be rounded up.
+    if (steps_ > 0) CutIntoRounds(steps_, /*room=*/INT64_MAX);
+  }
+
+  void Put(int64_t step, Slot slot, Mover& mover) const override {
+    // Each member begins with its successor, so that they do not all load the link of one GPU.
+    for (int distance = 1; distance < seats_; ++distance) {
+      const int owner = (seat_ + distance) % seats_;
+      const Run run = RunOf(shards_[owner], step);
+      std::byte* row = RowsOf(owner, slot) + OwnRowAt(owner) * RowBytes(owner);
+      shards_[owner].strand.ForEach(run.begin, run.end, [&](const Strand::Piece& piece) {
+        if (piece.tensor >= 0) mover.Add(CopyIn(piece, row));
+      });
+    }
+  }
+  absl::Status Exchange(int64_t /*step*/, int /*rail*/, std::byte* /*data*/,
+                        Collectives& /*collectives*/) const override {
+    return absl::InternalError("a reduction within one site is not exchanged");
+  }
+  void Take(int64_t step, Slot slot, Mover& mover) const override {
+    const Run run = RunOf(shards_[seat_], step);
+    std::byte* rows = RowsOf(seat_, slot);
+    shards_[seat_].strand.ForEach(run.begin, run.end, [&](const Strand::Piece& piece) {
+      if (!piece.output.view) return;
+      Move move = SumOfSeats(piece, rows, RowBytes(seat_));
+      move.output = piece.output;
+      mover.Add(move);
+    });
+  }
+
+ private:
+  int64_t RowBytes(int owner) const {
+    return RoundUp(shards_[owner].per_round * size_, kCacheLine);
+  }
+  std::byte* RowsOf(int owner, Slot slot) const {
+    if (viewpoint_.shape.split) return slot.part(owner);
+    std::byte* rows = slot.part(0);
+    for (int earlier = 0; earlier < owner; ++earlier) rows += (seats_ - 1) * RowBytes(earlier);
+    return rows;
+  }
+};
+
+// As in an allreduce, each member sums one slice of the step into the rails, and the slot has rows
+// for that. A round lies in its rail site by site. Each site then gets only the sums of its own
+// runs, from which its members take theirs.
+class ShardsBetweenSites final : public ShardedTransfer {
+ public:
+  ShardsBetweenSites(const Viewpoint& viewpoint, std::span<const Task> tasks, DType dtype)
+      : ShardedTransfer(viewpoint, tasks, dtype) {
+    const WindowShape& shape = viewpoint.shape;
+    const int64_t chunk = shape.chunk_bytes / size_, line = kCacheLine / size_;
+    combines_ = true;
+    steps_ = DivideUp(total_, chunk);
+    if (steps_ == 0) return;
+    rails_ = steps_ > 1 ? shape.rails : shape.RailsFor(total_ * size_);
+    round_length_ = RoundUp(CutIntoRounds(steps_ * rails_, chunk / shape.rails), line);
+    slice_length_ = DivideUp(rails_ * round_length_, seats_ * line) * line;
+    for (int site = 0; site < placement_.site; ++site) {
+      first_here_ += placement_.sites[site].size();
+    }
+  }
+
+  void Put(int64_t step, Slot slot, Mover& mover) const override {
+    for (int distance = 1; distance < seats_; ++distance) {
+      const int owner = (seat_ + distance) % seats_;
+      std::byte* row = RowsOf(owner, slot) + OwnRowAt(owner) * slice_length_ * size_;
+      ForEachInSlice(step, slot, owner, [&](const Strand::Piece& piece, std::byte* /*in_rail*/) {
+        mover.Add(CopyIn(piece, row));
+      });
+    }
+  }
+
+  void Combine(int64_t step, Slot slot, Mover& mover) const override {
+    std::byte* rows = RowsOf(seat_, slot);
+    ForEachInSlice(step, slot, seat_, [&](const Strand::Piece& piece, std::byte* in_rail) {
+      Move move = SumOfSeats(piece, rows, slice_length_ * size_);
+      move.result = in_rail;
+      mover.Add(move);
+    });
+  }
+
+  absl::Status Exchange(int64_t step, int rail, std::byte* data,
+                        Collectives& collectives) const override {
+    if (rail >= rails_) return absl::OkStatus();
+    const int64_t round = step * rails_ + rail;
+    std::vector<int64_t> offsets = {0};
+    const Shard* shard = shards_.data();
+    for (const std::vector<int>& members : placement_.sites) {
+      int64_t offset = offsets.back();
+      for (size_t seat = 0; seat < members.size(); ++seat) offset += RunOf(*shard++, round).count();
+      offsets.push_back(offset);
+    }
+    if (offsets.back() == 0) return absl::OkStatus();
+    return collectives.ReduceScatterTensors(data, offsets, dtype_, arithmetic_.exchange_op,
+                                            {placement_.site, [&] { return TensorsIn(round); }});
+  }
+
+  void Take(int64_t step, Slot slot, Mover& mover) const override {
+    const Shard& own = shards_[first_here_ + seat_];
+    for (int rail = 0; rail < rails_; ++rail) {
+      const int64_t round = step * rails_ + rail;
+      std::byte* sums = slot.rail(rail);
+      for (const Shard* earlier = shards_.data(); earlier != &own; ++earlier) {
+        sums += RunOf(*earlier, round).count() * size_;
+      }
+      const Run run = RunOf(own, round);
+      own.strand.ForEach(run.begin, run.end, [&](const Strand::Piece& piece) {
+        if (!piece.output.view) return;
+        mover.Add({.dtype = dtype_,
+                   .count = piece.count,
+                   .rows = sums + piece.at * size_,
+                   .row_count = 1,
+                   .scale = arithmetic_.take_scale,
+                   .output = piece.output});
+      });
+    }
+  }
+
+ private:
+  // A rail lies at the front of a slot, before any rows.
+  std::byte* RowsOf(int owner, Slot slot) const {
+    if (viewpoint_.shape.split) return slot.part(owner) + round_length_ * size_;
+    return slot.part(0) + (seats_ + int64_t{owner} * (seats_ - 1)) * slice_length_ * size_;
+  }
+
+  // Calls visit(piece, its place in a rail) for the slice that `owner` sums. `piece.at` counts from
+  // the start of that slice.
+  void ForEachInSlice(int64_t step, Slot slot, int owner, auto visit) const {
+    for (int rail = 0; rail < rails_; ++rail) {
+      // In elements from the start of this rail, as `offset` is.
+      const int64_t begin = owner * slice_length_ - rail * round_length_;
+      const int64_t end = begin + slice_length_;
+      if (begin >= round_length_) continue;
+      int64_t offset = 0;
+      for (const Shard& shard : shards_) {
+        if (offset >= end) break;
+        const Run run = RunOf(shard, step * rails_ + rail);
+        const int64_t from = std::max(begin, offset), to = std::min(end, offset + run.count());
+        const int64_t shift = run.begin - offset;
+        shard.strand.ForEach(from + shift, to + shift, [&](Strand::Piece piece) {
+          std::byte* in_rail = slot.rail(rail) + (from + piece.at) * size_;
+          piece.at += from - begin;
+          visit(piece, in_rail);
+        });
+        offset += run.count();
+      }
+    }
+  }
+
+  std::vector<TensorRun> TensorsIn(int64_t round) const {
+    std::vector<TensorRun> runs;
+    for (const Shard& shard : shards_) {
+      const Run run = RunOf(shard, round);
+      shard.strand.ForEach(run.begin, run.end, [&](const Strand::Piece& piece) {
+        runs.push_back({piece.tensor, piece.input.first, piece.count});
+      });
+    }
+    return runs;
+  }
+
+  int rails_ = 1;  // Those in use.
+  int64_t round_length_ = 0, slice_length_ = 0;
+  size_t first_here_ = 0;  // The shard of seat 0.
+};
+
+}  // namespace
+
+std::unique_ptr<Transfer> MakeShardedReduction(const Viewpoint& viewpoint,
+                                               std::span<const Task> tasks, DType dtype) {
+  if (viewpoint.shape.exchanged) {
+    return std::make_unique<ShardsBetweenSites>(viewpoint, tasks, dtype);
+  }
+  return std::make_unique<ShardsWithinSite>(viewpoint, tasks, dtype);
+}
+
+}  // namespace hvd

@@ -4,6 +4,7 @@
 #ifndef HVD_WINDOW_HUDDLE_H_
 #define HVD_WINDOW_HUDDLE_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -30,7 +31,8 @@ class Huddle {
 
   // Returns false if the call does not fit on a card.
   [[nodiscard]] bool WriteCard(const Request& request, std::span<const int64_t> rows);
-  std::byte* own_parcel() const { return CardOf(seat_).parcel; }
+  // Where to write a parcel of at most Card::kParcelBytes.
+  std::byte* PlaceForParcel(int64_t bytes);
   // Returns whether this member was the last.
   bool Arrive() { return block_.arrivals.fetch_add(1) + 1 == Full(); }
   bool AllHaveArrived() const { return block_.arrivals.load() >= Full(); }
@@ -42,7 +44,7 @@ class Huddle {
   std::optional<std::vector<int64_t>> CompareCards() const;
   const std::byte* parcel_of(int seat) const { return CardOf(seat).parcel; }
   // After this the cards may be overwritten, though not before this member arrives again.
-  void Leave() { ++held_; }
+  void Leave();
 
  private:
   uint64_t Full() const { return (held_ + 1) * seats_; }
@@ -55,6 +57,7 @@ class Huddle {
   uint64_t held_ = 0;  // How many huddles this member has left.
   std::string request_;
   size_t row_count_ = 0;
+  std::array<int64_t, 2> parcel_bytes_{};  // Last written on each of its cards.
 };
 
 }  // namespace hvd

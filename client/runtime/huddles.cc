@@ -48,8 +48,8 @@ bool TryJoinHuddle(const AgentLink& link, ProcessSet& set, const OpPtr& op) {
   }
   const ParcelFormat format(op->signature(), ParcelFormat::Sums::kAtTheEnd);
   const int rank = link.topology().rank;
-  if (format.Bytes(rank, op->rows) <= Card::kParcelBytes) {
-    format.Pack(rank, op->rows, op->operands, huddle.own_parcel());
+  if (const int64_t bytes = format.Bytes(rank, op->rows); bytes <= Card::kParcelBytes) {
+    format.Pack(rank, op->rows, op->operands, huddle.PlaceForParcel(bytes));
   }
   const bool last = huddle.Arrive();
   op->stage = Op::Stage::kInHuddle;

@@ -43,8 +43,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Open(const Hello& hello,
 }
 
 Session::Session(std::unique_ptr<AgentLink> link)
-    : pid_(getpid()),
-      link_(std::move(link)),
+    : link_(std::move(link)),
       block_(link_->own_block()),
       ledger_(*link_),
       device_(*link_, ledger_),
@@ -106,7 +105,7 @@ bool Session::Spin(Clock::duration idle) const {
   // Yielding lets the agent, or on a crowded host the rank that we wait for, have this processor.
   const bool crowded = link_->welcome().crowded;
   if (idle > microseconds(crowded ? 50 : 150)) return false;
-  if (crowded || idle > microseconds(4)) {
+  if (crowded || link_->topology().host_count > 1 || idle > microseconds(4)) {
     sched_yield();
   } else {
     Pause();

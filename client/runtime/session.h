@@ -12,6 +12,7 @@
 #include "client/runtime/device_work.h"
 #include "client/runtime/executor.h"
 #include "client/runtime/ledger.h"
+#include "platform/fork_witness.h"
 
 namespace hvd {
 
@@ -27,7 +28,7 @@ class Session {
 
   const AgentLink& link() const { return *link_; }
   // True in a forked child, which has a copy of this object, but no shared memory and no thread.
-  bool inherited() const { return getpid() != pid_; }
+  bool inherited() const { return fork_.in_child(); }
 
   // `stream` produces the inputs on a GPU. Without one, any stream may.
   absl::Status Submit(const OpPtr& op, bool will_wait, std::optional<void*> stream);
@@ -55,7 +56,7 @@ class Session {
   void HandOver();
   void RunProgressThread();
 
-  const pid_t pid_;
+  const ForkWitness fork_;
   const std::unique_ptr<AgentLink> link_;
   RankBlock& block_;
   // Each of these three has its own locks.

@@ -27,19 +27,22 @@ bool IsCargoOf(const Cargo& cargo, const Signature& signature, const RankSet& ra
   return true;
 }
 
-void Consolidate(Cargo& cargo, const Signature& signature) {
-  std::ranges::sort(cargo, {}, &Parcel::rank);
+Cargo Consolidate(std::span<Cargo> cargoes, const Signature& signature) {
   const ParcelFormat format(signature, ParcelFormat::Sums::kOnTheWay);
-  if (!format.Folds()) return;
-  Parcel& folded = cargo.front();
-  for (Parcel& other : std::span(cargo).subspan(1)) {
-    if (folded.bytes.empty()) {
-      folded.bytes = std::move(other.bytes);
-    } else if (!other.bytes.empty()) {
-      format.Fold(other.data(), folded.data());
+  Cargo all;
+  for (Cargo& cargo : cargoes) {
+    for (Parcel& parcel : std::exchange(cargo, {})) {
+      if (all.empty() || !format.Folds()) {
+        all.push_back(std::move(parcel));
+      } else if (all[0].bytes.empty()) {
+        all[0].bytes = std::move(parcel.bytes);
+      } else if (!parcel.bytes.empty()) {
+        format.Fold(parcel.data(), all[0].data());
+      }
     }
   }
-  cargo.resize(1);
+  std::ranges::sort(all, {}, &Parcel::rank);
+  return all;
 }
 
 }  // namespace hvd

@@ -15,9 +15,9 @@ namespace hvd {
 bool IsCargoOf(const Cargo& cargo, const Signature& signature, const RankSet& ranks,
                std::span<const int64_t> rows);
 
-// Turns the cargoes of several sources, laid end to end in any order, into the cargo of them all.
-// The order of arrival does not change a bit of it.
-void Consolidate(Cargo& cargo, const Signature& signature);
+// Moves the cargoes into one. Sums are made from left to right, so consolidating the first few
+// beforehand changes no bit.
+Cargo Consolidate(std::span<Cargo> cargoes, const Signature& signature);
 
 }  // namespace hvd
 

@@ -55,6 +55,10 @@ void DropSurplusClaims(Ready& ready) {
   ready.claims.resize(kMostClaims);
 }
 
+bool HasCargo(const Merger::Pending& pending) {
+  return !pending.lacks_cargo && pending.ready.claims.size() == 1;
+}
+
 }  // namespace
 
 Merger::Merger(std::vector<RankSet> sources)
@@ -115,7 +119,10 @@ absl::Status Merger::Add(int source, Ready ready, int64_t tick, std::vector<Read
   }
   --pending.absent;
   pending.lacks_cargo |= ready.cargo.empty();
-  std::ranges::move(ready.cargo, std::back_inserter(pending.ready.cargo));
+  if (!pending.lacks_cargo) {
+    pending.cargoes.resize(sources_.size());
+    pending.cargoes[source] = std::move(ready.cargo);
+  }
   for (Claim& claim : ready.claims) {
     auto& claims = pending.ready.claims;
     const auto alike = std::ranges::find_if(claims, [&](const Claim& other) {
@@ -143,13 +150,27 @@ void Merger::CompleteIfDue(Pending& pending, std::vector<Ready>& complete) const
     }
   }
   pending.complete = true;
-  if (pending.lacks_cargo || pending.absent > 0 || pending.ready.claims.size() > 1) {
-    pending.ready.cargo.clear();
-  } else {
-    Consolidate(pending.ready.cargo, pending.request->signature);
+  if (pending.absent == 0 && HasCargo(pending)) {
+    pending.ready.cargo = Consolidate(pending.cargoes, pending.request->signature);
   }
   DropSurplusClaims(pending.ready);
   complete.push_back(std::move(pending.ready));
+}
+
+std::optional<Ready> Merger::MakeOffer(const Request& request) {
+  const auto set = sets_.find(request.set);
+  if (set == sets_.end() || set->second.by_source.back().empty()) return std::nullopt;
+  const auto found = set->second.pending.find(request.name);
+  if (found == set->second.pending.end()) return std::nullopt;
+  Pending& pending = found->second;
+  if (pending.complete || pending.absent != 1 || pending.seen.back() || !HasCargo(pending)) {
+    return std::nullopt;
+  }
+  pending.offered = true;
+  Ready offer{.claims = pending.ready.claims,
+              .cargo = Consolidate(pending.cargoes, request.signature)};
+  pending.cargoes.front() = offer.cargo;
+  return offer;
 }
 
 absl::Status Merger::Join(int source, std::vector<Ready>& complete) {

@@ -21,7 +21,9 @@ class Merger {
     RequestPtr request;                  // From the first source to submit.
     absl::InlinedVector<bool, 16> seen;  // By source.
     int absent = 0;                      // Sources with a member that has yet to submit.
-    bool lacks_cargo = false;            // Some source has sent none.
+    std::vector<Cargo> cargoes;          // By source, once one has sent any.
+    bool offered = false;
+    bool lacks_cargo = false;  // Some source has sent none.
     bool complete = false;
     int64_t since = 0;
   };
@@ -39,6 +41,9 @@ class Merger {
   // broken the protocol.
   absl::Status Add(int source, Ready ready, int64_t tick, std::vector<Ready>& complete);
   absl::Status Join(int source, std::vector<Ready>& complete);
+  // If only the last source is absent, and the others agree and have sent their parcels: a copy of
+  // all that they have sent. The name then counts as `offered`.
+  std::optional<Ready> MakeOffer(const Request& request);
   bool joined(int source) const { return joined_[source]; }
   int joined_count() const { return joined_count_; }
   void EndJoin();

@@ -113,6 +113,12 @@ struct Clash {
   static void Fields(auto& self, auto& visit) { visit(self.refusal); }
 };
 
+// What the root's own ranks give to a small collective. See swap.h.
+struct Offer {
+  Ready half;
+  static void Fields(auto& self, auto& visit) { visit(self.half); }
+};
+
 // Nothing more will be scheduled, because this rank has left. Ranks get it as a Shutdown.
 struct Closing {
   int rank = 0;
@@ -126,7 +132,7 @@ using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemove
                            Closing, Finished, SetFound, TestRoute, DropRoute>;
 
 using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted,
-                             TimelineMessage, RouteVerdict>;
+                             TimelineMessage, RouteVerdict, Offer>;
 
 }  // namespace hvd
 

@@ -53,6 +53,7 @@ Negotiator::Negotiator(std::shared_ptr<const HostTree> tree, int host, Negotiati
   }
   if (parent_ >= 0) {
     neighbours_[parent_];
+    if (tree_->host_count() == 2) swap_.emplace(*tree_);
   } else {
     scheduler_ = std::make_unique<Scheduler>(*tree_, options.fusion_bytes, options.routes);
   }
@@ -120,6 +121,7 @@ absl::Status Negotiator::Handle(Neighbour& from, Message& message) {
   }
   if (from_parent) {
     if (auto* entry = std::get_if<Entry>(&message)) return Apply(std::move(*entry));
+    if (auto* offer = std::get_if<Offer>(&message)) return TakeOffer(std::move(*offer));
     return Expect(std::holds_alternative<Pulse>(message), "a message that only a child may send");
   }
   const RankSet& theirs = merger_.ranks_of(from.source);
@@ -158,9 +160,20 @@ absl::Status Negotiator::Merge(int source, Ready ready) {
       (changes_sets && (request.set != kGlobalSet || request.name != kSetChangeName))) {
     return absl::InternalError(absl::StrCat("a malformed request for ", request.name));
   }
+  const bool may_offer = scheduler_ && tree_->host_count() == 2 && !ready.cargo.empty();
+  const RequestPtr kept = ready.claims.front().request;
   HVD_RETURN_IF_ERROR(merger_.Add(source, std::move(ready), tick_, complete_));
+  if (std::optional<Ready> half = may_offer ? merger_.MakeOffer(*kept) : std::nullopt) {
+    actions_.messages.emplace_back(1, Offer{*std::move(half)});
+  }
   PassOnComplete();
   return absl::OkStatus();
+}
+
+absl::Status Negotiator::TakeOffer(Offer offer) {
+  if (!swap_) return absl::InternalError("an offer in a job of more than two hosts");
+  HVD_ASSIGN_OR_RETURN(std::optional<Batch> batch, swap_->AddOffer(std::move(offer.half)));
+  return batch ? Apply(*std::move(batch)) : absl::OkStatus();
 }
 
 absl::Status Negotiator::Join(int source, int rank) {
@@ -175,7 +188,10 @@ absl::Status Negotiator::Join(int source, int rank) {
 void Negotiator::PassOnComplete() {
   for (Ready& ready : complete_) {
     ready.clashes_seen = clashes_;
+    std::optional<Batch> batch =
+        swap_ && !ready.cargo.empty() ? swap_->AddOwn(ready) : std::nullopt;
     SendUp(std::move(ready));
+    if (batch) Apply(*std::move(batch)).IgnoreError();  // The swap has made the same checks.
   }
   complete_.clear();
 }
@@ -210,6 +226,7 @@ void Negotiator::ApplyScheduled() {
 absl::Status Negotiator::Apply(Entry entry) {
   Delivery delivery;
   int concerned = kGlobalSet;  // Subtrees with no member of this set do not hear of the entry.
+  bool was_swapped = false;
   const auto concern = [&](int set) {
     concerned = set;
     return Expect(merger_.members(set), "word of no process set");
@@ -218,7 +235,7 @@ absl::Status Negotiator::Apply(Entry entry) {
       entry,
       [&](Batch& batch) {
         concerned = batch.first().set;
-        return Admit(batch);
+        return Admit(batch, was_swapped);
       },
       [&](Refusal& refusal) {
         concerned = refusal.set;
@@ -273,8 +290,9 @@ absl::Status Negotiator::Apply(Entry entry) {
         return Expect(closing(), "an end without a shutdown");
       }));
 
+  if (swap_) swap_->Follow(entry);
   for (const auto& [host, neighbour] : neighbours_) {
-    if (neighbour.source >= 0 && merger_.HasMember(neighbour.source, concerned)) {
+    if (neighbour.source >= 0 && !was_swapped && merger_.HasMember(neighbour.source, concerned)) {
       actions_.messages.emplace_back(host, entry);
     }
   }
@@ -284,7 +302,7 @@ absl::Status Negotiator::Apply(Entry entry) {
   return absl::OkStatus();
 }
 
-absl::Status Negotiator::Admit(const Batch& batch) {
+absl::Status Negotiator::Admit(const Batch& batch, bool& was_swapped) {
   const RankSet* members = merger_.members(batch.first().set);
   HVD_RETURN_IF_ERROR(Expect(members && CheckBatch(batch, *members).ok(), "a malformed batch"));
   for (const Item& item : batch.items) {
@@ -294,6 +312,7 @@ absl::Status Negotiator::Admit(const Batch& batch) {
     if (ours && !(ours->complete && ours->request->signature == request.signature)) {
       return absl::InternalError(absl::StrCat("a batch that misstates ", request.name));
     }
+    was_swapped = ours && ours->offered && !batch.cargo.empty();
   }
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "daemon/negotiation/merger.h"
 #include "daemon/negotiation/scheduler.h"
 #include "daemon/negotiation/stall_watch.h"
+#include "daemon/negotiation/swap.h"
 
 namespace hvd {
 
@@ -84,11 +85,12 @@ class Negotiator {
   absl::Status Handle(Neighbour& from, Message& message);
   absl::Status Merge(int source, Ready ready);
   absl::Status Join(int source, int rank);
+  absl::Status TakeOffer(Offer offer);
   void SendUp(Message message);
   void PassOnComplete();
   void ApplyScheduled();
   absl::Status Apply(Entry entry);
-  absl::Status Admit(const Batch& batch);
+  absl::Status Admit(const Batch& batch, bool& was_swapped);
   absl::Status Refuse(const Refusal& refusal, Delivery& delivery);
   Pulse Survey() const;
   void Judge(const Pulse& pulse);
@@ -100,6 +102,7 @@ class Negotiator {
   Merger merger_;
   std::map<int, Neighbour> neighbours_;
   std::unique_ptr<Scheduler> scheduler_;
+  std::optional<Swap> swap_;  // On the second of two hosts.
   StallWatch stall_watch_;
   std::vector<LocalWait> waits_;
   std::vector<Ready> complete_;

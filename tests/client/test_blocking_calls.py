@@ -19,8 +19,9 @@ from harness.abi import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from harness.job import wait_until
 
 ONE_HOST, THREE_HOSTS = "localhost:3", "localhost:2,127.0.0.1:1,127.0.0.2:1"
+TWO_HOSTS = "localhost:2,127.0.0.1:2"
 KINDS = [ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER]
-table = CaseTable(ONE_HOST, THREE_HOSTS, setup=abi.shared_session)
+table = CaseTable(ONE_HOST, TWO_HOSTS, THREE_HOSTS, setup=abi.shared_session)
 job = abi.shared_session
 
 

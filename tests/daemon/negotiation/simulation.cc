@@ -358,6 +358,9 @@ class Simulation {
     std::ranges::shuffle(items, random_);
     return items;
   }
+  static std::vector<int> MembersOf(const Script& script, int set) {
+    return set == kSubset ? script.subset : RankSet::Range(0, script.tree->size()).List();
+  }
   static bool HasSubset(const Script& script) {
     return !script.subset.empty() && script.subset.size() < script.tree->size();
   }
@@ -380,7 +383,6 @@ class Simulation {
     return parcel;
   }
   void CheckCargo(const Batch& batch, const std::vector<int>& members) {
-    if (batch.cargo.empty()) return;
     ++result_.carried;
     const Signature& signature = batch.first().signature;
     if (signature.Reduces()) {
@@ -424,8 +426,15 @@ class Simulation {
     // Every agent's schedule is the root's, less the entries of sets that it has no part in.
     const std::string entry = wire::Encode(delivery.entry);
     if (run.host == 0) script.schedule.push_back(entry);
-    run.position = std::find(script.schedule.begin() + run.position, script.schedule.end(), entry) -
-                   script.schedule.begin() + 1;
+    // A batch with cargo uses no window, and so has no place in that order.
+    const auto* carried = std::get_if<Batch>(&delivery.entry);
+    if (carried && !carried->cargo.empty()) {
+      CheckCargo(*carried, MembersOf(script, carried->first().set));
+    } else {
+      run.position =
+          std::find(script.schedule.begin() + run.position, script.schedule.end(), entry) -
+          script.schedule.begin() + 1;
+    }
     Require(run.position <= script.schedule.size(), "agents disagree on the order");
     if (!result_.violation.empty()) return;
     if (run.host == 0) CheckAtRoot(script, delivery.entry);
@@ -482,10 +491,6 @@ class Simulation {
     const auto* batch = std::get_if<Batch>(&entry);
     if (!batch) return;
     result_.fused += batch->items.size() > 1 ? 1 : 0;
-    const std::vector<int> members = batch->first().set == kSubset
-                                         ? script.subset
-                                         : RankSet::Range(0, script.tree->size()).List();
-    CheckCargo(*batch, members);
     for (const Item& item : batch->items) {
       const Request& request = *item.request;
       ++result_.completed;
@@ -493,7 +498,8 @@ class Simulation {
               request.name + " was scheduled twice");
       Require(request.name != "odd" || script.tree->size() == 1, "a mismatch was scheduled");
       if (request.name != "gather") continue;
-      Require(std::ranges::equal(item.rows, members), "rows are out of order");
+      Require(std::ranges::equal(item.rows, MembersOf(script, request.set)),
+              "rows are out of order");
     }
   }
 

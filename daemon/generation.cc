@@ -124,14 +124,16 @@ bool LiveGeneration::Work() {
   if (ended()) return true;
   std::atomic<bool>& asleep = segment_->host().agent_asleep;
   if (asleep) asleep = false;
-  if (ranks_->has_unread() && (ranks_->any_waits() || vigil_.Lasts(false))) vigil_.Extend();
+  const bool asked = ranks_->has_unread();
+  if (asked && (ranks_->any_waits() || vigil_.Lasts(false))) vigil_.Extend();
   ranks_->Read();
   timeline_->Work();
-  Act();
+  const bool answered = Act();
   if (ended()) return true;
   ranks_->Flush();
   if (!neighbours_.empty() && vigil_.Lasts(ranks_->any_waits())) {
-    sched_yield();  // The rank that we have just answered may need this processor.
+    // A rank may need this processor. But right after sending, a neighbour's part is often there.
+    if (answered || !asked) sched_yield();
     return false;
   }
   asleep = true;
@@ -139,8 +141,9 @@ bool LiveGeneration::Work() {
   return !ranks_->has_unread() && !(scheduler && scheduler->has_waiting() && !engine_->busy());
 }
 
-void LiveGeneration::Act() {
+bool LiveGeneration::Act() {
   context_.loop.owner().Check();
+  bool delivered = false;
   // A delivery can recall a plan, which is a submission and may lead to more deliveries.
   for (bool more = true; more && !ended();) {
     Negotiator::Actions actions = negotiator_.TakeActions(dispatcher_->BytesToKeepBack());
@@ -152,9 +155,11 @@ void LiveGeneration::Act() {
     neighbours_.Flush();
     for (const std::string& warning : actions.warnings) log_.Write(LogLevel::kWarning, warning);
     more = !actions.deliveries.empty();
+    delivered |= more;
     for (Negotiator::Delivery& delivery : actions.deliveries) {
       if (std::holds_alternative<Finished>(delivery.entry)) {
-        return End(Ending::kShutDown, negotiator_.departure().value_or(Failure{}));
+        End(Ending::kShutDown, negotiator_.departure().value_or(Failure{}));
+        return true;
       }
       if (const auto* batch = std::get_if<Batch>(&delivery.entry)) {
         const bool is_answer = !batch->cargo.empty() || batch->first().signature.tensors.empty();
@@ -170,6 +175,7 @@ void LiveGeneration::Act() {
     }
     if (actions.failure) End(Ending::kFailed, *actions.failure);
   }
+  return delivered;
 }
 
 void LiveGeneration::OnPeer(const PeerEvent& event) {

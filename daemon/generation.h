@@ -75,7 +75,8 @@ class LiveGeneration {
   absl::StatusOr<std::unique_ptr<Autotune>> StartAutotune();
   // A later generation of an elastic job must not overwrite the files of an earlier one.
   std::string OwnPath(const std::string& path) const;
-  void Act();
+  // Returns whether anything was delivered.
+  bool Act();
   void OnPeer(const PeerEvent& event);
   void OnEngineError(const absl::Status& error);
   Failure HostError(const absl::Status& error) const;

@@ -137,12 +137,19 @@ void ReserveOutputs(const ProcessSet& set, Op& op) {
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnHost(int64_t bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, 64, std::max<int64_t>(bytes, 1)) != 0) {
+  // Not posix_memalign(): glibc's can't reuse a freed block of the same size, so a repeated
+  // collective would write to one cold block after the other.
+  constexpr size_t kAlignment = 64;
+  size_t room = static_cast<size_t>(bytes) + kAlignment;
+  void* const block = std::malloc(room);
+  if (!block) {
     return absl::ResourceExhaustedError(
         absl::StrCat("out of memory: can't allocate ", bytes, " bytes", LimitsBehind(ENOMEM)));
   }
-  return std::shared_ptr<std::byte>(static_cast<std::byte*>(data), std::free);
+  void* data = block;
+  std::align(kAlignment, bytes, data, room);
+  return std::shared_ptr<std::byte>(static_cast<std::byte*>(data),
+                                    [block](std::byte*) { std::free(block); });
 }
 
 }  // namespace hvd

@@ -90,12 +90,17 @@ void CarryOut(const std::vector<Call>& calls, std::vector<int64_t>& sent) {
   }
 }
 
+// Counts what is put, and checks that no move leaves a slot.
 class CountingRunner final : public Runner {
  public:
-  explicit CountingRunner(int64_t& put) : put_(put) {}
+  CountingRunner(Window window, int64_t& put) : window_(std::move(window)), put_(put) {}
 
   void Add(const Move& move) override {
-    if (move.result && move.row_count == 0) put_ += move.count * SizeOf(move.dtype);
+    const int64_t bytes = move.count * SizeOf(move.dtype);
+    if (move.result) CheckWithinSlot(move.result, bytes);
+    if (move.row_count > 0)
+      CheckWithinSlot(move.rows, (move.row_count - 1) * move.row_bytes + bytes);
+    if (move.result && move.row_count == 0) put_ += bytes;
     HostMover().Add(move);
   }
   uint64_t Observe(const Counter& counter, uint64_t) override { return counter.load(); }
@@ -104,6 +109,19 @@ class CountingRunner final : public Runner {
   bool HasRoom() override { return true; }
 
  private:
+  void CheckWithinSlot(const std::byte* data, int64_t bytes) const {
+    const auto fits = [&](const auto& rings, int64_t slot_bytes) {
+      return std::ranges::any_of(rings, [&](const std::byte* ring) {
+        const uintptr_t at = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(ring);
+        return at < slot_bytes * window_.shape.depth && at % slot_bytes + bytes <= slot_bytes;
+      });
+    };
+    Require(fits(window_.parts, window_.shape.slot_bytes) ||
+                fits(window_.rails, window_.shape.rail_slot_bytes),
+            "a move leaves its slot");
+  }
+
+  const Window window_;
   int64_t& put_;
 };
 
@@ -152,7 +170,7 @@ World::World(const std::vector<int>& host_of_rank, const Geometry& geometry,
 
 void World::Add(int rank, const Placement& placement, const Window& window) {
   const int seat = placement.SeatOf(rank);
-  members_.emplace_back(placement, window, seat, std::make_unique<CountingRunner>(put_));
+  members_.emplace_back(placement, window, seat, std::make_unique<CountingRunner>(window, put_));
   for (int rail = 0; seat == 0 && rail < window.exchange.size(); ++rail) {
     rails_[rail].try_emplace(placement.site, placement, window, -1);
   }

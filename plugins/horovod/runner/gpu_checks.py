@@ -73,6 +73,8 @@ class Checks:
         for most in (4099, self._most_bytes):
             for start in (self._broadcast, self._allgather, self._alltoall, self._reducescatter):
                 self._verify(start(most))
+        # Shares that are all equal, and a share that is everything, take different calls of NCCL.
+        self._verify(self._reducescatter(4096 * self._size + 4), self._reduce(4099))
         if self._halves_evenly:  # Adasum of equal tensors is that tensor.
             values = self._values(0, 1021, self._next_seed())
             self._verify(
@@ -148,7 +150,7 @@ class Checks:
         process_set: int = hvd.GLOBAL_SET_ID,
     ) -> Call:
         tensors = [self._gpu.upload(values, dtype) for values in inputs]
-        in_place = tensors if kind in (hvd.ALLREDUCE, hvd.BROADCAST) else None
+        in_place = tensors if kind in (hvd.ALLREDUCE, hvd.BROADCAST, hvd.REDUCE) else None
         op = runtime.session.submit(kind, tensors, in_place, None, process_set, *settings)
         return Call(f"{what} of {dtype}", op, in_place or (), expected)
 
@@ -229,6 +231,12 @@ class Checks:
         return self._submit(
             "a reducescatter", hvd.REDUCESCATTER, "float32", inputs, expected, hvd.Sum
         )
+
+    def _reduce(self, count: int) -> Call:
+        seed, root = self._next_seed(), self._size - 1
+        own = self._values(self._rank, count, seed)
+        total = self._reduced(np.sum, self._everyone, count, seed) if self._rank == root else own
+        return self._submit("a reduce", hvd.REDUCE, "float32", [own], [total], hvd.Sum, 1, 1, root)
 
     def _join(self) -> None:
         """Rank 0 joins at once, and so adds zeros to the others' sum."""

@@ -13,6 +13,8 @@
 #include "platform/resource_limits.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
+#include "proto/encryption.h"
+#include "rendezvous/job_credentials.h"
 
 namespace hvd {
 namespace {
@@ -177,6 +179,7 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
   }
   const Variables settings = SettingsOf(hello);
   HVD_RETURN_IF_ERROR(Settings::Parse(settings).status());
+  HVD_RETURN_IF_ERROR(CheckEncryption(hello));
   // For links and segments. A connection that can't be accepted would look like a silent host.
   HVD_RETURN_IF_ERROR(RequireSpareDescriptors(32));
   HVD_RETURN_IF_ERROR(Register(hello));
@@ -196,24 +199,49 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
   return absl::OkStatus();
 }
 
+// The first rank has decided how this agent connects. The rendezvous compares the hosts.
+absl::Status Agent::CheckEncryption(const Hello& hello) {
+  const bool asks = AsksForEncryption(SettingsOf(hello));
+  if (!first_hello_ || asks == AsksForEncryption(SettingsOf(*first_hello_))) {
+    return absl::OkStatus();
+  }
+  const std::string late = Describe(Suspect{hello.host, static_cast<int>(hello.worker)});
+  const std::string first = Describe(Suspect{hello.host, static_cast<int>(first_hello_->worker)});
+  const std::string complaint =
+      asks ? EncryptionComplaint(late, first) : EncryptionComplaint(first, late);
+  // The other ranks would wait for this one.
+  rendezvous_->Send(rendezvous::Depart{hello.worker, Failure{.details = complaint}});
+  return absl::InvalidArgumentError(complaint);
+}
+
 absl::Status Agent::Register(const Hello& hello) {
   if (rendezvous_ && rendezvous_lost_.ok()) return absl::OkStatus();
+  const bool encrypts = !hello.rendezvous_host.empty() && AsksForEncryption(SettingsOf(hello));
   if (!first_hello_) {
+    tree_key_.reset();
+    if (encrypts) {
+      HVD_ASSIGN_OR_RETURN(tree_key_, TlsKey::Derive(hello.token, "the agents' tree"));
+    }
     HVD_ASSIGN_OR_RETURN(address_, OwnAddress(hello));
     if (!hello.rendezvous_host.empty()) {
       HVD_ASSIGN_OR_RETURN(TcpListener listener, ListenTcp(address_));
-      doorway_.emplace(loop_, std::move(listener), std::bind_front(&Agent::Offer, this));
+      doorway_.emplace(loop_, std::move(listener), tree_key_, std::bind_front(&Agent::Offer, this));
     }
     AdoptEnvironment(hello, address_);
   }
-  const RendezvousOptions options{.target = TargetOf(hello),
-                                  .job = hello.job,
-                                  .token = hello.token,
-                                  .credentials = hello.credentials,
-                                  .subset = hello.subset,
-                                  .host = hello.host,
-                                  .address = address_,
-                                  .port = doorway_ ? doorway_->port() : 0};
+  RendezvousOptions options{.target = TargetOf(hello),
+                            .job = hello.job,
+                            .token = hello.token,
+                            .credentials = hello.credentials,
+                            .subset = hello.subset,
+                            .host = hello.host,
+                            .address = address_,
+                            .port = doorway_ ? doorway_->port() : 0};
+  // A standing rendezvous always speaks TLS, with the cluster's certificates.
+  if (encrypts && options.credentials.empty()) {
+    HVD_ASSIGN_OR_RETURN(options.credentials, JobCredentials(hello.token));
+    options.keyed_by_token = true;
+  }
   HVD_ASSIGN_OR_RETURN(rendezvous_, RendezvousClient::Connect(options, EventsForLoop()));
   rendezvous_lost_ = absl::OkStatus();
   first_hello_ = hello;
@@ -278,8 +306,8 @@ void Agent::StartGeneration(const Generation& generation) {
     }
   }
   auto started = LiveGeneration::Start(
-      {loop_, gpu_library_, reaper_, rendezvous_, first_hello_->token, probe}, generation,
-      static_cast<int>(own - generation.hosts.begin()), applicants);
+      {loop_, gpu_library_, reaper_, rendezvous_, first_hello_->token, probe, tree_key_},
+      generation, static_cast<int>(own - generation.hosts.begin()), applicants);
   if (started.ok()) {
     generation_ = *std::move(started);
     monitor_->Follow(generation, *rendezvous_);
@@ -303,7 +331,7 @@ void Agent::StartGeneration(const Generation& generation) {
   }
 }
 
-bool Agent::Offer(const Greeting& greeting, Fd& socket) {
+bool Agent::Offer(const Greeting& greeting, TreeSocket& socket) {
   if (!generation_ || greeting.generation > generation_->number()) return false;
   if (greeting.generation == generation_->number()) generation_->Adopt(greeting, std::move(socket));
   return true;

@@ -48,10 +48,11 @@ class Agent {
   void OnProcessEnd(pid_t pid);
   void Hear(Callers::iterator caller);
   absl::Status Admit(Caller& caller, absl::string_view bytes);
+  absl::Status CheckEncryption(const Hello& hello);
   absl::Status Register(const Hello& hello);
   RendezvousEvents EventsForLoop();
   void StartGeneration(const Generation& generation);
-  bool Offer(const Greeting& greeting, Fd& socket);
+  bool Offer(const Greeting& greeting, TreeSocket& socket);
   Callers::iterator FindWaiting(int64_t worker);
   void Refuse(Callers::iterator caller, const absl::Status& reason);
 
@@ -68,6 +69,7 @@ class Agent {
   std::optional<Hello> first_hello_;
   std::vector<int> cpus_;  // Those on which any of the ranks so far may run.
   std::string address_;
+  std::optional<TlsKey> tree_key_;
   std::optional<Doorway> doorway_;
   std::shared_ptr<RendezvousClient> rendezvous_;
   absl::Status rendezvous_lost_;

@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       auto global_set,
       self->engine_->AddSet(kGlobalSet, RankSet::Range(0, self->tree_->size()).List()));
 
-  self->neighbours_.Open(generation, self->settings_.cache_capacity);
+  self->neighbours_.Open(generation, self->settings_.cache_capacity, context.tree_key);
   if (context.probe) self->probes_.emplace(context.loop, generation, host);
   HVD_RETURN_IF_ERROR(self->StartTimeline());
   HVD_ASSIGN_OR_RETURN(auto autotune, self->StartAutotune());

@@ -34,7 +34,8 @@ class LiveGeneration {
     EngineReaper& reaper;
     std::shared_ptr<RendezvousClient> rendezvous;
     std::string token;
-    bool probe = false;  // Whether the previous generation had lost_unknown_peer().
+    bool probe = false;              // Whether the previous generation had lost_unknown_peer().
+    std::optional<TlsKey> tree_key;  // If the job is encrypted.
   };
 
   // Takes over `applicants`, which are this host's ranks in order, unless it fails.
@@ -53,7 +54,7 @@ class LiveGeneration {
   // it.
   bool Work();
   void Tick();
-  void Adopt(const Greeting& greeting, Fd socket) {
+  void Adopt(const Greeting& greeting, TreeSocket socket) {
     neighbours_.Adopt(greeting, std::move(socket));
   }
   void NoticeEnd(const WatchedProcess& process);

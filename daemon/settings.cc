@@ -9,6 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "daemon/encryption.h"
+#include "platform/status_macros.h"
 #include "proto/byte_ring.h"
 
 namespace hvd {
@@ -168,6 +170,7 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
               {"trace", "debug", "info", "warning", "error", "fatal"});
   settings.log_time = !read.Switch("HOROVOD_LOG_HIDE_TIME");
   if (!read.status().ok()) return read.status();
+  if (settings.encrypt) HVD_RETURN_IF_ERROR(ConfineToEncrypted(variables, settings));
   return settings;
 }
 

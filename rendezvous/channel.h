@@ -11,7 +11,7 @@
 
 namespace hvd::rendezvous {
 
-// If `pem` is given, the channel is to a standing rendezvous and uses mutual TLS.
+// If `pem` is given, the channel uses mutual TLS.
 inline std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target,
                                                   const std::string& pem) {
   grpc::ChannelArguments arguments;

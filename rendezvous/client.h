@@ -19,7 +19,8 @@ struct RendezvousOptions {
   std::string target;
   std::string job;
   std::string token;
-  std::string credentials;  // For a standing rendezvous: see credentials.h.
+  std::string credentials;      // For TLS: see credentials.h.
+  bool keyed_by_token = false;  // They are JobCredentials(), and not a standing cluster's.
   // Some ranks of a job may form a membership of their own: their ranks, as in "0,2". Empty for
   // the whole job.
   std::string subset;

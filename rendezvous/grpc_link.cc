@@ -28,7 +28,8 @@ class GrpcLink final : public Link {
       : options_(std::move(options)),
         events_(std::move(events)),
         stub_(wire::Rendezvous::NewStub(OpenChannel(options_.target, options_.credentials))) {
-    context_.set_wait_for_ready(true);
+    // With a wrong key, gRPC would try again and again. A rank has seen the rendezvous listen.
+    context_.set_wait_for_ready(!options_.keyed_by_token);
     writer_ = std::thread([this] { Write(); });
     reader_ = std::thread([this] { Read(); });
   }
@@ -144,6 +145,13 @@ class GrpcLink final : public Link {
   absl::Status Explain(const grpc::Status& status) const {
     const std::string subject = "the rendezvous at " + options_.target + " ";
     if (!complaint_.empty()) return absl::UnavailableError(subject + complaint_);
+    if (options_.keyed_by_token && !welcomed_ && status.error_code() == grpc::UNAVAILABLE) {
+      return absl::UnavailableError(absl::StrCat(
+          subject, "did not take an encrypted connection from host ", options_.host,
+          ". Unless it is gone, HVD_JOB_TOKEN, ~/.hvd/key or the version of hvd differs between "
+          "the hosts: ",
+          status.error_message()));
+    }
     if (welcomed_ || status.ok() || status.error_code() == grpc::UNAVAILABLE) {
       return absl::UnavailableError(subject + "is gone: " + status.error_message());
     }

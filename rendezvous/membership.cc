@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "proto/encryption.h"
 
 namespace hvd::rendezvous {
 namespace {
@@ -32,6 +33,10 @@ std::optional<Clock::duration> StallTime(Variables settings, const char* name,
 }
 
 using Kind = Failure::Kind;
+
+std::string DescribeArrival(const Arrive& arrive, const Host& host) {
+  return absl::StrCat("rank ", arrive.worker, " on host ", host.name);
+}
 
 absl::Status Retired() { return absl::NotFoundError("this worker has been retired from the job"); }
 
@@ -224,7 +229,11 @@ void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
     }
   }
   if (!refusal.ok()) return Refuse(agent, arrive.worker, refusal, out);
-  if (!first_agent_) first_agent_ = agents_.at(agent);
+  if (!first_agent_) {
+    first_agent_ = agents_.at(agent);
+    first_choice_.emplace(AsksForEncryption(arrive.settings),
+                          DescribeArrival(arrive, first_agent_->host));
+  }
   if (batches_ == 0) size_ = arrive.size;
   Worker& worker = workers_[arrive.worker];
   worker.agent = agent;
@@ -242,7 +251,12 @@ absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
                      ", but the agent on host ", first_agent_->host.name, " speaks ",
                      first_agent_->protocol, "; install the same version of hvd on every host"));
   }
-  const std::string who = absl::StrCat("rank ", arrive.worker, " on host ", sender.host.name);
+  const std::string who = DescribeArrival(arrive, sender.host);
+  if (first_choice_ && first_choice_->first != AsksForEncryption(arrive.settings)) {
+    const auto& [first_asks, first] = *first_choice_;
+    return absl::InvalidArgumentError(first_asks ? EncryptionComplaint(first, who)
+                                                 : EncryptionComplaint(who, first));
+  }
   if (!policy_.elastic && (batches_ > 0 || waiting_ > 0) && arrive.size != size_) {
     return absl::InvalidArgumentError(
         absl::StrCat(who, " says that the job has ", arrive.size, " ranks, but ",

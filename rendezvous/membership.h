@@ -133,6 +133,8 @@ class Membership {
   // An exit that only the launcher has reported so far, and when it stops waiting for the agent.
   std::optional<std::pair<Failure, Clock::time_point>> unconfirmed_exit_;
   std::optional<Agent> first_agent_;  // The first whose worker was accepted. It sets the protocol.
+  // Whether that worker asked for encryption, and its description.
+  std::optional<std::pair<bool, std::string>> first_choice_;
   KeyTable keys_;
   std::optional<Clock::time_point> last_tick_;
   std::optional<Clock::time_point> waiting_since_;

@@ -17,6 +17,9 @@
 #include "platform/status_macros.h"
 #include "proto/rendezvous.grpc.pb.h"
 #include "proto/types.h"
+#include "rendezvous/acceptor.h"
+#include "rendezvous/job_credentials.h"
+#include "rendezvous/porter.h"
 #include "rendezvous/wire.h"
 
 namespace hvd::rendezvous {
@@ -74,6 +77,7 @@ struct Call {
 class Server final : public RendezvousServer {
  public:
   ~Server() override {
+    porter_.reset();
     if (server_ != nullptr) {
       {
         const std::lock_guard lock(mutex_);
@@ -92,10 +96,20 @@ class Server final : public RendezvousServer {
     }
   }
 
-  absl::Status ListenOn(const Endpoint& where) {
-    return Listen(where.ToString(), [&](grpc::ServerBuilder& builder) {
-      builder.AddListeningPort(where.ToString(), grpc::InsecureServerCredentials(), &port_);
+  absl::Status ListenOn(const Endpoint& where, const std::string& token) {
+    HVD_ASSIGN_OR_RETURN(TcpListener listener, ListenAt(where));
+    port_ = listener.port;
+    // Where OpenSSL is set up to refuse the key, a plain job still runs, and an encrypted job's
+    // agents report the same error.
+    const absl::StatusOr<std::string> pem = JobCredentials(token);
+    HVD_RETURN_IF_ERROR(Listen(where.ToString(), [&](grpc::ServerBuilder& builder) {
+      plain_ = AddAcceptor(builder, grpc::InsecureServerCredentials());
+      if (pem.ok()) tls_ = AddAcceptor(builder, MutualTls(*pem));
+    }));
+    porter_.emplace(std::move(listener.socket), [this](const Fd& from, Fd socket, bool tls) {
+      if (const auto& acceptor = tls ? tls_ : plain_) HandOver(from, socket, *acceptor);
     });
+    return absl::OkStatus();
   }
 
   absl::Status Listen(const std::string& where,
@@ -331,6 +345,8 @@ class Server final : public RendezvousServer {
   wire::Rendezvous::AsyncService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> plain_, tls_;
+  std::optional<Porter> porter_;
   int port_ = 0;
   std::thread thread_;
 
@@ -350,8 +366,9 @@ namespace hvd {
 absl::StatusOr<std::unique_ptr<RendezvousServer>> RendezvousServer::Start(
     const std::string& address, int port, ServedJob first) {
   auto server = std::make_unique<rendezvous::Server>();
+  const std::string token = first.token;
   HVD_RETURN_IF_ERROR(server->AddJob(std::move(first)));
-  HVD_RETURN_IF_ERROR(server->ListenOn({address, port}));
+  HVD_RETURN_IF_ERROR(server->ListenOn({address, port}, token));
   return server;
 }
 

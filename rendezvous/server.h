@@ -31,7 +31,8 @@ struct ServedJob {
 class RendezvousServer {
  public:
   // `address` is numeric; "::" is every address of either family. Port 0 picks a free one.
-  // The job `first` is added before the server listens, so that no agent finds it missing.
+  // The job `first` is added before the server listens, so that no agent finds it missing. The
+  // port takes plain connections, and those with TLS from that job's token.
   static absl::StatusOr<std::unique_ptr<RendezvousServer>> Start(const std::string& address,
                                                                  int port, ServedJob first);
   // A server that does not listen yet.

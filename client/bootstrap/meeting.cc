@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/node_link.h"
 #include "client/bootstrap/patience.h"
@@ -17,6 +18,7 @@
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
+#include "proto/encryption.h"
 
 namespace hvd {
 namespace {
@@ -27,6 +29,8 @@ constexpr char kPort[] = "HOROVOD_GLOO_RENDEZVOUS_PORT";
 constexpr int kFirstPort = 20000;
 constexpr int kPortCount = 9000;
 constexpr auto kRetryPeriod = std::chrono::milliseconds(100);
+// As many as 128 bits take in hexadecimal. A recorded handshake lets anybody test guesses.
+constexpr size_t kFewestSecretCharacters = 32;
 
 absl::StatusOr<std::string> NameJob(const Launch& launch) {
   if (launch.size == 1) return NameAfterProcess("lone", getpid());
@@ -73,13 +77,27 @@ absl::StatusOr<std::string> ReadUserKey() {
   return key;
 }
 
-absl::Status ChooseToken(Hello& hello) {
-  if (!hello.token.empty()) return absl::OkStatus();
+// A job's id is no secret, so the part of `secret` that repeats it does not count.
+absl::Status CheckSecrecy(const std::string& secret, const char* source, const std::string& job) {
+  if (absl::StrReplaceAll(secret, {{job, ""}}).size() >= kFewestSecretCharacters) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "with HVD_ENCRYPT=1, ", source, " must hold at least ", kFewestSecretCharacters,
+      " random characters, apart from the job's id; set HVD_JOB_TOKEN for all ranks to the output "
+      "of one `openssl rand -hex 32`"));
+}
+
+absl::Status ChooseToken(bool encrypts, Hello& hello) {
+  if (!hello.token.empty()) {
+    return encrypts ? CheckSecrecy(hello.token, "HVD_JOB_TOKEN", hello.job) : absl::OkStatus();
+  }
   const absl::StatusOr<std::string> key = ReadUserKey();
   if (!key.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(
         key.status().message(), "; mend that, or set HVD_JOB_TOKEN to one secret for all ranks"));
   }
+  if (encrypts) HVD_RETURN_IF_ERROR(CheckSecrecy(*key, "~/.hvd/key", hello.job));
   hello.token = absl::StrCat(*key, " ", hello.job);
   return absl::OkStatus();
 }
@@ -125,7 +143,9 @@ absl::StatusOr<std::string> Reach(const std::vector<std::string>& names, int por
 absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& interrupted,
                             Hello& hello) {
   HVD_ASSIGN_OR_RETURN(hello.job, NameJob(launch));
-  hello.token = Setting("HVD_JOB_TOKEN", launch.token);
+  const bool encrypts = AsksForEncryption(Setting(kEncryptVariable));
+  // mpirun has passed its token round in clear.
+  hello.token = Setting("HVD_JOB_TOKEN", encrypts ? "" : launch.token);
   const bool directed = !Setting(kAddress).empty();
   const bool one_agent = launch.size == 1 || (launch.one_machine && !directed);
   std::vector<std::string> names =
@@ -154,7 +174,7 @@ absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& i
   const std::string advice = absl::StrCat(
       "Set ", kAddress, " for all ranks to a host that has a rank, and that all hosts can reach.");
   if (names.empty()) return absl::InvalidArgumentError("the launcher names no host. " + advice);
-  HVD_RETURN_IF_ERROR(ChooseToken(hello));
+  HVD_RETURN_IF_ERROR(ChooseToken(encrypts, hello));
   Patience patience(interrupted);
   for (;; std::this_thread::sleep_for(kRetryPeriod)) {
     // Decided afresh each time, because a new pod's name takes a moment to resolve.

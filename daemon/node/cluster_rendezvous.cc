@@ -1,6 +1,5 @@
 // The standing rendezvous: the list of a cluster's nodes, and the memberships of their jobs. It
 // stores nothing: after a restart, nodes register again within seconds.
-#include <fcntl.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <sys/socket.h>
@@ -16,6 +15,7 @@
 #include "platform/status_macros.h"
 #include "proto/cluster.grpc.pb.h"
 #include "proto/types.h"
+#include "rendezvous/acceptor.h"
 #include "rendezvous/cluster_client.h"
 #include "rendezvous/credentials.h"
 #include "rendezvous/server.h"
@@ -97,13 +97,9 @@ absl::Status ServeCluster() {
   HVD_ASSIGN_OR_RETURN(const std::string pem, ReadCredentials(kRendezvousRole));
   HVD_ASSIGN_OR_RETURN(Endpoint where, Endpoint::Parse(Setting("HVD_LISTEN"), kClusterPort));
   if (where.host.empty()) where.host = "::";
-  const Credentials own(pem);
-  grpc::SslServerCredentialsOptions tls(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  tls.pem_root_certs = own.authority;
-  tls.pem_key_cert_pairs = {{own.key, own.certificate}};
 
   Registry registry;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<rendezvous::Acceptor> acceptor;
   grpc::EnableDefaultHealthCheckService(true);
   const std::unique_ptr<RendezvousServer> server = RendezvousServer::Create();
   registry.set_server(server.get());
@@ -112,20 +108,14 @@ absl::Status ServeCluster() {
     // A host that has lost its power must not keep its jobs' names in use.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
     if (!listener.valid()) {
-      builder.AddListeningPort(where.ToString(), grpc::SslServerCredentials(tls));
+      builder.AddListeningPort(where.ToString(), rendezvous::MutualTls(pem));
       return;
     }
-    acceptor = builder.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        grpc::SslServerCredentials(tls));
+    acceptor = rendezvous::AddAcceptor(builder, rendezvous::MutualTls(pem));
   }));
   Journal(LOG_INFO, absl::StrCat("the rendezvous of hvd ", kVersion, " is ready"));
-  AcceptUntilTerminated(listener, termination, SOCK_NONBLOCK, [&](Fd peer) {
-    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-    connection.listener_fd = listener.get();
-    connection.fd = fcntl(peer.get(), F_DUPFD_CLOEXEC, 0);
-    acceptor->HandleNewConnection(&connection);
-  });
+  AcceptUntilTerminated(listener, termination, SOCK_NONBLOCK,
+                        [&](Fd peer) { rendezvous::HandOver(listener, peer, *acceptor); });
   return absl::OkStatus();
 }
 

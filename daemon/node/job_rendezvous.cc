@@ -12,6 +12,7 @@
 #include "daemon/node/services.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
+#include "rendezvous/job_credentials.h"
 #include "rendezvous/server.h"
 
 namespace hvd {
@@ -49,6 +50,12 @@ void Relay(const rendezvous::News& news) {
 }
 
 }  // namespace
+
+absl::Status PrintJobCredentials() {
+  HVD_ASSIGN_OR_RETURN(const std::string pem, JobCredentials(Setting("HVD_JOB_TOKEN")));
+  Tell(pem);
+  return absl::OkStatus();
+}
 
 absl::Status ServeJob() {
   setsid();

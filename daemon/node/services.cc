@@ -7,10 +7,11 @@
 namespace hvd {
 
 std::optional<int> RunService(const std::string& mode) {
-  absl::Status (*const serve)() = mode == "node"          ? ServeNode
-                                  : mode == "rendezvous"  ? ServeCluster
-                                  : mode == "--serve-job" ? ServeJob
-                                                          : nullptr;
+  absl::Status (*const serve)() = mode == "node"                ? ServeNode
+                                  : mode == "rendezvous"        ? ServeCluster
+                                  : mode == "--serve-job"       ? ServeJob
+                                  : mode == "--job-credentials" ? PrintJobCredentials
+                                                                : nullptr;
   if (serve == nullptr) return std::nullopt;
   signal(SIGPIPE, SIG_IGN);
   const absl::Status status = serve();

@@ -19,6 +19,8 @@ absl::Status ServeNode();
 absl::Status ServeCluster();
 // `--serve-job`: the rendezvous of one job that has no hvdrun.
 absl::Status ServeJob();
+// `--job-credentials`: prints the JobCredentials() of $HVD_JOB_TOKEN, for a Python driver.
+absl::Status PrintJobCredentials();
 
 }  // namespace hvd
 

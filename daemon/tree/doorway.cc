@@ -1,7 +1,5 @@
 #include "daemon/tree/doorway.h"
 
-#include <sys/socket.h>
-
 namespace hvd {
 namespace {
 
@@ -11,30 +9,32 @@ constexpr int kLongestWait = std::chrono::minutes(1) / kTick;
 
 }  // namespace
 
-Doorway::Doorway(EventLoop& loop, TcpListener listener,
-                 std::function<bool(const Greeting&, Fd&)> offer)
+Doorway::Doorway(EventLoop& loop, TcpListener listener, std::optional<TlsKey> key, Offer offer)
     : loop_(loop),
       listener_(std::move(listener)),
+      key_(std::move(key)),
       offer_(std::move(offer)),
       watch_(loop, listener_.socket.get(), [this] { Accept(); }) {}
 
 void Doorway::Accept() {
-  Fd socket = AcceptTcp(listener_.socket);
-  if (!socket.valid()) return;
+  Fd accepted = AcceptTcp(listener_.socket);
+  if (!accepted.valid()) return;
+  auto socket = TreeSocket::Open(std::move(accepted), key_, TlsStream::Role::kServer);
+  if (!socket.ok()) return;
   if (visitors_.size() == kMostVisitors) visitors_.pop_front();
   const auto visitor = visitors_.emplace(visitors_.end());
-  visitor->socket = std::move(socket);
-  visitor->watch.emplace(loop_, visitor->socket.get(), [this, visitor] { Read(visitor); });
+  visitor->socket = *std::move(socket);
+  visitor->watch.emplace(loop_, visitor->socket.fd(), [this, visitor] { Read(visitor); });
 }
 
 void Doorway::Read(std::list<Visitor>::iterator visitor) {
-  const ssize_t count =
-      recv(visitor->socket.get(), reinterpret_cast<char*>(&visitor->greeting) + visitor->received,
-           sizeof(Greeting) - visitor->received, 0);
-  if (count < 0 && errno == EAGAIN) return;
-  if (count > 0) {
-    visitor->received += count;
-    if (visitor->received < sizeof(Greeting)) return;
+  const std::span greeting(reinterpret_cast<char*>(&visitor->greeting), sizeof(Greeting));
+  const absl::StatusOr<size_t> count = visitor->socket.Read(greeting.subspan(visitor->received));
+  if (count.ok()) {
+    visitor->received += *count;
+    if (visitor->received < sizeof(Greeting)) {
+      return visitor->watch->WantWritable(visitor->socket.WantsWritable(/*has_output=*/false));
+    }
     visitor->watch.reset();
     if (!offer_(visitor->greeting, visitor->socket)) return;
   }

@@ -14,8 +14,11 @@ namespace hvd {
 // connection waits here until the parent has started that generation.
 class Doorway {
  public:
-  // `offer` takes the socket, or returns false to have it offered again later.
-  Doorway(EventLoop& loop, TcpListener listener, std::function<bool(const Greeting&, Fd&)> offer);
+  // Takes the socket, or returns false to have it offered again later.
+  using Offer = std::function<bool(const Greeting&, TreeSocket&)>;
+
+  // With a key, only TLS is accepted.
+  Doorway(EventLoop& loop, TcpListener listener, std::optional<TlsKey> key, Offer offer);
 
   int port() const { return listener_.port; }
   void OfferAgain();
@@ -24,7 +27,7 @@ class Doorway {
 
  private:
   struct Visitor {
-    Fd socket;
+    TreeSocket socket;
     std::optional<EventLoop::Watch> watch;  // Until the greeting is whole.
     Greeting greeting;
     size_t received = 0;
@@ -36,7 +39,8 @@ class Doorway {
 
   EventLoop& loop_;
   const TcpListener listener_;
-  const std::function<bool(const Greeting&, Fd&)> offer_;
+  const std::optional<TlsKey> key_;
+  const Offer offer_;
   std::list<Visitor> visitors_;
   EventLoop::Watch watch_;
 };

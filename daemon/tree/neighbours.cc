@@ -1,10 +1,20 @@
 #include "daemon/tree/neighbours.h"
 
+#include "platform/status_macros.h"
 #include "platform/tcp.h"
 
 namespace hvd {
+namespace {
 
-void Neighbours::Open(const Generation& generation, int cache_capacity) {
+absl::StatusOr<TreeSocket> ConnectToAgent(const Host& host, const std::optional<TlsKey>& key) {
+  HVD_ASSIGN_OR_RETURN(Fd socket, ConnectTcp(host.address, host.port));
+  return TreeSocket::Open(std::move(socket), key, TlsStream::Role::kClient);
+}
+
+}  // namespace
+
+void Neighbours::Open(const Generation& generation, int cache_capacity,
+                      const std::optional<TlsKey>& key) {
   for (const int host : context_.negotiator.Neighbours()) {
     TreeLink::Events events{
         .on_bytes = [this, host] { context_.negotiator.Hear(host); },
@@ -13,8 +23,7 @@ void Neighbours::Open(const Generation& generation, int cache_capacity) {
     TreeLink& link =
         links_.try_emplace(host, context_.loop, cache_capacity, std::move(events)).first->second;
     if (host > context_.host) continue;  // A child connects to its parent.
-    absl::StatusOr<Fd> socket =
-        ConnectTcp(generation.hosts[host].address, generation.hosts[host].port);
+    absl::StatusOr<TreeSocket> socket = ConnectToAgent(generation.hosts[host], key);
     if (socket.ok()) {
       const Greeting greeting = Greeting::Make(generation.number, context_.host, context_.secret);
       link.Attach(*std::move(socket), &greeting);
@@ -24,7 +33,7 @@ void Neighbours::Open(const Generation& generation, int cache_capacity) {
   }
 }
 
-void Neighbours::Adopt(const Greeting& greeting, Fd socket) {
+void Neighbours::Adopt(const Greeting& greeting, TreeSocket socket) {
   if (!greeting.Proves(context_.secret) || greeting.host <= context_.host) return;
   const auto link = links_.find(static_cast<int>(greeting.host));
   if (link != links_.end() && !link->second.attached()) link->second.Attach(std::move(socket));

@@ -29,10 +29,10 @@ class Neighbours {
 
   explicit Neighbours(Context context) : context_(std::move(context)) {}
 
-  // Connects to the parent, and gets ready for the children.
-  void Open(const Generation& generation, int cache_capacity);
+  // Connects to the parent, and gets ready for the children. With a key, it speaks TLS.
+  void Open(const Generation& generation, int cache_capacity, const std::optional<TlsKey>& key);
   // Takes a child's connection, if the greeting proves that it is one.
-  void Adopt(const Greeting& greeting, Fd socket);
+  void Adopt(const Greeting& greeting, TreeSocket socket);
 
   bool empty() const { return links_.empty(); }
   void Send(int host, const Message& message) { links_.at(host).Send(message); }

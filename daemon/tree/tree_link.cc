@@ -26,39 +26,40 @@ bool Greeting::Proves(const std::string& secret) const {
   return IsProof({proof, sizeof(proof)}, secret, ClaimOf(*this));
 }
 
-void TreeLink::Attach(Fd socket, const Greeting* greeting) {
+void TreeLink::Attach(TreeSocket socket, const Greeting* greeting) {
   socket_ = std::move(socket);
   heard_ = !greeting;
   if (greeting) output_.Append({reinterpret_cast<const char*>(greeting), sizeof(*greeting)});
-  watch_.emplace(loop_, socket_.get(), [this] {
+  watch_.emplace(loop_, socket_.fd(), [this] {
     Flush();
     Read();
+    if (watch_) Rewatch();
   });
   Flush();
+  Rewatch();
 }
 
 void TreeLink::Flush() {
   loop_.owner().Check();
   const absl::string_view unsent = output_.unread();
   if (!watch_ || unsent.empty()) return;
-  const ssize_t sent = send(socket_.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
-  if (sent >= 0) {
-    output_.Consume(sent);
-  } else if (errno != EAGAIN) {
-    // Reading goes on to the end, since the neighbour may have said why it left.
-    output_.Consume(unsent.size());
-  }
-  watch_->WantWritable(!output_.unread().empty());
+  // After an error, reading goes on to the end, since the neighbour may have said why it left.
+  output_.Consume(socket_.Write(unsent).value_or(unsent.size()));
+  Rewatch();
 }
 
 void TreeLink::Read() {
   std::array<char, 64 << 10> buffer;
-  const ssize_t count = recv(socket_.get(), buffer.data(), buffer.size(), 0);
-  if (count < 0 && errno == EAGAIN) return;
-  if (count <= 0) return Break(heard_ ? Breakage::kClosed : Breakage::kUnreachable);
+  const absl::StatusOr<size_t> count = socket_.Read(buffer);
+  if (!count.ok()) {
+    if (!heard_) return Break(Breakage::kUnreachable);
+    return Break(absl::IsUnauthenticated(count.status()) ? Breakage::kMalformed
+                                                         : Breakage::kClosed);
+  }
+  if (*count == 0) return;
   heard_ = true;
   events_.on_bytes();
-  input_.Append({buffer.data(), static_cast<size_t>(count)});
+  input_.Append({buffer.data(), *count});
   while (const auto frame = input_.Pop()) {
     Message message;
     if (!wire::Decode(*frame, message, received_)) return Break(Breakage::kMalformed);
@@ -69,7 +70,7 @@ void TreeLink::Read() {
 
 void TreeLink::Break(Breakage how) {
   watch_.reset();
-  shutdown(socket_.get(), SHUT_RDWR);
+  shutdown(socket_.fd(), SHUT_RDWR);
   events_.on_broken(how);
 }
 

@@ -7,6 +7,7 @@
 
 #include "daemon/negotiation/messages.h"
 #include "daemon/negotiation/request_cache.h"
+#include "daemon/tree/tree_socket.h"
 #include "platform/event_loop.h"
 #include "proto/frames.h"
 
@@ -38,7 +39,7 @@ class TreeLink {
 
   // Messages that were sent earlier wait in a queue for the socket. A child attaches, with its
   // greeting, before it sends anything.
-  void Attach(Fd socket, const Greeting* greeting = nullptr);
+  void Attach(TreeSocket socket, const Greeting* greeting = nullptr);
   bool attached() const { return socket_.valid(); }
   // Whether any bytes have come from the neighbour.
   bool heard() const { return heard_; }
@@ -47,6 +48,7 @@ class TreeLink {
 
  private:
   void Read();
+  void Rewatch() { watch_->WantWritable(socket_.WantsWritable(!output_.unread().empty())); }
   void Break(Breakage how);
 
   EventLoop& loop_;
@@ -55,7 +57,7 @@ class TreeLink {
   ReceivedRequests received_;
   FrameQueue input_, output_;
   bool heard_ = false;
-  Fd socket_;
+  TreeSocket socket_;
   std::optional<EventLoop::Watch> watch_;
 };
 

@@ -14,6 +14,8 @@
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
+#include "proto/encryption.h"
+#include "rendezvous/job_credentials.h"
 
 namespace hvd::launcher {
 namespace {
@@ -96,7 +98,13 @@ void Fleet::Poll(Clock::time_point now) {
 wire::StatusAnswer Fleet::Describe(const Generation& generation) const {
   const std::string target =
       server_ == nullptr ? "" : Endpoint{addresses_.front(), server_->port()}.ToString();
-  return DescribeJob({.target = target, .job = job_, .token = token_}, generation);
+  RendezvousOptions access{.target = target, .job = job_, .token = token_};
+  if (AsksForEncryption(generation.settings)) {
+    // Without the credentials hvdctl gets no target, or it would read the status in clear.
+    access.credentials = JobCredentials(token_).value_or("");
+    if (access.credentials.empty()) access.target.clear();
+  }
+  return DescribeJob(access, generation);
 }
 
 bool Fleet::IsLocal(const std::string& host) {

@@ -28,6 +28,8 @@ constexpr Flag kFlags[] = {
      "", "HOROVOD_GLOO_IFACE"},
     {"output-filename", kPath, "also copy output to this folder, as rank.N/stdout and stderr"},
     {"prefix-output-with-timestamp prefix-timestamp", kSwitch, "put the time before each line"},
+    {"encrypt", kSwitch, "use TLS on every connection between hosts", "no-encrypt", "HVD_ENCRYPT",
+     "encrypt"},
     {"mps", kSwitch, "run a private CUDA MPS daemon on each host"},
     {"tcp", kSwitch, "keep NCCL off InfiniBand", "", "NCCL_IB_DISABLE"},
 

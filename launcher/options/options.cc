@@ -14,6 +14,7 @@
 #include "platform/process.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
+#include "proto/encryption.h"
 
 namespace hvd::launcher {
 namespace {
@@ -164,6 +165,13 @@ absl::StatusOr<bool> UsesSlurm(const Arguments& arguments, const Options& option
   const std::string choice = Lookup(arguments.values, "launch-with");
   const bool allocated = !Lookup(options.environment, "SLURM_JOB_ID").empty();
   if (choice == "srun" && !allocated) return Misuse("--launch-with srun needs a Slurm allocation");
+  // The token and the ranks' output would travel on srun's connections, which have no encryption.
+  if (AsksForEncryption(options.environment) && choice.empty()) return false;
+  if (AsksForEncryption(options.environment) && choice == "srun") {
+    return Misuse(
+        "--encrypt can't launch with srun, which would carry the job's token in clear; use "
+        "--launch-with ssh, or start the ranks with `HVD_ENCRYPT=1 srun` in place of hvdrun");
+  }
   if (choice == "srun" || choice == "ssh") return choice == "srun";
   if (!choice.empty()) return Misuse("--launch-with must be ssh or srun, not '", choice, "'");
   const HostList nodes = AllocatedHosts(options.environment).value_or(HostList{});

@@ -160,6 +160,19 @@ TEST_CASE("a path may start with a home folder") {
   CHECK_THAT(Parse("-np 1 --config-file=~/c x").status().ToString(), Contains("read /home/me/c"));
 }
 
+TEST_CASE("an encrypted job is not launched with srun") {
+  const Variables slurm = {{"SLURM_JOB_ID", "1"}, {"SLURM_JOB_NODELIST", "n[1-2]"}};
+  CHECK(Parse("x", slurm)->slurm);
+  for (const Options& options :
+       {Parse("--encrypt x", slurm).value(), Parse("x", slurm, "encrypt: true").value()}) {
+    CHECK(Lookup(options.environment, "HVD_ENCRYPT") == "1");
+    CHECK_FALSE(options.slurm);
+  }
+  CHECK(Parse("--no-encrypt x", slurm, "encrypt: true")->slurm);
+  CHECK_THAT(Parse("--launch-with srun HVD_ENCRYPT=yes x", slurm).status().ToString(),
+             Contains("token in clear"));
+}
+
 TEST_CASE("misuse is named") {
   for (const auto& [line, error] : Cases{
            {"x", "with -np"},

@@ -10,6 +10,7 @@
 #include "proto/rendezvous.grpc.pb.h"
 #include "rendezvous/channel.h"
 #include "rendezvous/client.h"
+#include "rendezvous/job_credentials.h"
 #include "rendezvous/server.h"
 #include "rendezvous/wire.h"
 
@@ -211,6 +212,25 @@ TEST_CASE("a wrong token or job is refused, and harms nobody") {
              Contains("does not serve the job 'k'"));
   REQUIRE(server->AddJob({.id = "k", .token = "u"}).ok());
   Agent agent("a", server->port(), {.job = "k", .token = "u"});
+  agent->Send(Arrive{0, 1, {}});
+  CHECK(agent.Next() == "generation 1 a0");
+}
+
+RendezvousOptions WithTls(const std::string& pem) {
+  return {.job = "j", .token = "t", .credentials = pem, .keyed_by_token = true};
+}
+
+TEST_CASE("TLS takes the certificate that follows from the token, on both sides") {
+  const auto server = Serve();
+  const std::string own = JobCredentials("t").value(), other = JobCredentials("u").value();
+  CHECK(own == JobCredentials("t").value());
+  const Credentials stranger(other);
+  const std::string trusting = stranger.key + stranger.certificate + Credentials(own).authority;
+  for (const std::string& pem : {other, trusting}) {
+    CHECK_THAT(Agent("a", server->port(), WithTls(pem)).Next(),
+               Contains("did not take an encrypted connection"));
+  }
+  Agent agent("a", server->port(), WithTls(own));
   agent->Send(Arrive{0, 1, {}});
   CHECK(agent.Next() == "generation 1 a0");
 }

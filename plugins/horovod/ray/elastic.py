@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from horovod.ray.worker import Callbacks, Mailbox, Settings, make_actor
+from horovod.ray.worker import Callbacks, Mailbox, Settings, encryption_variables, make_actor
 from horovod.runner.hvdrun import JobFailed, check_outcome, text_of
 from horovod.runner.rendezvous import Steering, interface_variables, variables_by_worker
 
@@ -103,9 +103,11 @@ class ElasticPool:
                 elif "stop" in order:
                     self._stop(order["stop"]["workers"])
                 else:
+                    # Each time, since the cluster may have grown beyond one machine.
+                    common = self._variables | encryption_variables(self._settings, self._variables)
                     for worker, own in variables_by_worker(order["start"]).items():
                         actor = self._actors[worker]
-                        actor.update_env_vars.remote(job.variables | own | self._variables)
+                        actor.update_env_vars.remote(job.variables | own | common)
                         self._running[actor.execute.remote(work, mailbox.queue)] = worker
             self._offer(job)
             if wanted:
@@ -196,6 +198,7 @@ class ElasticRayExecutor:
         return ElasticSettings(
             timeout_s,
             nics=nics,
+            encrypt=kwargs.get("encrypt"),
             min_workers=min_np or min_num_proc,
             max_workers=max_np or max_num_proc,
             reset_limit=reset_limit,

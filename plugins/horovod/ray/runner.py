@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from horovod.ray.elastic import ElasticPool, ElasticSettings
-from horovod.ray.worker import Callbacks, Mailbox, Settings, make_actor
+from horovod.ray.worker import Callbacks, Mailbox, Settings, encryption_variables, make_actor
 from horovod.runner.rendezvous import Rendezvous, Seat, interface_variables, place
 
 
@@ -33,11 +33,15 @@ class Coordinator:
         """The variables of each rank."""
         return place(self._nodes)
 
-    def establish_rendezvous(self) -> dict[str, str]:
-        """The variables of all ranks. They hold until close(), or the end of this object."""
+    def establish_rendezvous(self, variables: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """The variables of all ranks. They hold until close(), or the end of this object.
+
+        They include the caller's own `variables`.
+        """
+        own = dict(variables or {}) | encryption_variables(self.settings, variables or {})
         rendezvous = Rendezvous(ray.util.get_node_ip_address())
         self.close = weakref.finalize(self, rendezvous.close)
-        return rendezvous.variables
+        return rendezvous.variables | own
 
 
 class RayExecutor:
@@ -51,9 +55,10 @@ class RayExecutor:
         ssh_str: str | None = None,
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
+        encrypt: bool | None = None,
     ) -> Settings:
         """The ssh arguments are accepted and ignored, since Ray starts the workers."""
-        return Settings(timeout_s, placement_group_timeout_s, nics)
+        return Settings(timeout_s, placement_group_timeout_s, nics, encrypt=encrypt)
 
     def __init__(
         self,
@@ -90,6 +95,7 @@ class RayExecutor:
             elastic = ElasticSettings(
                 settings.timeout_s,
                 nics=settings.nics,
+                encrypt=getattr(settings, "encrypt", None),
                 min_workers=min_workers or 1,
                 max_workers=max_workers,
                 reset_limit=reset_limit,
@@ -190,7 +196,7 @@ class RayExecutor:
         )
         order = sorted(range(len(seats)), key=seats.__getitem__)
         self.workers = [self.workers[number] for number in order]
-        variables = self._coordinator.establish_rendezvous() | variables
+        variables = self._coordinator.establish_rendezvous(variables)
         for rank, own in place(dict(enumerate(sorted(seats)))).items():
             self.workers[rank].update_env_vars.remote(own | variables)
 

@@ -11,6 +11,7 @@ import ray
 from ray.util.queue import Queue
 
 from horovod.ray import ray_logger
+from horovod.runner import encryption
 from horovod.runner.rendezvous import Seat
 
 Callbacks = Sequence[Callable[[dict[str, Any]], None]] | None
@@ -22,6 +23,21 @@ class Settings:
     timeout_s: float = 30
     placement_group_timeout_s: float = 100
     nics: Iterable[str] | None = None
+    encrypt: bool | None = dataclasses.field(default=None, kw_only=True)
+
+
+def encryption_variables(settings: Any, variables: Mapping[str, Any]) -> dict[str, str]:
+    """Call it before workers are sent the job's token. `settings` may be Ray Train's own."""
+    encrypt = getattr(settings, "encrypt", None)
+    if not encryption.is_wanted(encrypt, variables):
+        return {} if encrypt is None else {encryption.VARIABLE: "0"}
+    machines = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    if len(machines) > 1 and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        raise ValueError(
+            "an encrypted job's token travels on Ray's own connections, which are not encrypted; "
+            "start Ray with RAY_USE_TLS=1"
+        )
+    return {encryption.VARIABLE: "1"}
 
 
 class BaseHorovodWorker:

@@ -36,6 +36,7 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    encrypt: bool | None = None,
 ) -> list[Any]:
     """Calls func(*args, **kwargs) on every rank, through hvdrun, and returns the results by rank.
 
@@ -70,6 +71,8 @@ def run(
         "verbose": verbose,
         "gloo": use_gloo,
         "mpi": use_mpi,
+        "encrypt": encrypt,
+        "no-encrypt": encrypt is False,
     }
     flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
     flags += [f"--{name}" for name, wanted in switches.items() if wanted]

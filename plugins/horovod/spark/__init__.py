@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import pyspark
 
-from horovod.runner import task
+from horovod.runner import encryption, task
 from horovod.runner.rendezvous import Rendezvous, interface_variables
 from horovod.spark.output import OutputServer
 from horovod.spark.rank import run_rank
@@ -33,6 +33,7 @@ def run(
     nics: Iterable[str] | None = None,
     prefix_output_with_timestamp: bool = False,
     executable: str | None = None,
+    encrypt: bool | None = None,
 ) -> list[Any]:
     """Calls fn(*args, **kwargs) on `num_proc` ranks, and returns the results by rank.
 
@@ -49,11 +50,18 @@ def run(
     local = context.master.startswith("local")
     address = "127.0.0.1" if local else context.getConf().get("spark.driver.host")
     streams = (stdout or sys.stdout, stderr or sys.stderr)
-    with (
-        contextlib.closing(Rendezvous(address)) as job,
-        OutputServer(address, streams, prefix_output_with_timestamp) as output,
-    ):
-        variables = interface_variables(nics) | dict(env or {}) | job.variables
+    variables = interface_variables(nics) | dict(env or {})
+    encrypted = encryption.is_wanted(encrypt, variables)
+    if encrypted and not local:
+        _require_own_encryption(context.getConf())
+    if encrypted or encrypt is not None:
+        variables[encryption.VARIABLE] = str(int(encrypted))
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(contextlib.closing(Rendezvous(address)))
+        variables |= job.variables
+        credentials = encryption.job_credentials(variables["HVD_JOB_TOKEN"]) if encrypted else None
+        output = OutputServer(address, streams, prefix_output_with_timestamp, credentials)
+        stack.enter_context(output)
         call = context.broadcast(task.pack(fn, args, kwargs))
         work = functools.partial(run_rank, call, executable, variables, output.access)
         stage = context.range(size, numSlices=size).barrier().mapPartitions(work)
@@ -63,6 +71,18 @@ def run(
             call.destroy()
     ranked = dict(filter(None, map(task.unpack, results)))
     return [ranked.get(rank) for rank in range(size)]
+
+
+def _require_own_encryption(settings: Any) -> None:
+    def is_on(name: str) -> bool:
+        return str(settings.get(f"spark.{name}", "")).strip().lower() == "true"
+
+    with_secret = is_on("network.crypto.enabled") or is_on("authenticate.enableSaslEncryption")
+    if not (is_on("ssl.rpc.enabled") or (is_on("authenticate") and with_secret)):
+        raise ValueError(
+            "an encrypted job's token travels on Spark's own connections, which are not encrypted; "
+            "set spark.authenticate and spark.network.crypto.enabled, or spark.ssl.rpc.enabled"
+        )
 
 
 def _collect(context: Any, stage: Any, group: str, output: OutputServer, timeout: float) -> Any:

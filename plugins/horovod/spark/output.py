@@ -1,18 +1,17 @@
 """Brings the ranks' output to the driver as it appears. A task must prove that it has the key."""
 
 import contextlib
-import os
 import secrets
 import socketserver
 import threading
 import time
 from collections.abc import Sequence
-from multiprocessing import AuthenticationError, connection
+from multiprocessing import AuthenticationError
 from typing import IO, Any, NamedTuple
 
 from horovod.runner.rendezvous import is_loopback
+from horovod.spark import channel
 
-Access = tuple[tuple[str, int], bytes]
 STDOUT, STDERR, EXIT = range(3)
 
 
@@ -25,13 +24,21 @@ class OutputServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 4096
 
-    def __init__(self, address: str, streams: Sequence[IO[str]], timestamps: bool) -> None:
+    def __init__(
+        self,
+        address: str,
+        streams: Sequence[IO[str]],
+        timestamps: bool,
+        credentials: bytes | None = None,
+    ) -> None:
+        """With the job's `credentials`, tasks connect with TLS."""
         super().__init__(
             (address if is_loopback(address) else "", 0), socketserver.BaseRequestHandler
         )
         self._streams, self._timestamps = streams, timestamps
         self._lock = threading.Lock()
-        self.access: Access = (address, self.server_address[1]), secrets.token_bytes(32)
+        key = credentials or secrets.token_bytes(32)
+        self.access = channel.Access((address, self.server_address[1]), key, bool(credentials))
         self.started = threading.Event()
         self._failures: list[Failure] = []
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -48,11 +55,9 @@ class OutputServer(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         with (
-            connection.Connection(os.dup(request.fileno())) as task,
             contextlib.suppress(EOFError, OSError, AuthenticationError),
+            channel.accept(request, self.access) as task,
         ):
-            connection.deliver_challenge(task, self.access[1])
-            connection.answer_challenge(task, self.access[1])
             self.started.set()
             while True:
                 rank, kind, content = task.recv()

@@ -8,14 +8,14 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from multiprocessing import connection
 from typing import IO, Any
 
 import pyspark
 
 from horovod.runner import task
 from horovod.runner.rendezvous import Seat, place
-from horovod.spark.output import EXIT, STDERR, STDOUT, Access, Failure
+from horovod.spark.channel import Access, connect
+from horovod.spark.output import EXIT, STDERR, STDOUT, Failure
 
 _LAST_LINES = 12
 
@@ -46,7 +46,7 @@ def run_rank(
                     driver.send((rank, kind, line))
 
     with (
-        connection.Client(access[0], authkey=access[1]) as driver,
+        connect(access) as driver,
         tempfile.TemporaryFile() as given,
         tempfile.TemporaryFile() as result,
     ):

@@ -79,6 +79,7 @@ def simulation(options):
         ("chunk_bytes", "bytes sent for 2 MiB", kib, logarithm),
         ("negotiator_memory_bytes", "memory of the negotiator", kib, logarithm),
         ("roster_bytes", "the roster, as received", kib, logarithm),
+        ("roster_reading_ns", "processor time to read it", nanoseconds, None),
         ("roster_memory_bytes", "the roster, in memory", kib, logarithm),
         ("agent_start_ns", "processor time to start", nanoseconds, logarithm),
         ("rendezvous_ns", "the rendezvous: time to form", nanoseconds, logarithm),

@@ -21,8 +21,8 @@
 #include "daemon/negotiation/request_cache.h"
 #include "platform/timer.h"
 #include "proto/rendezvous.pb.h"
+#include "rendezvous/excerpt.h"
 #include "rendezvous/membership.h"
-#include "rendezvous/wire.h"
 
 namespace hvd {
 namespace {
@@ -61,10 +61,16 @@ std::shared_ptr<const Generation> Form(int hosts, int ranks, bool elastic, Resul
     }
   });
   Require(std::ssize(actions.letters) == hosts, "one notice for each agent");
-  wire::Notice notice;
-  rendezvous::Encode(actions.letters.front().notice, notice);
-  results["roster_bytes"] = static_cast<int64_t>(notice.ByteSizeLong());
-  return std::get<rendezvous::Formed>(actions.letters.front().notice).generation;
+  const auto generation = std::get<rendezvous::Formed>(actions.letters.front().notice).generation;
+  const rendezvous::ExcerptWriter excerpts(generation);
+  for (int host = 0; host < hosts; ++host) {
+    KeepMost(results["roster_bytes"],
+             static_cast<int64_t>(excerpts.NoticeFor(host).ByteSizeLong()));
+  }
+  const wire::Notice first = excerpts.NoticeFor(0);
+  results["roster_reading_ns"] =
+      NanosOf([&] { Require(rendezvous::ReadExcerpt(first.excerpt()).has_value(), "a roster"); });
+  return generation;
 }
 
 class Job {

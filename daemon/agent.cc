@@ -272,6 +272,9 @@ RendezvousEvents Agent::EventsForLoop() {
       .on_hosts_updated = on_loop([this, is_running](int64_t number, uint32_t updates) {
         if (is_running(number)) generation_->NoticeHostUpdates(updates);
       }),
+      .on_host_name = on_loop([this, is_running](int64_t number, int host, const std::string& it) {
+        if (is_running(number)) generation_->NoticeName(host, it);
+      }),
       // A generation that is running needs the rendezvous only to open connections.
       .on_lost = on_loop([this](const absl::Status& reason) {
         rendezvous_lost_ = absl::UnavailableError(reason.message());

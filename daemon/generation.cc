@@ -180,13 +180,14 @@ bool LiveGeneration::Act() {
 
 void LiveGeneration::OnPeer(const PeerEvent& event) {
   context_.loop.owner().Check();
-  symptoms_.NoteConnection({tree_->names()[event.host], event.opened_here, event.status.ok()},
-                           negotiator_.tick());
-  if (event.status.ok()) return;
-  symptoms_.Add({.kind = Failure::Kind::kConnectionBroken,
-                 .suspects = {tree_->HostAsSuspect(event.host)},
-                 .details = std::string(event.status.message())},
-                negotiator_.tick());
+  peer_names_.With(event.host, [this, event, tick = negotiator_.tick()](const std::string& name) {
+    symptoms_.NoteConnection({name, event.opened_here, event.status.ok()}, tick);
+    if (event.status.ok()) return;
+    symptoms_.Add({.kind = Failure::Kind::kConnectionBroken,
+                   .suspects = {{name}},
+                   .details = std::string(event.status.message())},
+                  tick);
+  });
 }
 
 void LiveGeneration::OnEngineError(const absl::Status& error) {
@@ -216,6 +217,7 @@ void LiveGeneration::Tick() {
   if (ended()) return;
   ranks_->Tick();
   negotiator_.Tick();
+  peer_names_.Tick();
   const DeviceWatch::Verdict gpus = engine_->WatchGpus();
   if (!gpus.warning.empty()) log_.Write(LogLevel::kWarning, gpus.warning);
   if (gpus.failure) negotiator_.Blame(*gpus.failure);

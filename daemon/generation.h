@@ -10,9 +10,11 @@
 #include "daemon/exchange/engine_reaper.h"
 #include "daemon/exchange/loop_gate.h"
 #include "daemon/tree/neighbours.h"
+#include "daemon/tree/peer_names.h"
 #include "daemon/tree/probes.h"
 #include "daemon/vigil.h"
 #include "rendezvous/client.h"
+#include "rendezvous/name_keys.h"
 
 namespace hvd {
 
@@ -59,6 +61,7 @@ class LiveGeneration {
   }
   void NoticeEnd(const WatchedProcess& process);
   void NoticeHostUpdates(uint32_t updates);
+  void NoticeName(int host, const std::string& name) { peer_names_.Learn(host, name); }
   // Blame() is for a failure that was found on this host, and Fail() for one that was reported to
   // it.
   void Blame(Failure failure);
@@ -96,6 +99,9 @@ class LiveGeneration {
   Negotiator negotiator_;
   Symptoms symptoms_;
   Vigil vigil_;
+  PeerNames peer_names_{*tree_, [this](int host) {
+                          context_.rendezvous->Send(rendezvous::GetKey{number_, NameKey(host)});
+                        }};
   std::optional<Probes> probes_;
   bool lost_unknown_peer_ = false;
   // These outlive the generation's end: the links to pass its cause on, and the rest for WasTold().

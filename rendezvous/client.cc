@@ -11,6 +11,7 @@
 #include "platform/crypto.h"
 #include "rendezvous/link.h"
 #include "rendezvous/membership.h"
+#include "rendezvous/name_keys.h"
 
 namespace hvd::rendezvous {
 namespace {
@@ -142,6 +143,7 @@ class Client final : public RendezvousClient {
           reader.answer = value->value;
         }
       }
+      if (value->value.ok() && HostOfNameKey(value->key)) shared_->notices.push_back(notice);
     } else {
       shared_->notices.push_back(std::move(notice));
     }
@@ -175,6 +177,10 @@ class Client final : public RendezvousClient {
                        [&](const Failed& it) { Emit(events_.on_failure, it.generation, it.cause); },
                        [&](const HostsUpdated& it) {
                          Emit(events_.on_hosts_updated, it.generation, it.updates);
+                       },
+                       [&](const Value& it) {
+                         const int host = HostOfNameKey(it.key).value_or(0);
+                         Emit(events_.on_host_name, it.generation, host, *it.value);
                        },
                        [](const auto&) {}},
                  notice);

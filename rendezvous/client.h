@@ -40,6 +40,8 @@ struct RendezvousEvents {
   std::function<void(int64_t generation, Failure cause)> on_failure;
   // HVD_HOSTS_ADDED and HVD_HOSTS_REMOVED, for the running generation of an elastic job.
   std::function<void(int64_t generation, uint32_t updates)> on_hosts_updated;
+  // The answer to a GetKey for a NameKey().
+  std::function<void(int64_t generation, int host, std::string name)> on_host_name;
   // The rendezvous refused this agent, could not be reached or is gone. The last event.
   std::function<void(absl::Status)> on_lost;
 };

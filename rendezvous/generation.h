@@ -11,6 +11,8 @@ namespace hvd {
 
 using Variables = std::map<std::string, std::string>;
 
+// An agent gets only an excerpt (excerpt.h). There, every host has its ranks, but only the agent's
+// own has its workers, and only those of tree_shape.h their address. The other names may be empty.
 struct Host {
   std::string name;
   std::string address;  // Numeric. Where its agent listens for other agents.

@@ -88,6 +88,7 @@ class GrpcLink final : public Link {
     hello.set_host(options_.host);
     hello.set_address(options_.address);
     hello.set_port(options_.port);
+    hello.set_takes_excerpts(true);
     if (!stream_->Write(request) || !stream_->Read(&notice)) return false;
     const std::lock_guard lock(mutex_);
     welcomed_ = IsProof(notice.welcome(), options_.token, ServerClaim(hello.nonce()));

@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "proto/encryption.h"
+#include "rendezvous/name_keys.h"
 
 namespace hvd::rendezvous {
 namespace {
@@ -67,7 +68,7 @@ void Membership::Handle(AgentId agent, const Request& request, Clock::time_point
                    [&](const Depart& depart) { OnDepart(agent, depart, out); },
                    [&](const Report& report) { OnReport(agent, report, now, out); },
                    [&](const SetKey& set) { keys_.Set(set, out); },
-                   [&](const GetKey& get) { keys_.Get(agent, get, out); },
+                   [&](const GetKey& get) { OnGetKey(agent, get, out); },
                    [&](const Goodbye&) { sender.said_goodbye = true; }},
              request);
 }
@@ -289,6 +290,14 @@ void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
   }
 }
 
+void Membership::OnGetKey(AgentId agent, const GetKey& get, Actions& out) {
+  const std::optional<int> host = HostOfNameKey(get.key);
+  if (!host || !latest_ || get.generation != generation_ || *host >= std::ssize(latest_->hosts)) {
+    return keys_.Get(agent, get, out);
+  }
+  out.letters.push_back({agent, Value{generation_, get.key, latest_->hosts[*host].name}});
+}
+
 void Membership::SetWaiting(Worker& worker, bool waiting) {
   waiting_ += static_cast<int>(waiting) - static_cast<int>(std::exchange(worker.waiting, waiting));
 }
@@ -454,7 +463,9 @@ void Membership::Form(Actions& out) {
   formed_ = last_tick_.value_or(Clock::time_point());
   stall_limit_ = StallTime(next->settings, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS");
   keys_.Open(generation_, out);
-  Broadcast(Formed{next}, out);
+  for (const auto& [agent, place] : places) {
+    out.letters.push_back({agent, Formed{next, static_cast<int>(place)}});
+  }
   out.news.emplace_back(Formed{next});
 }
 

@@ -95,6 +95,7 @@ class Membership {
   void OnReport(AgentId agent, const Report& report, Clock::time_point now, Actions& out);
   void OnArrive(AgentId agent, const Arrive& arrive, Actions& out);
   void OnDepart(AgentId agent, const Depart& depart, Actions& out);
+  void OnGetKey(AgentId agent, const GetKey& get, Actions& out);
   absl::Status Check(AgentId agent, const Arrive& arrive) const;
   void SetWaiting(Worker& worker, bool waiting);
   void Remove(int64_t id, const absl::Status& reason, Actions& out);

@@ -65,6 +65,7 @@ using Request = std::variant<Heartbeat, Arrive, Depart, Report, SetKey, GetKey, 
 
 struct Formed {
   std::shared_ptr<const Generation> generation;
+  int host = 0;  // In a letter, the addressee's place among the hosts.
 };
 struct Refused {
   int64_t worker = 0;

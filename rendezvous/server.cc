@@ -18,6 +18,7 @@
 #include "proto/rendezvous.grpc.pb.h"
 #include "proto/types.h"
 #include "rendezvous/acceptor.h"
+#include "rendezvous/excerpt.h"
 #include "rendezvous/job_credentials.h"
 #include "rendezvous/porter.h"
 #include "rendezvous/wire.h"
@@ -32,8 +33,9 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(200);
 constexpr auto kIdleJobExpiry = std::chrono::minutes(2);
 constexpr int kMaxJobsPerUser = 4096;
 
-// Every agent gets the list of all hosts. Stored as an unknown field, the list is the same on the
-// wire, but copying it copies one block of bytes and not several objects for each host.
+// An agent that takes no excerpt gets the list of all hosts. Stored as an unknown field, the list
+// is the same on the wire, but copying it copies one block of bytes and not several objects for
+// each host.
 wire::Notice Serialized(const Formed& formed) {
   wire::Notice fields, bytes;
   Encode(formed, fields);
@@ -70,6 +72,7 @@ struct Call {
   std::optional<grpc::Status> ending;
   std::optional<Clock::time_point> hello_due;
   std::string challenge;
+  bool takes_excerpts = false;
   JobEntry* job = nullptr;  // With `membership`: set from Hello until the call ends.
   Membership* membership = nullptr;
 };
@@ -274,6 +277,7 @@ class Server final : public RendezvousServer {
     ++job.agents;
     job.spent = false;
     call.hello_due.reset();
+    call.takes_excerpts = hello.takes_excerpts();
     call.job = &job;
     call.membership = &job.state.Find(hello.subset());
     call.membership->Connect(
@@ -303,11 +307,17 @@ class Server final : public RendezvousServer {
 
   void Perform(const JobEntry& job, Actions& actions) {
     std::map<const Generation*, wire::Notice> rosters;
+    std::map<const Generation*, ExcerptWriter> excerpts;
     for (const Actions::Letter& letter : actions.letters) {
       const auto found = calls_.find(letter.agent);
       if (found == calls_.end() || found->second.ending) continue;
       wire::Notice notice;
-      if (const auto* formed = std::get_if<Formed>(&letter.notice)) {
+      const auto* formed = std::get_if<Formed>(&letter.notice);
+      if (formed && found->second.takes_excerpts) {
+        const auto writer =
+            excerpts.try_emplace(formed->generation.get(), formed->generation).first;
+        notice = writer->second.NoticeFor(formed->host);
+      } else if (formed) {
         const auto [roster, is_new] = rosters.try_emplace(formed->generation.get());
         if (is_new) roster->second = Serialized(*formed);
         notice = roster->second;

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/rendezvous.pb.h"
 #include "proto/types.h"
+#include "rendezvous/excerpt.h"
 
 namespace hvd::rendezvous {
 namespace {
@@ -211,6 +212,11 @@ std::optional<Notice> Decode(const wire::Notice& in) {
       return Heartbeat{};
     case wire::Notice::kGeneration:
       return DecodeGeneration(in.generation());
+    case wire::Notice::kExcerpt: {
+      std::optional<Generation> generation = ReadExcerpt(in.excerpt());
+      if (!generation) return std::nullopt;
+      return Formed{std::make_shared<Generation>(*std::move(generation))};
+    }
     case wire::Notice::kRefused:
       return Refused{in.refused().worker(),
                      {static_cast<absl::StatusCode>(in.refused().code()), in.refused().reason()}};

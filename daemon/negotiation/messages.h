@@ -122,7 +122,8 @@ struct Offer {
 // Nothing more will be scheduled, because this rank has left. Ranks get it as a Shutdown.
 struct Closing {
   int rank = 0;
-  static void Fields(auto& self, auto& visit) { visit(self.rank); }
+  std::string host;  // The name of the rank's host, which only the root is sure to know.
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.host); }
 };
 
 // All ranks have done all that was scheduled before the Closing.

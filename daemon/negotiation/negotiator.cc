@@ -280,8 +280,7 @@ absl::Status Negotiator::Apply(Entry entry) {
       [&](Closing& cause) {
         HVD_RETURN_IF_ERROR(
             Expect(cause.rank >= 0 && cause.rank < tree_->size(), "the shutdown of no rank"));
-        departure_ = {.kind = Failure::Kind::kRankLeft,
-                      .suspects = {tree_->RankAsSuspect(cause.rank)}};
+        departure_ = {.kind = Failure::Kind::kRankLeft, .suspects = {{cause.host, cause.rank}}};
         merger_.ForgetAll();
         return absl::OkStatus();
       },

@@ -211,7 +211,7 @@ void Scheduler::EndJoin(int last_rank) {
 
 void Scheduler::ShutDown(int rank) {
   if (std::exchange(closing_, true)) return;
-  held_shutdown_ = Closing{rank};
+  held_shutdown_ = Closing{rank, tree_.RankAsSuspect(rank).host};
   SendShutdownIfDue();
 }
 

@@ -3,13 +3,13 @@
 #include <sys/socket.h>
 
 #include "platform/tcp.h"
+#include "rendezvous/tree_shape.h"
 
 namespace hvd {
 
 Probes::Probes(EventLoop& loop, const Generation& generation, int host) {
-  const size_t count = generation.hosts.size();
-  for (size_t distance = 1; distance <= 2 && distance < count; ++distance) {
-    const Host& peer = generation.hosts[(host + distance) % count];
+  for (const int other : ProbedHosts(host, static_cast<int>(generation.hosts.size()))) {
+    const Host& peer = generation.hosts[other];
     Probe& probe = probes_.emplace_back();
     probe.peer = peer.name;
     absl::StatusOr<Fd> socket = ConnectTcp(peer.address, peer.port);

@@ -4,6 +4,7 @@
 #include <future>
 #include <map>
 
+#include "rendezvous/name_keys.h"
 #include "rendezvous/status/sockets.h"
 
 namespace hvd::ctl {
@@ -15,9 +16,9 @@ constexpr auto kFetchTimeout = std::chrono::seconds(3);
 // A rank stands out if the others wait this much more of their time, on average.
 constexpr double kNotableShare = 0.05;
 
-// Reads the status that the other hosts have stored at the job's rendezvous. It connects as an
-// agent with no workers, which does not affect the job.
-void Fetch(const wire::StatusAnswer::Access& access, int generation, Hosts& hosts) {
+// Reads the status that the other hosts have stored at the job's rendezvous, and the names that
+// `access` lacks. It connects as an agent with no workers, which does not affect the job.
+void Fetch(wire::StatusAnswer::Access& access, int generation, Hosts& hosts) {
   const auto client = RendezvousClient::Connect({.target = access.target(),
                                                  .job = access.job(),
                                                  .token = access.token(),
@@ -28,7 +29,9 @@ void Fetch(const wire::StatusAnswer::Access& access, int generation, Hosts& host
   if (!client.ok()) return;
   const std::unique_ptr<KeyValueStore> store = (*client)->OpenStore(generation);
   const std::future<void> fetched = std::async(std::launch::async, [&] {
-    for (const std::string& name : access.hosts()) {
+    for (int index = 0; index < access.hosts_size(); ++index) {
+      std::string& name = *access.mutable_hosts(index);
+      if (name.empty()) name = store->Get(NameKey(index)).value_or("");
       if (hosts.contains(Printable(name))) continue;
       const absl::StatusOr<std::string> bytes = store->Get(StatusKey(name));
       if (wire::HostStatus host; bytes.ok() && host.ParseFromString(*bytes))
@@ -66,9 +69,13 @@ wire::JobStatus Merge(const std::vector<wire::StatusAnswer>& answers) {
     if (answer.job().generation() != job.generation()) continue;
     for (const wire::HostStatus& host : answer.job().hosts()) hosts[host.name()] = host;
   }
-  const wire::StatusAnswer::Access& access = latest.access();
-  if (hosts.size() < access.hosts_size()) Fetch(access, job.generation(), hosts);
-  for (const std::string& name : access.hosts()) {
+  wire::StatusAnswer::Access access = latest.access();
+  if (hosts.size() < access.hosts_size() || std::ranges::count(access.hosts(), "") > 0) {
+    Fetch(access, job.generation(), hosts);
+  }
+  for (int index = 0; index < access.hosts_size(); ++index) {
+    const std::string name =
+        access.hosts(index).empty() ? NameByNumber(index) : access.hosts(index);
     wire::HostStatus& host = *job.add_hosts();
     if (const auto known = hosts.extract(Printable(name))) host = known.mapped();
     host.set_name(Printable(name));

@@ -154,7 +154,9 @@ TEST_CASE("agents that send only text are still served") {
   OldAgent a("a", server->port()), b("b", server->port());
   a.Arrive(0);
   b.Arrive(1);
-  REQUIRE(a.Next().generation().hosts_size() == 2);
+  const wire::Notice::Generation whole = a.Next().generation();
+  REQUIRE(whole.hosts_size() == 2);
+  CHECK((whole.hosts(1).name() == "b" && whole.hosts(1).workers(0) == 1));
   wire::Request request;
   SECTION("a report") {
     request.mutable_report()->set_generation(1);

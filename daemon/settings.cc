@@ -97,6 +97,15 @@ class Reader {
   absl::Status status_;
 };
 
+void ReadTcp(Reader& read, TcpOptions& tcp) {
+  read.Integer("HVD_TCP_CONNECTIONS", tcp.connections, 1, kMostConnectionsOnPath);
+  read.Integer("HVD_TCP_THREADS", tcp.threads, 1, 64);
+  tcp.interfaces =
+      absl::StrSplit(read.Text("HVD_TCP_INTERFACES"), absl::ByAnyChar(", "), absl::SkipEmpty());
+  // The user has chosen a network.
+  tcp.main_interface_only = !read.Text("HOROVOD_GLOO_IFACE").empty();
+}
+
 // The autotuner leaves alone what the user has set, and what would change a deterministic result.
 void ReadAutotune(Reader& read, Settings& settings) {
   TunerOptions& options = settings.autotune.emplace();
@@ -156,8 +165,8 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
   settings.use_oneccl = operations == 1;
   settings.encrypt = read.Switch("HVD_ENCRYPT");
-  if (settings.encrypt) settings.transport = TransportKind::kTcp;
   read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp"});
+  ReadTcp(read, settings.tcp);
   if (read.Switch("HOROVOD_AUTOTUNE")) ReadAutotune(read, settings);
 
   const absl::string_view timeline = read.Text("HOROVOD_TIMELINE");

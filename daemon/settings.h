@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "backends/compression/block_codec.h"
+#include "backends/tcp/paths.h"
 #include "daemon/autotune/tuner.h"
 #include "daemon/log.h"
 #include "daemon/negotiation/negotiator.h"
@@ -28,12 +29,9 @@ struct Settings {
                     .parcel_bytes = 4 << 10};
   int64_t tree_threshold_bytes = 64 << 10;
   bool use_oneccl = false;
-  TransportKind transport = TransportKind::kGloo;
+  TransportKind transport = TransportKind::kTcp;
   bool encrypt = false;
-  // For each peer of the direct TCP transport. With 0 or no names, the links' speeds decide.
-  int tcp_connections = 0;
-  int tcp_threads = 0;
-  std::string tcp_interfaces;
+  TcpOptions tcp;
   Compression compression = Compression::kNone;
   std::optional<TunerOptions> autotune;
   std::string autotune_log;

@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "backends/gloo/link_watch.h"
 #include "backends/gloo/pair.h"
+#include "backends/link_watch.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
 

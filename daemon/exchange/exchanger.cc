@@ -117,14 +117,16 @@ absl::Status Exchanger::Exchange(int64_t serial, Channel& channel, Lane& lane, c
   return absl::OkStatus();
 }
 
-absl::Status Exchanger::AwaitCombined(Lane& lane) const {
+absl::Status Exchanger::AwaitCombined(Lane& lane) {
   while (!lane.CanExchange()) {
+    if (spinner_.Spin()) continue;
     const uint32_t ticket = bell_.Arm();
     if (thread_.stopping()) return absl::CancelledError("the generation has ended");
     // The timeout guards against a rank that has overwritten the bell.
     if (!lane.CanExchange()) bell_.Sleep(ticket, std::chrono::milliseconds(250));
     bell_.Disarm();
   }
+  spinner_.EndWait();
   return absl::OkStatus();
 }
 

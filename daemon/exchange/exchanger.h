@@ -12,6 +12,7 @@
 #include "daemon/exchange/compressing_collectives.h"
 #include "daemon/exchange/worker_thread.h"
 #include "daemon/timeline/collator.h"
+#include "platform/spinner.h"
 #include "window/device/device_route.h"
 #include "window/host_segment.h"
 #include "window/lane.h"
@@ -56,7 +57,7 @@ class Exchanger {
   absl::Status Open(int64_t serial, const SetSegment& segment, Channel& channel);
   static Lane& LaneOf(Channel& channel, const std::shared_ptr<const DeviceRoute>& route);
   absl::Status Exchange(int64_t serial, Channel& channel, Lane& lane, const Batch& batch);
-  absl::Status AwaitCombined(Lane& lane) const;
+  absl::Status AwaitCombined(Lane& lane);
 
   const HostSegment& host_;
   Bell& bell_;
@@ -65,6 +66,7 @@ class Exchanger {
   std::mutex times_mutex_;
   std::vector<Times> times_;             // Guarded by times_mutex_.
   std::map<int64_t, Channel> channels_;  // Owned by `thread_`.
+  Spinner spinner_;  // Owned by `thread_`.
   std::atomic<int> unfinished_{0};
   WorkerThread thread_;
 };

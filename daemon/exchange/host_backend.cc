@@ -4,9 +4,19 @@
 
 #include "backends/gloo/backend.h"
 #include "backends/oneccl/backend.h"
+#include "backends/tcp/backend.h"
 #include "platform/process.h"
 
 namespace hvd {
+namespace {
+
+TcpOptions TcpOptionsOf(const Settings& settings) {
+  TcpOptions tcp = settings.tcp;
+  tcp.encrypt = settings.encrypt;
+  return tcp;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& settings,
                                                          TransportOptions options,
@@ -22,9 +32,9 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& setting
     case TransportKind::kGloo:
       return MakeGlooBackend(options, store);
     case TransportKind::kTcp:
-      break;
+      return MakeTcpBackend(options, TcpOptionsOf(settings), store);
   }
-  return absl::UnimplementedError("This build has no direct TCP transport");
+  return absl::InternalError("an unknown transport");
 }
 
 }  // namespace hvd

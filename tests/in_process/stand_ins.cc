@@ -6,6 +6,7 @@
 #include "backends/algorithms/backend.h"
 #include "backends/gloo/backend.h"
 #include "backends/oneccl/backend.h"
+#include "backends/tcp/backend.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/node_link.h"
 #include "daemon/exchange/library_environment.h"
@@ -77,6 +78,11 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeGlooBackend(const TransportOptions&
   static MemoryNetworks networks;
   return MakeBackend(networks.Join({options.host, options.host_count, store, options.secret}),
                      {.tree_threshold_bytes = options.tree_threshold_bytes});
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeTcpBackend(const TransportOptions& options,
+                                                        const TcpOptions&, KeyValueStore& store) {
+  return MakeGlooBackend(options, store);
 }
 
 // Like the real monitor, this one reads the ranks' shared counters while they change.

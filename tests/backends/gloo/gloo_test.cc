@@ -6,12 +6,12 @@
 
 #include <catch2/catch.hpp>
 #include <csignal>
-#include <filesystem>
 #include <thread>
 
 #include "absl/strings/match.h"
 #include "backends/gloo/backend.h"
 #include "tests/backends/conformance.h"
+#include "tests/backends/survivors.h"
 
 namespace hvd {
 namespace {
@@ -106,34 +106,7 @@ TEST_CASE("an abort ends a connect to a stopped host, which gets an error when i
 }
 
 TEST_CASE("survivors abort and clean up, whenever a host dies or stops") {
-  const int64_t count = GENERATE(256, 4 << 20);
-  const int fault = GENERATE(SIGKILL, SIGSTOP);
-  const int delay_us = GENERATE(0, 1'700, 11'000, 37'000);
-  CAPTURE(count, fault, delay_us);
-  CHECK(2 == RunSites(3, Isolation::kProcesses, [&](const Site& site) {
-          const auto descriptors = [] {
-            return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-          };
-          const auto before = descriptors();
-          if (site.index == 2) Must(site.store.Set("pid", std::to_string(getpid())));
-          const pid_t victim = std::stoi(Must(site.store.Get("pid")));
-          {
-            const auto backend = Make(site);
-            const auto all = Must(backend->Open(site.MakeGroup("all")));
-            site.Meet("opened");
-            const std::jthread agent([&] {
-              if (site.index == 2) pause();
-              usleep(delay_us);
-              if (site.index == 0) kill(victim, fault);
-              usleep(30'000);
-              backend->Abort();
-            });
-            while (Sum(*all, count).ok()) {
-            }
-          }
-          if (site.index == 0 && fault == SIGSTOP) kill(victim, SIGKILL);
-          Expect(descriptors() == before, "no descriptor left open");
-        }));
+  CheckSurvivors(Make);
 }
 
 }  // namespace

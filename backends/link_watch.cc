@@ -1,9 +1,10 @@
-#include "backends/gloo/link_watch.h"
+#include "backends/link_watch.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace hvd {
@@ -38,16 +39,18 @@ void LinkWatch::Connecting(int site) {
 
 void LinkWatch::Connected(int site, int socket) {
   const std::lock_guard lock(mutex_);
-  links_[site] = {.socket = socket};
+  links_[site].sockets.push_back(socket);
+  links_[site].unanswered = {};
 }
 
 std::optional<int> LinkWatch::AwaitCut(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (!stopped_.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) {
     for (auto& [site, link] : links_) {
-      const bool answered = link.socket && !IsUnanswered(*link.socket);
+      const bool connected = !link.sockets.empty();
+      const bool answered = connected && std::ranges::none_of(link.sockets, IsUnanswered);
       link.unanswered = answered ? std::chrono::milliseconds(0) : link.unanswered + kPeriod;
-      if (link.unanswered > silence_ * (link.socket ? kSilencesForData : kSilencesToConnect)) {
+      if (link.unanswered > silence_ * (connected ? kSilencesForData : kSilencesToConnect)) {
         return site;
       }
     }

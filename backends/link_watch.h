@@ -2,8 +2,8 @@
 // between two other hosts, and TCP itself would try for a quarter of an hour.
 //
 // TCP_USER_TIMEOUT would also end the connections of a job that a scheduler has suspended.
-#ifndef HVD_BACKENDS_GLOO_LINK_WATCH_H_
-#define HVD_BACKENDS_GLOO_LINK_WATCH_H_
+#ifndef HVD_BACKENDS_LINK_WATCH_H_
+#define HVD_BACKENDS_LINK_WATCH_H_
 
 #include <chrono>
 #include <condition_variable>
@@ -12,6 +12,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <vector>
 
 namespace hvd {
 
@@ -22,11 +23,12 @@ class LinkWatch {
 
   // Starts the clock for a new connection. Call it once the peer is known to be connecting too.
   void Connecting(int site);
+  // Once for each socket to that site. It must stay open while the watch lasts.
   void Connected(int site, int socket);
 
  private:
   struct Link {
-    std::optional<int> socket;
+    std::vector<int> sockets;  // None while connecting.
     // Counted in the watch's own periods, so that a pause of this process does not count as
     // silence.
     std::chrono::milliseconds unanswered{0};
@@ -43,4 +45,4 @@ class LinkWatch {
 
 }  // namespace hvd
 
-#endif  // HVD_BACKENDS_GLOO_LINK_WATCH_H_
+#endif  // HVD_BACKENDS_LINK_WATCH_H_

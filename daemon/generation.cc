@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/exchange/network_report.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
 
@@ -58,6 +59,7 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       Dispatcher::Context{self->negotiator_, *self->engine_, *self->ranks_, self->settings_},
       std::move(autotune));
   self->ranks_->Welcome(generation.number, std::move(global_set));
+  WarnOfIdleRdma(generation, host, self->settings_, self->log_);
   self->log_.Write(LogLevel::kInfo,
                    absl::StrCat("generation ", generation.number, " has ", self->tree_->size(),
                                 " ranks on ", self->tree_->host_count(), " hosts"));

@@ -165,7 +165,8 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
   settings.use_oneccl = operations == 1;
   settings.encrypt = read.Switch("HVD_ENCRYPT");
-  read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp"});
+  if (settings.encrypt) settings.transport = TransportKind::kTcp;
+  read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp", "fabric"});
   ReadTcp(read, settings.tcp);
   if (read.Switch("HOROVOD_AUTOTUNE")) ReadAutotune(read, settings);
 

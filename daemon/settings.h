@@ -15,7 +15,7 @@
 namespace hvd {
 
 // What carries CPU tensors between hosts, unless oneCCL does.
-enum class TransportKind { kGloo, kTcp };
+enum class TransportKind { kGloo, kTcp, kFabric };
 
 // What rank 0's environment says at init(), for the whole generation. docs/settings.md has the
 // variables.

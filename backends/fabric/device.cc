@@ -47,11 +47,14 @@ Info ListOffers(const Library& library, const char* address) {
   return {result == 0 ? list : nullptr, library.freeinfo};
 }
 
+bool UsesIp(const fi_info& info) {
+  return info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
+         info.addr_format == FI_SOCKADDR_IN6;
+}
+
 bool HasAddress(const fi_info& info, const std::string& address) {
-  const bool is_ip = info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
-                     info.addr_format == FI_SOCKADDR_IN6;
   std::array<char, NI_MAXHOST> text{};
-  return is_ip && info.src_addr != nullptr &&
+  return UsesIp(info) && info.src_addr != nullptr &&
          getnameinfo(static_cast<const sockaddr*>(info.src_addr), info.src_addrlen, text.data(),
                      text.size(), nullptr, 0, NI_NUMERICHOST) == 0 &&
          address == text.data();
@@ -70,6 +73,9 @@ absl::StatusOr<Offers> UsableOffers(const Library& library, const fi_info* list)
   for (const fi_info* info = list; info != nullptr; info = info->next) {
     if ((named || IsRdmaProvider(*info)) && !IsDown(*info)) offers.push_back(info);
   }
+  // IPv6 last, since an interface always has a link-local address, which may lead nowhere.
+  std::ranges::stable_partition(
+      offers, [](const fi_info* info) { return info->addr_format != FI_SOCKADDR_IN6; });
   if (!offers.empty()) return offers;
   return absl::FailedPreconditionError(absl::StrCat(
       "libfabric ", library.Version(), " finds no ",
@@ -112,7 +118,7 @@ absl::StatusOr<Device> ChooseDevice(const Options& options, const std::string& a
   for (const fi_info* info : offers) {
     if (is_like_best(*info) && HasAddress(*info, address)) return take(info);
   }
-  if (IsRdmaProvider(best) || !options.devices.empty()) return take(&best);
+  if (IsRdmaProvider(best) || !UsesIp(best) || !options.devices.empty()) return take(&best);
   // A provider on sockets lists only some addresses, such as 127.0.0.1 but not 127.0.0.2. It must
   // not listen anywhere but where the agent does.
   const Info bound = ListOffers(library, address.c_str());

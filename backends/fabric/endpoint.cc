@@ -34,10 +34,9 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(Device device, int peer
 
 absl::Status Endpoint::Check(const char* call, int result) const {
   if (result == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("libfabric's provider ", device_.provider(), " fails on ", device_.name(),
-                   " in ", device_.library.Explain(call, result),
-                   result == -FI_ENOMEM ? ". Is `ulimit -l` unlimited?" : ""));
+  return absl::FailedPreconditionError(absl::StrCat(
+      "libfabric's provider ", device_.provider(), " fails on ", device_.name(), " in ",
+      device_.library.Explain(call, result), result == -FI_ENOMEM ? " (see `ulimit -l`)" : ""));
 }
 
 absl::Status Endpoint::OpenParts(int peers, bool use_wait_object) {
@@ -64,7 +63,11 @@ absl::Status Endpoint::OpenParts(int peers, bool use_wait_object) {
   fi_eq_attr events{.wait_obj = FI_WAIT_UNSPEC};
   OpenInto(events_, [&](fid_eq** out) { return fi_eq_open(fabric_.get(), &events, out, nullptr); });
   if (events_ && fi_ep_bind(endpoint, &events_->fid, 0) != 0) events_.reset();
-  HVD_RETURN_IF_ERROR(Check("fi_enable", fi_enable(endpoint)));
+  if (const absl::Status enabled = Check("fi_enable", fi_enable(endpoint)); !enabled.ok()) {
+    // The verbs provider sizes a queue for that many peers, which Soft-RoCE for one can't make.
+    return absl::FailedPreconditionError(
+        absl::StrCat(enabled.message(), ". A small device may need FI_UNIVERSE_SIZE=", peers));
+  }
 
   size_t size = 256;
   address_.resize(size);

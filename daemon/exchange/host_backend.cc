@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "backends/fabric/transport.h"
 #include "backends/gloo/backend.h"
 #include "backends/oneccl/backend.h"
 #include "backends/tcp/backend.h"
@@ -29,6 +30,8 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& setting
   options.tree_threshold_bytes = settings.tree_threshold_bytes;
   options.silence = settings.negotiation.silence_ticks * kTick;
   switch (settings.transport) {
+    case TransportKind::kFabric:
+      return fabric::MakeBackend(options, fabric::Options::FromEnvironment(), store);
     case TransportKind::kGloo:
       return MakeGlooBackend(options, store);
     case TransportKind::kTcp:

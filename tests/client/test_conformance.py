@@ -46,6 +46,7 @@ LAYOUTS = [
     Layout("shm-tiny", ONE_HOST, TINY | {"HVD_WINDOW_DEPTH": 2, "HOROVOD_CACHE_CAPACITY": 3}),
     Layout("gloo-tree", UNEVEN, {"HVD_TREE_THRESHOLD_BYTES": 1 << 30}),
     Layout("gloo-ring", UNEVEN, TINY | {"HVD_TREE_THRESHOLD_BYTES": 0}),
+    Layout("fabric", UNEVEN, {"HVD_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}),
     Layout("huddles", ONE_HOST, TINY | {"HVD_TEST_FLAGS": abi.WILL_WAIT}),
     Layout("parcels", UNEVEN, {"HVD_TEST_FLAGS": abi.WILL_WAIT, "HVD_PARCEL_BYTES": 256 << 10}),
     *gpu_layouts("fake", (pytest.mark.checkout,), HVD_CUDA_LIBRARY=abi.FAKE_GPU),

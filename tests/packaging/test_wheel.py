@@ -138,7 +138,9 @@ def test_the_agent_hides_none_of_the_hosts_rdma_libraries(package, tmp_path):
     in_agent = run_command([*probe, package / "bin/hvd-agent"])
     assert in_agent.output == run_command([*probe, "true"]).output
     # Nor does it need them.
-    assert not re.search("libibverbs|libnl", run_command(["ldd", package / "bin/hvd-agent"]).stdout)
+    needed = run_command(["ldd", package / "bin/hvd-agent"]).stdout
+    assert not re.search("libfabric|libibverbs|libnl", needed)
+    assert not [*package.rglob("libfabric*")]
 
 
 @needs_toolkit

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import horovod
-from horovod.common import basics
+from horovod.common import basics, network
 
 _FRAMEWORKS = {
     "TensorFlow": "tensorflow",
@@ -30,6 +30,14 @@ def _examine(name: str) -> tuple[str, bool]:
     return f"{name} ({reason})", False
 
 
+def _examine_fabric() -> tuple[str, bool]:
+    fabric = network.fabric("127.0.0.1")
+    if not fabric.version:
+        return "libfabric", False
+    device = f"{fabric.provider} on {fabric.device}" if fabric.provider else "no usable device"
+    return f"libfabric {fabric.version}, for HVD_TRANSPORT=fabric ({device})", True
+
+
 def report() -> str:
     with ThreadPoolExecutor() as pool:
         frameworks = dict(pool.map(_examine, _FRAMEWORKS))
@@ -42,6 +50,7 @@ def report() -> str:
             "CCL": basics.ccl_built(),
             "MPI": basics.mpi_built(),
             "Gloo": basics.gloo_built(),
+            **dict([_examine_fabric()]),
         },
     }
     lines = [f"hvd, with the API of Horovod v{horovod.__version__}:"]

@@ -33,6 +33,7 @@ _HINTS = {
     "No such file": "install Python and hvd there under the same paths as here",
     "not found": "install Python and hvd there under the same paths as here",
 }
+_TRANSPORTS = {"gloo": "Gloo (TCP)", "tcp": "TCP", "oneccl": "oneCCL"}
 _OPEN_PORTS = "let the hosts open TCP connections to each other on any port, or choose another network with --network-interface"  # noqa: E501
 
 
@@ -57,7 +58,18 @@ def _examine(host: str, slots: int, flags: list[str]) -> tuple[probes.Facts | No
         remedy = _REMEDIES.get(cause.kind, hint)
         return None, [Finding("error", host, cause.details or str(failure), remedy)]
     skew = max(asked - facts.time, facts.time - time.time())
-    return facts, list(judge_host(host, slots, facts, skew))
+    findings = [*judge_host(host, slots, facts, skew)]
+    if error := _judge_transport(host, facts):
+        return None, [*findings, error]
+    return facts, findings
+
+
+def _judge_transport(host: str, facts: probes.Facts) -> Finding | None:
+    if facts.transport.error:
+        return Finding("error", host, facts.transport.error)
+    if facts.transport.name == "fabric" and facts.fabric.error:
+        return Finding("error", host, facts.fabric.error)
+    return None
 
 
 def judge_host(host: str, slots: int, facts: probes.Facts, skew: float) -> Iterator[Finding]:
@@ -112,6 +124,36 @@ def compare_hosts(facts: Mapping[str, probes.Facts]) -> Iterator[Finding]:
         yield from _odd_ones(name, versions, "install the same version on every host")
 
 
+def _describe_transport(facts: probes.Facts) -> str:
+    if facts.transport.name == "fabric":
+        return f"libfabric ({facts.fabric.provider} on {facts.fabric.device})"
+    return _TRANSPORTS.get(facts.transport.name, facts.transport.name)
+
+
+def find_idle_rdma(facts: Mapping[str, probes.Facts]) -> Iterator[Finding]:
+    for host, own in facts.items():
+        name, fabric = own.transport.name, own.fabric
+        carrier = fabric.provider.partition(";")[0] if name == "fabric" else name
+        uses_tcp = carrier in ("gloo", "tcp", "net", "sockets")
+        if len(facts) == 1 or not uses_tcp or not own.transport.rdma_devices:
+            continue
+        if fabric.is_rdma:
+            remedy = f"set HVD_TRANSPORT=fabric, which would use {fabric.device}"
+        elif fabric.provider:
+            remedy = "unset FI_PROVIDER, and set HVD_TRANSPORT=fabric"
+        else:
+            remedy = f"{fabric.error}. Then set HVD_TRANSPORT=fabric"
+        devices = ", ".join(own.transport.rdma_devices)
+        text = f"CPU tensors would cross over TCP, while RDMA ({devices}) is idle"
+        yield Finding("warning", host, text, remedy)
+
+
+def _report_speed(speed: probes.Speed, transport: str) -> Finding:
+    small = f"{speed.small_seconds * 1e6:.0f} us for {speed.small_bytes >> 10} KiB"
+    large = f"{_gbit(speed.bits_sent)} from each host for {speed.large_bytes / 2**20:g} MiB"
+    return Finding("ok", "all", f"an allreduce over {transport} takes {small}, and sends {large}")
+
+
 def judge_links(links: Mapping[str, probes.Links]) -> Iterator[Finding]:
     hosts = list(links)
     speeds = [each.bits_to_next for each in links.values() if each.bits_to_next]
@@ -137,7 +179,7 @@ def judge_links(links: Mapping[str, probes.Links]) -> Iterator[Finding]:
         yield from _odd_ones("the MTU", mtus, "set one MTU on all hosts: ip link set NAME mtu N")
 
 
-def _try_job(hosts: list[str], flags: list[str]) -> Iterator[Finding]:
+def _try_job(hosts: list[str], flags: list[str], transport: str) -> Iterator[Finding]:
     listing = "--hosts=" + ",".join(f"{host} 1" for host in hosts)
     try:
         links = launch(probes.try_links, (), None, [*flags, listing], quiet=True)
@@ -145,6 +187,8 @@ def _try_job(hosts: list[str], flags: list[str]) -> Iterator[Finding]:
         yield Finding("error", "all", f"a trial job failed: {failure}", _OPEN_PORTS)
         return
     yield Finding("ok", "all", f"a trial job ran on {len(hosts)} of the hosts")
+    if links[0].speed:
+        yield _report_speed(links[0].speed, transport)
     yield from judge_links(dict(zip(hosts, links, strict=True)))
 
 
@@ -158,7 +202,8 @@ def diagnose(slots: Mapping[str, int], flags: list[str]) -> Iterator[Finding]:
                 healthy[host] = facts
     if healthy:
         yield from compare_hosts(healthy)
-        yield from _try_job(list(healthy), flags)
+        yield from find_idle_rdma(healthy)
+        yield from _try_job(list(healthy), flags, _describe_transport(next(iter(healthy.values()))))
 
 
 def main() -> int:

@@ -7,6 +7,7 @@ import os
 import platform
 import resource
 import socket
+import statistics
 import struct
 import subprocess
 import threading
@@ -15,7 +16,7 @@ from array import array
 from importlib import metadata
 from pathlib import Path
 
-from horovod.common import basics
+from horovod.common import basics, network
 from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, Sum
 from horovod.common.objects import allgather_object
 from horovod.common.runtime import runtime
@@ -25,6 +26,10 @@ _SIOCGIFADDR = 0x8915
 _PEERS = 32  # In a large list, each host tries this many others.
 _CONNECT_SECONDS = 5
 _SEND_SECONDS = 0.5
+_SMALL_BYTES = 1 << 10
+_LARGE_BYTES = [256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
+# A size that takes this long fills the link, so no larger one is tried.
+_LONG_SECONDS = 0.05
 
 
 @dataclasses.dataclass
@@ -38,6 +43,18 @@ class Facts:
     gpus: list[str]
     gpu_error: str
     nccl: bool
+    transport: network.Transport = network.Transport()  # noqa: RUF009
+    fabric: network.Fabric = network.Fabric()  # noqa: RUF009
+
+
+@dataclasses.dataclass
+class Speed:
+    """Of allreduces among all hosts, through the job's transport."""
+
+    small_bytes: int
+    small_seconds: float
+    large_bytes: int
+    bits_sent: float  # By each host, in a second.
 
 
 @dataclasses.dataclass
@@ -49,6 +66,7 @@ class Links:
     unreached: dict[int, str]  # Why, by rank.
     bits_to_next: float | None
     sum_is_right: bool
+    speed: Speed | None = None
 
 
 def _gpus() -> tuple[list[str], str]:
@@ -73,6 +91,11 @@ def gather_facts() -> Facts:
     gpus, gpu_error = _gpus()
     if gpus:
         versions["the NVIDIA driver"] = gpus[0].rpartition(", ")[2]
+    transport, fabric = network.transport(), network.Fabric()
+    if transport.name == "fabric" or transport.rdma_devices:
+        fabric = network.fabric(own_interface()[1])
+    if transport.name == "fabric" and not fabric.error:
+        versions |= {"libfabric": fabric.version, "provider": fabric.provider}
     return Facts(
         versions,
         time.time(),
@@ -83,6 +106,8 @@ def gather_facts() -> Facts:
         gpus=[gpu.rpartition(", ")[0] for gpu in gpus],
         gpu_error=gpu_error,
         nccl=bool(gpus and basics.nccl_built()),
+        transport=transport,
+        fabric=fabric,
     )
 
 
@@ -138,8 +163,28 @@ def _measure(peer: tuple[str, int]) -> float:
         return 8 * int(link.recv(64)) / (time.monotonic() - start)
 
 
+def _time_allreduce(size: int, repeats: int) -> float:
+    """The median, on the slowest host."""
+    zeros, times = array("f", bytes(size)), []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        runtime.session.run(ALLREDUCE, zeros, zeros, f"doctor.{size}", GLOBAL_SET_ID, Sum)
+        times.append(time.perf_counter() - start)
+    return float(max(allgather_object(statistics.median(times[1:]))))
+
+
+def _measure_transport(hosts: int) -> Speed:
+    small_seconds = _time_allreduce(_SMALL_BYTES, 51)
+    for size in _LARGE_BYTES:
+        if (seconds := _time_allreduce(size, 3)) > _LONG_SECONDS:
+            break
+    return Speed(_SMALL_BYTES, small_seconds, size, 8 * size * 2 * (hosts - 1) / hosts / seconds)
+
+
 def try_links() -> Links:
     """Runs in a job that has one rank on each host."""
+    # Or small tensors would bypass the transport, and large ones shrink.
+    os.environ.update(HVD_PARCEL_BYTES="0", HVD_COMPRESSION="none")
     basics.init()
     rank, size = basics.rank(), basics.size()
     interface, address = own_interface()
@@ -165,4 +210,5 @@ def try_links() -> Links:
     megabits = _property(interface, "speed")
     rated = megabits and megabits * 10**6
     mtu = _property(interface, "mtu")
-    return Links(interface, address, mtu, rated, unreached, bits, set(ones) == {size})
+    speed = _measure_transport(size) if size > 1 else None
+    return Links(interface, address, mtu, rated, unreached, bits, set(ones) == {size}, speed)

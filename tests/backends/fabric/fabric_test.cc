@@ -1,6 +1,7 @@
-// Runs on the provider that FI_PROVIDER names, by default `tcp`. The cases tagged [verbs] also run
-// on Soft-RoCE, in an emulated machine.
+// Runs on the provider that FI_PROVIDER names, by default `tcp`. test_fabric_extended.py runs the
+// cases tagged [.extended], and those tagged [verbs] on Soft-RoCE.
 #include <netinet/in.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -25,7 +26,7 @@ namespace {
 using std::chrono::milliseconds;
 using Buffer = std::vector<std::byte>;
 
-// Before Catch2 runs anything. libfabric's buffers are large by default, and a test has many sites.
+// Before Catch2 runs anything. Short queues save memory, and are full more often.
 [[maybe_unused]] const int kEnvironmentIsSet = [] {
   setenv("FI_PROVIDER", "tcp", 0);
   for (const char* name : {"FI_OFI_RXM_MSG_RX_SIZE", "FI_OFI_RXM_MSG_TX_SIZE"}) {
@@ -86,10 +87,10 @@ TEST_CASE("libfabric conforms on three sites", "[verbs]") {
                     .large_bytes = 1'200'007});
 }
 
-TEST_CASE("libfabric conforms") {
+TEST_CASE("libfabric conforms", "[.extended]") {
   CheckConformance({.make = FactoryFor(Options::FromEnvironment()),
                     .isolation = Isolation::kProcesses,
-                    .site_counts = {1, 2, 5},
+                    .site_counts = {1, 2, 5, 8},
                     .large_bytes = 2'400'007});
 }
 
@@ -151,7 +152,7 @@ TEST_CASE("a message of the wrong size is an error") {
         }));
 }
 
-TEST_CASE("a slow peer is waited for, asleep", "[verbs]") {
+TEST_CASE("a slow peer is waited for, asleep", "[.extended][verbs]") {
   const bool use_wait_object = GENERATE(true, false);
   CHECK(2 == RunHosts(2, [&](const Site& site) {
           Options options = Options::FromEnvironment();
@@ -175,8 +176,7 @@ TEST_CASE("a slow peer is waited for, asleep", "[verbs]") {
         }));
 }
 
-TEST_CASE("a dead or stopped peer is reported, and the call ends with the abort", "[verbs]") {
-  const int fault = GENERATE(SIGKILL, SIGSTOP);
+void CheckReportOf(int fault) {
   CHECK(1 == RunHosts(2, [&](const Site& site) {
           const pid_t victim = PidOf(site, 1);
           std::promise<PeerEvent> report;
@@ -195,6 +195,40 @@ TEST_CASE("a dead or stopped peer is reported, and the call ends with the abort"
           Buffer buffer(100);
           Expect(absl::IsAborted(Fetch(*transport, 1, buffer)), "an abort");
           kill(victim, SIGKILL);
+        }));
+}
+
+TEST_CASE("a dead peer is reported, and the call ends with the abort", "[verbs]") {
+  CheckReportOf(SIGKILL);
+}
+
+TEST_CASE("a stopped peer is reported, and the call ends with the abort", "[.extended][verbs]") {
+  CheckReportOf(SIGSTOP);
+}
+
+// Windows come and go like this, and a provider's cache of registrations must notice.
+TEST_CASE("new shared memory at an old address is not mistaken for the old", "[verbs]") {
+  CHECK(2 == RunHosts(2, [](const Site& site) {
+          constexpr size_t kBytes = 1 << 20;
+          const auto transport = ConnectPair(site, JobOf(site));
+          void* address = nullptr;
+          for (const std::byte mark : {std::byte{1}, std::byte{2}, std::byte{3}}) {
+            const int file = memfd_create("window", 0);
+            Expect(ftruncate(file, kBytes) == 0, "memory");
+            address = mmap(address, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+            const std::span window(static_cast<std::byte*>(address), kBytes);
+            if (site.index == 0) {
+              std::ranges::fill(window, mark);
+              Must(transport->Send(1, window));
+              Must(transport->AwaitSends());
+            } else {
+              Must(transport->Receive(0, window));
+              Must(transport->AwaitReceive());
+              Expect(std::ranges::count(window, mark) == kBytes, "the new bytes");
+            }
+            munmap(address, kBytes);
+            close(file);
+          }
         }));
 }
 

@@ -227,6 +227,20 @@ void hvd_op_note_location(hvd_op* op, const char* location) {
   if (const auto session = op->session.lock()) session->NoteBlocked(*op, location);
 }
 
+int hvd_op_abandon(hvd_op* op, const char* reason) {
+  const auto session = op->session.lock();
+  if (op->done() || !session || !session->Abandon(*op, reason)) return 0;
+  if (op->done()) ReportOn(session, op->status);
+  return 1;
+}
+
+const char* hvd_op_missing_ranks(const hvd_op* op) {
+  thread_local std::string ranks;
+  const auto session = op->session.lock();
+  ranks = session ? session->MissingRanks(*op) : "";
+  return ranks.c_str();
+}
+
 hvd_status hvd_op_order_stream(hvd_op* op, void* stream) {
   hvd::DevicePart* device = op->device.get();
   if (!device) return HVD_OK;

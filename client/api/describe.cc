@@ -98,6 +98,7 @@ absl::Status DescribeTensors(const hvd_request& request, Op& op) {
   for (int i = 0; i < request.tensor_count; ++i) {
     TensorSpec& spec = signature.tensors[i];
     HVD_RETURN_IF_ERROR(DescribeTensor(request.inputs[i], op, spec, op.operands[i].input));
+    op.input_elements.push_back(spec.elements());
     if (signature.Reduces()) HVD_RETURN_IF_ERROR(CheckReduction(op, spec.dtype));
     if (request.outputs) {
       HVD_RETURN_IF_ERROR(DescribeOutput(request.outputs[i], spec, op, op.operands[i].output));

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <thread>
 
+#include "client/runtime/detach.h"
+
 namespace hvd {
 
 Executor::Executor(const AgentLink& link, Ledger& ledger, DeviceWork& device)
@@ -80,6 +82,16 @@ void Executor::GiveUpHuddles() {
   } catch (const std::bad_alloc&) {
     AbortLocked(SystemError("libhvd can't go on", ENOMEM));
   }
+}
+
+bool Executor::Detach(Op& op) {
+  const Turn turn(turns_);
+  return !op.done() && DetachFromCaller(op);
+}
+
+std::string Executor::MissingRanks(const Op& op) {
+  const Turn turn(turns_);
+  return op.stage == Op::Stage::kScheduled ? "" : op.missing_ranks;
 }
 
 void Executor::End(const absl::Status& reason) {

@@ -29,6 +29,9 @@ class Executor {
   bool CheckHealth();
   // Takes calls that wait in a huddle to the agent, which finds out what is stuck and why.
   void GiveUpHuddles();
+  // See DetachFromCaller(). False for an operation that is done.
+  bool Detach(Op& op);
+  std::string MissingRanks(const Op& op);
   // Fails every operation in flight with `reason`, and refuses later ones.
   void End(const absl::Status& reason);
   // Like End(), for a fault of this rank. Tells the agent, which fails the whole generation.

@@ -52,6 +52,7 @@ struct hvd_op {
   std::optional<int64_t> rows_to_share;  // In an alltoall without splits.
   std::vector<int64_t> output_rows;      // Of the caller's outputs, where other ranks decide them.
   bool allocates_outputs = false;
+  absl::InlinedVector<int64_t, 1> input_elements;  // The signature may leave out their rows.
   int device_ordinal = HVD_CPU;
   bool finishes_on_gpu = false;                   // See HVD_FINISH_ON_GPU.
   std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.
@@ -76,6 +77,8 @@ struct hvd_op {
   std::vector<hvd::OwnedTensor> outputs;  // Declared after `device`, which freeing them may need.
   std::vector<int64_t> received_splits;
   int64_t value = 0;
+  std::vector<std::shared_ptr<std::byte>> input_copies;  // See DetachFromCaller().
+  std::string missing_ranks;                             // As the agent last reported them.
 
   std::atomic<uint32_t> flags{0};             // Any thread's.
   std::shared_ptr<hvd_op> callers_reference;  // The caller's, until hvd_op_free().

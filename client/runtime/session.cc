@@ -21,6 +21,8 @@ using std::chrono::milliseconds;
 constexpr milliseconds kHealthInterval{40};
 // Held GPU requests go after this long, in case their rank never waits while other ranks do.
 constexpr milliseconds kLongestHold{2000};
+// For an abandoned operation whose last rank may have come just in time.
+constexpr milliseconds kLastChance{1000};
 // A stopped rank must not keep the others from exiting for ever.
 constexpr milliseconds kLongestShutdown{60000};
 
@@ -187,6 +189,17 @@ void Session::NoteBlocked(Op& op, const char* location) {
   if (inherited() || (op.flags.fetch_or(Op::kBlocked) & Op::kDone)) return;
   ledger_.Send(Blocked{op.request.set, op.request.name, std::string(location).substr(0, 512)});
   if (op.done()) ledger_.Send(Blocked{});
+}
+
+bool Session::Abandon(Op& op, const char* reason) {
+  if (!inherited() && executor_.Detach(op)) {
+    ledger_.Send(Blocked{});
+    return true;
+  }
+  if (Wait(op, kLastChance)) return false;
+  executor_.Abort(absl::UnavailableError(reason));
+  Wait(op, std::nullopt);
+  return true;
 }
 
 absl::Status Session::Check() {

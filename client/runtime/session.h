@@ -35,6 +35,9 @@ class Session {
   // Returns whether the operation is done.
   bool Wait(Op& op, Timeout timeout);
   void NoteBlocked(Op& op, const char* location);
+  // See hvd_op_abandon().
+  bool Abandon(Op& op, const char* reason);
+  std::string MissingRanks(const Op& op) { return inherited() ? "" : executor_.MissingRanks(op); }
   absl::Status Check();
   std::optional<GpuRoute> gpu_route(int set) const { return device_.route(set); }
   // Returns once a started timeline is open, or a stopped one complete. Only rank 0's calls count.

@@ -40,7 +40,7 @@ typedef enum hvd_status {
   HVD_SHUT_DOWN = 6,        /* A rank has called hvd_shutdown(). The session is over. */
   HVD_FAILED = 7,           /* A rank, an agent or a link failed. The session is over. */
   HVD_REMOVED = 8,          /* From hvd_init(): an elastic job no longer wants this process. */
-  HVD_INTERRUPTED = 9       /* From hvd_init(): the `interrupted` callback said so. */
+  HVD_INTERRUPTED = 9       /* hvd_init()'s `interrupted` said so, or see hvd_op_abandon(). */
 } hvd_status;
 
 typedef enum hvd_dtype {
@@ -212,6 +212,15 @@ HVD_API hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms);
 /* Says where the program waits, such as "train.py:42", for reports on stalls. Worth calling only
  * after an hvd_wait() has run out of time. */
 HVD_API void hvd_op_note_location(hvd_op* op, const char* location);
+/* For a caller that has waited too long. Once this returns, the operation no longer uses the
+ * caller's memory on the CPU. One that still waits for other ranks goes on with a copy of its
+ * inputs, so that late ranks get the right result, and ends with HVD_INTERRUPTED. One that is under
+ * way, or on a GPU, gets another second, and then fails the session with `reason`.
+ * Returns 0 if the operation has finished by itself instead. */
+HVD_API int hvd_op_abandon(hvd_op* op, const char* reason);
+/* The ranks that had not submitted the operation a moment ago, such as "rank 2 on host b". Empty
+ * until hvd_wait() has waited a second or two. Valid until this thread's next call of it. */
+HVD_API const char* hvd_op_missing_ranks(const hvd_op* op);
 /* After a CUDA operation has finished: makes `stream`, and the stream of its submission, wait for
  * the results. Call it before the tensors are read or freed. Does nothing for CPU tensors.
  * It may be called again for other streams, by one thread at a time. Like hvd_submit(), it refuses

@@ -12,6 +12,7 @@ from horovod.common.constants import ALLREDUCE, Adasum, Max
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
 from horovod.torch.buckets import Settings, Slot, tag_of
+from horovod.torch.compiler import never_compiled
 from horovod.torch.grad_guard import Reader, add_hook, raw_grad
 from horovod.torch.reductions import allreduce_
 from horovod.torch.roster import Roster
@@ -29,7 +30,7 @@ class DeltaCombiner:
         self._hooks: list[RemovableHandle] = []
         self._is_watching = False
 
-    @torch._disable_dynamo
+    @never_compiled
     def follow_roster(self) -> None:
         if not self._roster.has_changed():
             return

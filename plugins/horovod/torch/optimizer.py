@@ -17,6 +17,7 @@ from horovod.common.runtime import forces_exchange, is_elastic, runtime
 from horovod.common.util import num_rank_is_power_2, predivide_factors, resolve_groups
 from horovod.torch.adasum import DeltaCombiner
 from horovod.torch.buckets import Settings
+from horovod.torch.compiler import never_compiled
 from horovod.torch.compression import Compression
 from horovod.torch.reducer import OUTSIDE_GRAPHS, Reducer
 from horovod.torch.reductions import allreduce
@@ -113,7 +114,7 @@ class _ReducingOptimizer(_DistributedBase):
         helper.engine.handle(Event.STEP_ENDS)
         return loss
 
-    @torch._disable_dynamo
+    @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         helper = helper_of(self)
         helper.engine.before_zero_grad()
@@ -152,14 +153,14 @@ class _AdasumOptimizer(_DistributedBase):
         yield
 
     @_marked_step
-    @torch._disable_dynamo
+    @never_compiled
     def step(self, *args: Any, **kwargs: Any) -> Any:
         helper = helper_of(self)
         helper.refuse_capture("step")
         helper.engine.follow_roster()
         return helper.engine.step(lambda: helper.optimizer.step(*args, **kwargs))
 
-    @torch._disable_dynamo
+    @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         helper = helper_of(self)
         helper.engine.unwatch()

@@ -20,6 +20,7 @@ from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
+from horovod.torch.compiler import never_compiled
 from horovod.torch.grad_guard import Reader, add_hook, raw_grad
 from horovod.torch.grad_memory import GradientMemory
 from horovod.torch.notes import Flag
@@ -79,7 +80,7 @@ class Reducer:
     def tag(self) -> str:
         return self._layout.tag
 
-    @torch._disable_dynamo
+    @never_compiled
     def follow_roster(self) -> None:
         if self._roster is not None and self._roster.has_changed():
             self._layout_is_outdated = True
@@ -118,7 +119,7 @@ class Reducer:
         for slot in self._layout.slots:
             slot.sparse_dim = 0  # The ranks that join the next session would not know it.
 
-    @torch._disable_dynamo
+    @never_compiled
     def handle(self, event: Event) -> None:
         if message := REFUSALS.get((self.phase, event)):
             raise AssertionError(message)
@@ -207,7 +208,7 @@ class Reducer:
             and not self._complete_buckets
         )
 
-    @torch._disable_dynamo
+    @never_compiled
     def _begin_pass(self, parameter: Tensor) -> None:
         self._lay_out_for_session()
         if parameter.is_cpu:  # A GPU's hooks run on a thread of autograd's.
@@ -221,7 +222,7 @@ class Reducer:
         if _current_graph_task() != _NO_GRAPH_TASK:  # Compiled autograd has no callbacks.
             torch.autograd.Variable._execution_engine.queue_callback(self._end_graph_task)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _end_graph_task(self) -> None:
         """A reentrant checkpoint runs backward() inside a node of the pass, which then goes on."""
         enclosing_node = torch._C._current_autograd_node()
@@ -236,7 +237,7 @@ class Reducer:
 
         handle = enclosing_node.register_hook(after_node)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _send_complete_buckets(self) -> None:
         while self._complete_buckets:
             self._rounds.send_bucket(self._complete_buckets.pop())

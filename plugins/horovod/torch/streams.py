@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from horovod.torch.compiler import never_compiled
+
 
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
@@ -25,7 +27,7 @@ def note_use(tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
             part.record_stream(stream or torch.cuda.current_stream(tensor.device))
 
 
-@torch._disable_dynamo
+@never_compiled
 def refuse_capture(what: str, advice: str) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise NotImplementedError(

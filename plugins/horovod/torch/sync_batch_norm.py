@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from horovod.common.constants import GLOBAL_SET_ID, Sum
 from horovod.common.runtime import runtime
 from horovod.torch import differentiable, steps
+from horovod.torch.compiler import never_compiled
 from horovod.torch.layer_identity import Identity, layers, sum_over_ranks
 
 
@@ -135,7 +136,7 @@ class SyncBatchNorm(_BatchNorm):
         self._check_input_dim(input)
         return self._normalize(input)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _normalize(self, values: Tensor) -> Tensor:
         layer = layers.identify(self)
         with torch.no_grad():

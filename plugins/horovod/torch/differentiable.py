@@ -89,6 +89,11 @@ class _Collective(torch.autograd.Function):
         return None, None, None, *_Collective.apply(rules, again, wire_name, *gradients)
 
 
+def is_needed_for(tensor: Tensor) -> bool:
+    """If not, a collective on this one tensor can spare itself the making of its Rules."""
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 

@@ -31,7 +31,10 @@ def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Concatenates the ranks' tensors on dimension 0, whose length may differ."""
-    return grouped_allgather([tensor], name, process_set)[0]
+    tensor = resolved(tensor)
+    if differentiable.is_needed_for(tensor):
+        return grouped_allgather([tensor], name, process_set)[0]
+    return result(runtime.session.run(ALLGATHER, tensor, None, name, process_set.process_set_id))
 
 
 def allgather_async(
@@ -82,13 +85,25 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the root's tensor. `root_rank` is a global rank, even within a process set."""
+    tensor = resolved(tensor)
+    if differentiable.is_needed_for(tensor):
+        return _differentiable_broadcast(tensor, root_rank, name, process_set)
+    return _broadcast(tensor, root_rank, name, process_set.process_set_id)
+
+
+def _broadcast(source: Tensor, root_rank: int, name: str | None, set_id: int | None) -> Tensor:
+    output = torch.empty_like(source)
+    runtime.session.run(BROADCAST, source, output, name, set_id, *NO_REDUCTION, root_rank)
+    return output
+
+
+def _differentiable_broadcast(
+    tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet
+) -> Tensor:
     set_id = process_set.process_set_id
 
     def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
-        source = resolved(inputs[0])
-        output = torch.empty_like(source)
-        runtime.session.run(BROADCAST, source, output, name, set_id, *NO_REDUCTION, root_rank)
-        return [output]
+        return [_broadcast(resolved(inputs[0]), root_rank, name, set_id)]
 
     def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
         (average,) = steps.allreduce(inputs, name, set_id)
@@ -98,7 +113,7 @@ def broadcast(
         return [forward(inputs, name)[0] / len(process_set.ranks)]
 
     rules = Rules(forward, gradient, transposed)
-    return differentiable.run(rules, [resolved(tensor)], name, set_id)[0]
+    return differentiable.run(rules, [tensor], name, set_id)[0]
 
 
 def broadcast_(
@@ -147,25 +162,36 @@ def alltoall(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Sends splits[i] rows to member i. With `splits`, also returns the received splits."""
     tensor, sent, set_id = resolved(tensor), read_splits(splits), process_set.process_set_id
+    if differentiable.is_needed_for(tensor):
+        output, received = _differentiable_alltoall(tensor, sent, name, set_id)
+    else:
+        done = _alltoall(tensor, sent, name, set_id)
+        output, received = result(done), done.received_splits()
+    return output if splits is None else (output, _splits_tensor(received, splits))
+
+
+def _alltoall(source: Tensor, rows: list[int] | None, name: str | None, set_id: int | None) -> Op:
+    return runtime.session.run(ALLTOALL, source, None, name, set_id, *NO_REDUCTION, 0, rows)
+
+
+def _differentiable_alltoall(
+    tensor: Tensor, sent: list[int] | None, name: str | None, set_id: int | None
+) -> tuple[Tensor, Sequence[int]]:
     shape = tensor.shape
     received: list[int] = []
 
-    def exchange(source: Tensor, name: str | None, rows: list[int] | None) -> Op:
-        arguments = name, set_id, *NO_REDUCTION, 0, rows
-        return runtime.session.run(ALLTOALL, resolved(source), None, *arguments)
-
     def forward(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
-        done = exchange(inputs[0], name, sent)
+        done = _alltoall(resolved(inputs[0]), sent, name, set_id)
         received[:] = done.received_splits()
         return [result(done)]
 
     def gradient(inputs: Sequence[Tensor], name: str | None) -> Sequence[Tensor]:
-        rows = result(exchange(inputs[0], name, received))
+        rows = result(_alltoall(resolved(inputs[0]), received, name, set_id))
         unsent = shape[0] - len(rows)
         return [torch.cat([rows, rows.new_zeros(unsent, *shape[1:])]) if unsent else rows]
 
     (output,) = differentiable.run(Rules(forward, gradient, forward), [tensor], name, set_id)
-    return output if splits is None else (output, _splits_tensor(received, splits))
+    return output, received
 
 
 def alltoall_async(

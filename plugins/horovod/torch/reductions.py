@@ -225,8 +225,16 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Reduces, and returns this rank's share of the rows. Lower ranks get the spare ones."""
-    arguments = name, process_set, op, prescale_factor, postscale_factor
-    return _compressed(_reducescatter, [tensor], compression, *arguments)[0]
+    tensor = resolved(tensor)
+    if compression is not Compression.none or differentiable.is_needed_for(tensor):
+        arguments = name, process_set, op, prescale_factor, postscale_factor
+        return _compressed(_reducescatter, [tensor], compression, *arguments)[0]
+    check_reducescatter_op(op)
+    set_id = process_set.process_set_id
+    done = runtime.session.run(
+        REDUCESCATTER, tensor, None, name, set_id, op, prescale_factor, postscale_factor
+    )
+    return result(done)
 
 
 def reducescatter_async(

@@ -39,7 +39,7 @@ def resolved(tensor: Tensor) -> Tensor:
     """The tensor, with any lazy conjugation or negation carried out."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-    return tensor.resolve_conj().resolve_neg()
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def result(op: Op, index: int = 0) -> Tensor:

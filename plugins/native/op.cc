@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -29,8 +33,33 @@ bool OrderCurrentStream(Session& session, const Submission& submission) {
 
 PyObject* Wait(PyObject* self, PyObject* /*unused*/) {
   Op* op = &Box<Op>::Of(self);
-  if (!WaitForAll(SessionOf(*op), {&op, 1})) return nullptr;
+  if (WaitForAll(SessionOf(*op), {&op, 1}) != Waited::kFinished) return nullptr;
   Py_RETURN_NONE;
+}
+
+PyObject* WaitFor(PyObject* self, PyObject* limit) {
+  double seconds = 0;
+  if (!ReadNumber(limit, seconds)) return nullptr;
+  Op* op = &Box<Op>::Of(self);
+  const Waited waited = WaitForAll(SessionOf(*op), {&op, 1}, seconds);
+  if (waited == Waited::kRaised) return nullptr;
+  return PyBool_FromLong(static_cast<int>(waited == Waited::kFinished));
+}
+
+PyObject* Abandon(PyObject* self, PyObject* text) {
+  const char* reason = PyUnicode_AsUTF8AndSize(text, nullptr);
+  if (reason == nullptr) return nullptr;
+  Op& op = Box<Op>::Of(self);
+  const bool abandoned =
+      WithoutGil([&] { return hvd_op_abandon(op.submission.op.get(), reason) != 0; });
+  // Tensors on a GPU must stay until Session::Reap() has ordered their stream.
+  if (abandoned && !op.submission.gpu_tensor) op.finished = true;
+  return PyBool_FromLong(static_cast<int>(abandoned));
+}
+
+PyObject* MissingRanks(PyObject* self, PyObject* /*unused*/) {
+  hvd_op* op = Box<Op>::Of(self).submission.op.get();
+  return PyUnicode_FromString(WithoutGil([&] { return hvd_op_missing_ranks(op); }));
 }
 
 PyObject* Poll(PyObject* self, PyObject* /*unused*/) {
@@ -78,14 +107,19 @@ Op::~Op() {
   SessionOf(*this).abandoned.push_back(std::move(submission));
 }
 
-bool WaitForAll(Session& session, std::span<Op* const> ops) {
+Waited WaitForAll(Session& session, std::span<Op* const> ops, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  double left_ms = std::max(seconds * 1000, 0.0);
+  const auto next_slice_ms = [&] {
+    return static_cast<int32_t>(std::ceil(std::min<double>(left_ms, kWaitSliceMs)));
+  };
   hvd_status outcome = HVD_OK;
   std::string message;
   // Wait for the last operation first: once it is done, the earlier ones usually are too.
   std::span<Op* const> left = ops;
   const auto wait_a_slice = [&] {
     for (; !left.empty(); left = left.first(left.size() - 1)) {
-      const hvd_status status = hvd_wait(left.back()->submission.op.get(), kWaitSliceMs);
+      const hvd_status status = hvd_wait(left.back()->submission.op.get(), next_slice_ms());
       if (status == HVD_PENDING) return false;
       if (status != HVD_OK) {
         outcome = status;
@@ -94,24 +128,32 @@ bool WaitForAll(Session& session, std::span<Op* const> ops) {
     }
     return true;
   };
+  std::optional<Clock::time_point> began;  // Most waits end without a look at the clock.
   for (size_t noted = 0; !WithoutGil(wait_a_slice); noted = left.size()) {
-    if (PyErr_CheckSignals() != 0) return false;
-    if (noted != left.size() && !NoteLocation(session, left.last(1))) return false;
+    const Clock::time_point now = Clock::now();
+    if (!began) began = now - std::chrono::milliseconds(next_slice_ms());
+    left_ms = seconds * 1000 - std::chrono::duration<double, std::milli>(now - *began).count();
+    if (left_ms <= 0) return Waited::kOutOfTime;
+    if (PyErr_CheckSignals() != 0) return Waited::kRaised;
+    if (noted != left.size() && !NoteLocation(session, left.last(1))) return Waited::kRaised;
   }
   for (Op* op : ops) {
     if (op->submission.gpu_tensor) {
       // Left unfinished, so that Session::Reap() orders its stream before its tensors are freed.
       if (outcome != HVD_OK) continue;
-      if (!OrderCurrentStream(session, op->submission)) return false;
+      if (!OrderCurrentStream(session, op->submission)) return Waited::kRaised;
     }
     op->finished = true;
   }
   if (outcome != HVD_OK) session.Raise(outcome, message.c_str());
-  return outcome == HVD_OK;
+  return outcome == HVD_OK ? Waited::kFinished : Waited::kRaised;
 }
 
 Ref NewOpType() {
   static PyMethodDef methods[] = {{"wait", Wait, METH_NOARGS, nullptr},
+                                  {"wait_for", WaitFor, METH_O, nullptr},
+                                  {"abandon", Abandon, METH_O, nullptr},
+                                  {"missing_ranks", MissingRanks, METH_NOARGS, nullptr},
                                   {"poll", Poll, METH_NOARGS, nullptr},
                                   {"output", Output, METH_O, nullptr},
                                   {"output_layout", OutputLayout, METH_O, nullptr},

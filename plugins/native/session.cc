@@ -130,11 +130,28 @@ PyObject* Submit(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   return Start(self, {args, args + count}, 0).release();
 }
 
+PyObject* Begin(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return Start(self, {args, args + count}, HVD_WILL_WAIT).release();
+}
+
 PyObject* Run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Ref object = Start(self, {args, args + count}, HVD_WILL_WAIT);
   if (!object) return nullptr;
   Op* op = &Box<Op>::Of(object.get());
-  return WaitForAll(Box<Session>::Of(self), {&op, 1}) ? object.release() : nullptr;
+  const Waited waited = WaitForAll(Box<Session>::Of(self), {&op, 1});
+  return waited == Waited::kFinished ? object.release() : nullptr;
+}
+
+PyObject* AsRows(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count < 1 || count > 2) return PyErr_Format(PyExc_TypeError, "expected 1 or 2 arguments");
+  int64_t rows = 0;
+  if (count == 2 && !ReadNumber(args[1], rows)) return nullptr;
+  TensorViews views;
+  if (PyList_CheckExact(args[0]) || !Box<Session>::Of(self).reader.Append(args[0], views)) {
+    PyErr_Clear();  // The caller's other way says what is wrong with the tensor.
+    Py_RETURN_NONE;
+  }
+  return ExportAsRows(args[0], views.tensors.front(), rows).release();
 }
 
 PyObject* WaitAll(PyObject* self, PyObject* iterable) {
@@ -149,7 +166,7 @@ PyObject* WaitAll(PyObject* self, PyObject* iterable) {
     }
     ops[i] = &Box<Op>::Of(object);
   }
-  if (!WaitForAll(session, ops)) return nullptr;
+  if (WaitForAll(session, ops) != Waited::kFinished) return nullptr;
   Py_RETURN_NONE;
 }
 
@@ -233,6 +250,8 @@ void Session::Reap() {
 
 Ref NewSessionType() {
   static PyMethodDef methods[] = {{"submit", AsMethod(Submit), METH_FASTCALL, nullptr},
+                                  {"begin", AsMethod(Begin), METH_FASTCALL, nullptr},
+                                  {"as_rows", AsMethod(AsRows), METH_FASTCALL, nullptr},
                                   {"run", AsMethod(Run), METH_FASTCALL, nullptr},
                                   {"wait_all", WaitAll, METH_O, nullptr},
                                   {"shutdown", Shutdown, METH_NOARGS, nullptr},

@@ -4,6 +4,7 @@
 
 #include "plugins/native/python.h"
 // Python.h must come first.
+#include <limits>
 #include <memory>
 #include <span>
 #include <vector>
@@ -50,8 +51,11 @@ struct Op {
 Ref NewSessionType();
 Ref NewOpType();
 
+enum class Waited { kFinished, kRaised, kOutOfTime };
+
 // Waits for all of one session's `ops`, then raises the error of the first that failed.
-bool WaitForAll(Session& session, std::span<Op* const> ops);
+Waited WaitForAll(Session& session, std::span<Op* const> ops,
+                  double seconds = std::numeric_limits<double>::infinity());
 
 }  // namespace hvd::python
 

@@ -1,6 +1,7 @@
 #include "plugins/native/tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -57,6 +58,22 @@ void DeleteUnconsumed(PyObject* capsule) {
   auto* managed =
       static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
   managed->deleter(managed);
+}
+
+struct ReshapedTensor {
+  dlpack::ManagedTensor managed{};
+  std::array<int64_t, 2> shape{};
+  Ref owner;
+};
+
+std::optional<int64_t> ElementsIfContiguous(const hvd_tensor& tensor) {
+  int64_t elements = 1;
+  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+    const int64_t extent = tensor.shape[dim];
+    const bool in_order = !tensor.strides || extent == 1 || tensor.strides[dim] == elements;
+    if (!in_order || __builtin_mul_overflow(elements, extent, &elements)) return std::nullopt;
+  }
+  return elements;
 }
 
 }  // namespace
@@ -145,6 +162,27 @@ Ref ExportResult(std::shared_ptr<hvd_op> op, const hvd_tensor& result) {
                        }};
   Ref capsule(PyCapsule_New(&exported->managed, dlpack::kCapsuleName, &DeleteUnconsumed));
   if (!capsule) delete exported;
+  return capsule;
+}
+
+Ref ExportAsRows(PyObject* owner, const hvd_tensor& tensor, int64_t rows) {
+  const std::optional<int64_t> elements = ElementsIfContiguous(tensor);
+  if (!elements || tensor.device != HVD_CPU || (rows > 0 && *elements % rows != 0)) {
+    return Share(Py_None);
+  }
+  auto* reshaped = new ReshapedTensor{.shape = {*elements}, .owner = Share(owner)};
+  if (rows > 0) reshaped->shape = {rows, *elements / rows};
+  reshaped->managed = {.tensor = {.data = tensor.data,
+                                  .device_type = dlpack::kCpu,
+                                  .ndim = rows > 0 ? 2 : 1,
+                                  .dtype = dlpack::kDataTypes.at(tensor.dtype),
+                                  .shape = reshaped->shape.data()},
+                       .context = reshaped,
+                       .deleter = [](dlpack::ManagedTensor* self) {
+                         delete static_cast<ReshapedTensor*>(self->context);
+                       }};
+  Ref capsule(PyCapsule_New(&reshaped->managed, dlpack::kCapsuleName, &DeleteUnconsumed));
+  if (!capsule) delete reshaped;
   return capsule;
 }
 

@@ -48,6 +48,10 @@ class TensorReader {
 // A DLPack capsule for a result that `op` owns. Its consumer may free it without the GIL.
 Ref ExportResult(std::shared_ptr<hvd_op> op, const hvd_tensor& result);
 
+// A DLPack capsule for `tensor`, a view of `owner`, as a matrix of `rows` rows, or with 0 as a
+// vector. None unless it is contiguous, on the CPU, and divides evenly. Nothing may consume it.
+Ref ExportAsRows(PyObject* owner, const hvd_tensor& tensor, int64_t rows);
+
 }  // namespace hvd::python
 
 #endif  // PLUGINS_NATIVE_TENSORS_H_

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -169,6 +170,115 @@ def test_subgroups():
             dist.destroy_process_group(group)
 
 
+def collective_of(kind, mine, group=None, async_op=False):
+    """Starts one. Returns its Work, its output, and the right result if rank r gives r + 1."""
+    size, options = hvd.size(), {"group": group, "async_op": async_op}
+    everyone = [torch.full_like(mine, rank + 1) for rank in range(size)]
+    if kind == "all_reduce":
+        return dist.all_reduce(mine, **options), mine, sum(everyone)
+    if kind == "broadcast":
+        return dist.broadcast(mine, 0, **options), mine, everyone[0]
+    expected = {
+        "all_gather_into_tensor": torch.cat(everyone),
+        "reduce_scatter_tensor": sum(everyone).chunk(size)[0],
+        "all_to_all_single": torch.cat([each.chunk(size)[0] for each in everyone]),
+    }[kind]
+    output = mine.new_zeros(expected.shape)
+    return getattr(dist, kind)(output, mine, **options), output, expected
+
+
+KINDS = [
+    *("all_reduce", "broadcast"),
+    *("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"),
+]
+
+
+@table.case(kind=KINDS, rows=[0, 2, 20000])
+def test_each_rank_may_block_or_not_with_any_strides(kind, rows):
+    for turn in range(4):
+        mine = tensor(hvd.rank() + 1.0).repeat(rows * hvd.size(), 3)
+        if (turn + hvd.rank()) % 4 == 0:
+            mine = mine.t().contiguous().t()
+        work, output, expected = collective_of(kind, mine, async_op=(turn + hvd.rank()) % 4 == 1)
+        assert work is None or work.wait()
+        assert_equal(output, expected)
+
+
+@table.case(layouts=[PAIR])
+def test_blocking_calls_pass_one_that_nobody_has_waited_for():
+    work = dist.all_reduce(first := tensor([7.0]), async_op=True)
+    assert [total_of(index) for index in range(140)] == list(range(140))
+    assert work.wait() and first == 14
+
+
+SHORT = timedelta(seconds=0.2)
+on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="a timeout on a GPU ends the job")
+
+
+@table.case(kind=KINDS, rows=[2, 20000])
+@on_cpu_only
+def test_after_a_timeout_the_tensors_are_left_alone(kind, rows):
+    group = dist.new_group(timeout=SHORT if hvd.rank() == 0 else None)
+    mine = tensor(hvd.rank() + 1.0).repeat(rows * hvd.size(), 3)
+    if hvd.rank() == 0:
+        work, output, _ = collective_of(kind, mine, group, async_op=True)
+        for _ in range(2):
+            with pytest.raises(dist.DistBackendError, match="Timed out after 0.2 s"):
+                work.wait()
+        mine.fill_(-1), output.fill_(-1)
+    dist.barrier()
+    if hvd.rank() > 0:  # Late ranks still get what rank 0 had given.
+        _, output, expected = collective_of(kind, mine, group)
+        assert_equal(output, expected)
+    dist.barrier()
+    if hvd.rank() == 0:
+        with pytest.raises(dist.DistBackendError, match="earlier timeout"):
+            total_of(1, group)
+        assert (mine == -1).all() and (output == -1).all()
+
+
+def poll_to_the_end(work):
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+WAYS_TO_WAIT = {
+    "blocking": lambda group: total_of(1, group),
+    "future": lambda group: future_of(1, group).wait(),
+    "polling": lambda group: poll_to_the_end(
+        dist.all_reduce(tensor([1.0]), group=group, async_op=True)
+    ),
+    "barrier": lambda group: dist.barrier(group),
+}
+
+
+@table.case(layouts=[PAIR], wait=WAYS_TO_WAIT)
+@on_cpu_only
+def test_every_way_to_wait_has_the_timeout(wait):
+    group = dist.new_group()
+    if hvd.rank() == 0:
+        group.set_timeout(SHORT)
+        with pytest.raises(RuntimeError, match="Timed out .* waiting for rank 1"):
+            wait(group)
+    dist.barrier()
+    if hvd.rank() == 1:
+        wait(group)
+    dist.barrier()
+
+
+@table.case(layouts=[PAIR])
+def test_a_wait_with_its_own_timeout_leaves_the_call_running():
+    value = tensor([1.0])
+    if hvd.rank() == 0:
+        work = dist.all_reduce(value, async_op=True)
+        with pytest.raises(RuntimeError, match="Timed out .* rank 1"):
+            work.wait(SHORT)
+    hvd.barrier()
+    if hvd.rank() == 1:
+        work = dist.all_reduce(value, async_op=True)
+    assert work.wait() and value == 2
+
+
 @table.case
 def test_a_mismatch_is_an_error():
     with pytest.raises(hvd.HorovodInternalError, match=r"(?s)\[5\].*\[6\]"):
@@ -262,6 +372,13 @@ def test_under_torch_compile():
         return x + 1
 
     assert share(tensor([float(hvd.rank())])) == 3
+
+    @torch.compile(backend="eager")
+    def with_horovod(x):
+        x = hvd.alltoall(hvd.allgather(x + 1))
+        return 2 * hvd.broadcast(hvd.reducescatter(x, op=hvd.Sum), 1)
+
+    assert with_horovod(tensor([float(hvd.rank())])) == 6
 
 
 @table.case(layouts=[PAIR])
@@ -400,6 +517,29 @@ def test_threads_that_share_a_group_must_take_turns():
 
 
 @table.case(layouts=[PAIR])
+def test_a_thread_is_refused_during_a_blocking_call_of_the_main_thread():
+    group, refused = dist.new_group(), Path("refused beside the main thread")
+    if hvd.rank() == 1:
+        wait_until(refused.exists, "rank 0")
+        assert total_of(1, group) == 1
+        return
+
+    def intrude():
+        track = group._channel._order.main
+        wait_until(lambda: track.calls, "the main thread's call")
+        try:
+            total_of(2, group)
+        finally:
+            refused.touch()
+
+    with ThreadPoolExecutor(1) as pool:
+        intruder = pool.submit(intrude)
+        assert total_of(1, group) == 1
+        with pytest.raises(ValueError, match="two threads"):
+            intruder.result()
+
+
+@table.case(layouts=[PAIR])
 def test_training_goes_on_during_an_asynchronous_save():
     from torch.distributed import checkpoint
 
@@ -500,6 +640,35 @@ def lose_a_rank_in_ddp():
 def test_ddp_names_a_dead_rank():
     (message,) = run(lose_a_rank_in_ddp, check=False).values
     assert "rank 1" in message
+
+
+def time_out_on_a_stopped_rank():
+    """Rank 1 stops once it has submitted, so the bytes begin to move, and never all arrive."""
+    dist.init_process_group("hvd", timeout=timedelta(seconds=60))
+    start()
+    pids = hvd.allgather_object(os.getpid())
+    values = tensor(1.0).repeat(1 << 22)
+    if hvd.rank() == 1:
+        work = dist.all_reduce(values, async_op=True)
+        work.is_completed()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return None
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    wait_until(lambda: ") T " in Path(f"/proc/{pids[1]}/stat").read_text(), "rank 1 to stop")
+    dist.group.WORLD.set_timeout(SHORT)
+    with pytest.raises(dist.DistBackendError) as caught:
+        dist.all_reduce(values)
+    values.zero_()
+    os.kill(pids[1], signal.SIGCONT)
+    with pytest.raises(hvd.HorovodInternalError, match="Timed out"):
+        hvd.barrier()
+    dist.destroy_process_group()
+    return str(caught.value), values.any().item()
+
+
+def test_a_timeout_in_the_middle_of_a_collective_ends_the_job():
+    message, was_written = run(time_out_on_a_stopped_rank, check=False).values[0]
+    assert "Timed out" in message and not was_written
 
 
 def test_under_torchrun(tmp_path):

@@ -10,6 +10,15 @@ class Op:
     def wait(self) -> None:
         """Blocks without the GIL, raises a failure, and orders the current CUDA stream."""
 
+    def wait_for(self, seconds: float, /) -> bool:
+        """Like wait(), but returns False if the operation has not finished in that time."""
+
+    def abandon(self, reason: str, /) -> bool:
+        """See hvd_op_abandon(). Returns False if the operation has finished by itself."""
+
+    def missing_ranks(self) -> str:
+        """See hvd_op_missing_ranks()."""
+
     def poll(self) -> bool: ...
     def output(self, index: int, /) -> Any:
         """A DLPack capsule for a result that libhvd allocated. It may outlive this object."""
@@ -45,6 +54,16 @@ class Session:
 
     run = submit
     """Like submit() followed by wait(), but faster."""
+
+    begin = submit
+    """Like submit(), for a caller that waits for the operation at once."""
+
+    def as_rows(self, tensor: Any, rows: int = 0, /) -> Any:
+        """A capsule for the tensor as a matrix of so many rows, or with 0 as a vector.
+
+        It serves only for submitting, and costs a fraction of a framework's view. None unless
+        `tensor` is a contiguous one on the CPU that divides into those rows.
+        """
 
     def wait_all(self, ops: Iterable[Op], /) -> None:
         """Waits until all have finished, then raises the first one's failure."""

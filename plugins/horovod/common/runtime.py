@@ -37,7 +37,7 @@ class _NoSession:
     def _refuse(self, *_: Any) -> NoReturn:
         raise self._error(self._message)
 
-    submit = run = wait_all = check = host_updates = address = _refuse
+    submit = begin = run = as_rows = wait_all = check = host_updates = address = _refuse
 
 
 class _ChildSession(_NoSession):

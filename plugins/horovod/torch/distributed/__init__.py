@@ -55,7 +55,8 @@ def _create_group(options: Any, _backend_options: Any) -> ProcessGroupHvd:
     if ranks != sorted(ranks):
         raise NotImplementedError(f"a group's ranks must ascend, unlike {ranks}")
     follow_callbacks()
-    return ProcessGroupHvd(options.group_id, ranks, is_default=not options.global_ranks_in_group)
+    is_default = not options.global_ranks_in_group
+    return ProcessGroupHvd(options.group_id, ranks, is_default, options.timeout)
 
 
 _rendezvous_handlers["env"] = _rendezvous

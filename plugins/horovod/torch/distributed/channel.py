@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from horovod.common._native import Op
@@ -23,8 +24,10 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.completer import completer
 from horovod.torch.distributed.detour import Detour
+from horovod.torch.distributed.direct import DirectCalls
 from horovod.torch.distributed.ordering import Order, Track, in_callback
 from horovod.torch.distributed.pending import Pending
+from horovod.torch.distributed.timeouts import Timeout, seconds_in
 from horovod.torch.streams import on_stream, refuse_capture
 
 # The main sequence reuses this many names in turn, because a repeated name takes the faster path.
@@ -68,7 +71,11 @@ def _check_threads(track: Track) -> None:
     thread = threading.current_thread()
     last = track.recent[-1] if track.recent else None
     # The call would overlap another thread's blocking call, so nothing has put the two in order.
-    if last and last.blocked_thread not in (None, thread.ident) and not last.poll():
+    overlapped: Pending | Op | None
+    overlapped = last if last and last.blocked_thread not in (None, thread.ident) else None
+    if thread is not threading.main_thread():
+        overlapped = track.direct_op or overlapped
+    if overlapped and not overlapped.poll():
         raise ValueError(
             "two threads call collectives on one process group at the same time, so the ranks "
             f"could match them in different orders: {_OWN_GROUPS}"
@@ -87,13 +94,15 @@ def _check_threads(track: Track) -> None:
 class Channel:
     """The calls of one group. Groups with the same ranks share a process set."""
 
-    def __init__(self, ranks: Sequence[int]) -> None:
+    def __init__(self, ranks: Sequence[int], timeout: Timeout) -> None:
+        self._timeout = timeout
         self._session = runtime.session
         self._set_id = _find_set(ranks)
         self._name = f"group{_groups_made[self._set_id]}"
         _groups_made[self._set_id] += 1
         self._names = [f"{self._name}.~{turn}" for turn in range(_NAMES)]
         self._order = Order()
+        self.direct = DirectCalls(self._set_id, self._order.main, self._names, timeout)
         self._from_callbacks: list[Pending] = []  # For barrier().
         self._pair_ids: dict[frozenset[int], int] = {}
         self._side: torch.cuda.Stream | None = None  # Made for the first GPU tensor.
@@ -121,15 +130,24 @@ class Channel:
         return self._side
 
     def _submit(
-        self, finish: Callable[[Op], object] | None, kind: int, inputs: Any, outputs: Any, *how: Any
+        self,
+        finish: Callable[[Op], object] | None,
+        kind: int,
+        inputs: Any,
+        outputs: Any,
+        *how: Any,
+        blocks: bool = False,
     ) -> Pending:
+        if self._timeout.refusal:
+            raise dist.DistBackendError(self._timeout.refusal)
+        submit = self._session.begin if blocks else self._session.submit
         tensors = _listed(inputs)
         if (side := self._side_for(tensors)) is None:
-            return Pending(self._session.submit(kind, inputs, outputs, *how), finish, None)
+            return Pending(submit(kind, inputs, outputs, *how), finish, None, self._timeout)
         refuse_capture("A collective of the back end hvd", "Call it outside the graph.")
         detour = Detour(side, tensors if outputs is inputs else tensors + _listed(outputs))
         with on_stream(side):
-            return Pending(self._session.submit(kind, inputs, outputs, *how), finish, detour)
+            return Pending(submit(kind, inputs, outputs, *how), finish, detour, self._timeout)
 
     def start(
         self,
@@ -138,13 +156,18 @@ class Channel:
         outputs: Any,
         *settings: Any,
         finish: Callable[[Op], object] | None = None,
+        options: Any = None,
     ) -> Pending:
-        track = self._track()
+        """`options` are PyTorch's. They say whether the call blocks, and may hold a timeout."""
+        track, blocks = self._track(), not getattr(options, "asyncOp", True)
         with track.lock:
             _check_threads(track)
             _make_room(track)
-            name = self._next_name(track)
-            pending = self._submit(finish, kind, inputs, outputs, name, self._set_id, *settings)
+            how = self._next_name(track), self._set_id, *settings
+            pending = self._submit(finish, kind, inputs, outputs, *how, blocks=blocks)
+            pending.seconds = seconds_in(options)
+            if blocks:
+                pending.blocked_thread = threading.get_ident()
             track.calls += 1
             track.recent.append(pending)
         if in_callback():
@@ -159,7 +182,7 @@ class Channel:
         for each in finished:
             _settle(each)
 
-    def barrier(self) -> Pending:
+    def barrier(self, options: Any = None) -> Pending:
         """As with Gloo and NCCL, a barrier also finishes the calls that nobody has waited for."""
 
         def finish(_: Op) -> None:
@@ -171,7 +194,7 @@ class Channel:
         track = self._track()
         with track.lock:
             earlier = [*track.recent, *(self._from_callbacks if track is self._order.main else ())]
-            return self.start(BARRIER, None, None, finish=finish)
+            return self.start(BARRIER, None, None, finish=finish, options=options)
 
     def transfer(
         self,

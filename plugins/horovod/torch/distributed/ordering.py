@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 
+from horovod.common._native import Op
 from horovod.common.agreement import fingerprint
 from horovod.torch.distributed.pending import Pending
 
 # checkpoint.async_save() calls collectives from this thread, while training goes on.
 _SAVING_THREAD = "AsyncCheckpointExecutor"
+MAIN_THREAD = threading.main_thread()
 
 
 class Track:
@@ -29,11 +31,12 @@ class Track:
         self.label = label  # None for the program's main sequence.
         self.origin = origin  # Tells apart the sequences that share a label.
         self.calls = 0
-        self.thread = threading.main_thread()  # The thread that made the last call.
+        self.thread = MAIN_THREAD  # The thread that made the last call.
         # By source, target and tag.
         self.messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
         # The calls that are not yet known to have finished, oldest first.
         self.recent: collections.deque[Pending] = collections.deque()
+        self.direct_op: Op | None = None  # The call in which DirectCalls.run() is waiting.
         self.lock = threading.RLock()
 
 
@@ -47,7 +50,7 @@ class Order:
 
     def track(self) -> Track:
         """The track of the sequence that this thread is running."""
-        return _thread.sequence.track(self)
+        return this_thread.sequence.track(self)
 
 
 class _Sequence:
@@ -92,17 +95,19 @@ class _Sequence:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        saves = threading.current_thread().name.startswith(_SAVING_THREAD)
-        self.sequence = _Sequence(_SAVING_THREAD if saves else None)
+        thread = threading.current_thread()
+        label = _SAVING_THREAD if thread.name.startswith(_SAVING_THREAD) else None
+        self.sequence = MAIN_SEQUENCE if thread is MAIN_THREAD else _Sequence(label)
 
 
-_thread = _Thread()
+MAIN_SEQUENCE = _Sequence(None)  # The main thread's code outside all callbacks.
+this_thread = _Thread()
 _orders: weakref.WeakSet[Order] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
 def in_callback() -> bool:
-    return _thread.sequence.label not in (None, _SAVING_THREAD)
+    return this_thread.sequence.label not in (None, _SAVING_THREAD)
 
 
 def _label(callback: Callable[..., Any]) -> str:
@@ -115,14 +120,14 @@ def _label(callback: Callable[..., Any]) -> str:
 def _following(attach: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(attach)
     def attach_as_sequence(future: Any, callback: Callable[[Any], Any]) -> Any:
-        sequence = _thread.sequence.branch(_label(callback))
+        sequence = this_thread.sequence.branch(_label(callback))
 
         def run(finished: Any) -> Any:
-            outer, _thread.sequence = _thread.sequence, sequence
+            outer, this_thread.sequence = this_thread.sequence, sequence
             try:
                 return callback(finished)
             finally:
-                _thread.sequence = outer
+                this_thread.sequence = outer
 
         return attach(future, run)
 

@@ -1,27 +1,35 @@
-"""What torch.distributed's asynchronous calls return."""
+"""What torch.distributed's calls return."""
 
 import datetime
-import inspect
-import time
-from typing import Any, TypeVar
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from horovod.torch.compiler import never_compiled
 from horovod.torch.distributed.completer import completer
 from horovod.torch.distributed.pending import Pending
 from horovod.torch.streams import note_use
 
-_Class = TypeVar("_Class", bound=type)
+
+@never_compiled
+class _Finished(dist.Work):
+    """What a blocking call returns once it has nothing left to do. All such calls share one."""
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> NoReturn:
+        raise ValueError("a blocking call has only its output tensors: for more, set opts.asyncOp")
+
+    get_future = result
 
 
-def never_compiled(cls: _Class) -> _Class:
-    """Keeps torch.compile out of the methods, just as it never enters a back end in C++."""
-    for name, method in inspect.getmembers(cls, inspect.isfunction):
-        if name in vars(cls) and name != "__init__":
-            setattr(cls, name, torch._disable_dynamo(method))
-    return cls
+FINISHED = _Finished()
 
 
 @never_compiled
@@ -34,12 +42,9 @@ class Work(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not self.pending.poll():
-                if time.monotonic() > deadline:
-                    raise RuntimeError(f"the collective has not finished within {timeout}")
-                time.sleep(0.001)
-        self.pending.wait()
+            self.pending.wait_within(timeout.total_seconds())
+        else:
+            self.pending.wait()
         if self._outputs and self._outputs[0].is_sparse:
             note_use(self._outputs[0])  # Its new parts may have been allocated on another stream.
         return True

@@ -24,9 +24,11 @@ LiveGeneration::LiveGeneration(const Context& context, const Generation& generat
       gate_(std::make_shared<LoopGate>(context.loop)),
       negotiator_(tree_, host, settings_.negotiation),
       neighbours_({context.loop, negotiator_, symptoms_, *tree_, settings_.negotiation, host,
-                   secret_, [this](int from, TimelineMessage message) {
+                   secret_,
+                   [this](int from, TimelineMessage message) {
                      if (timeline_) timeline_->Receive(from, std::move(message));
-                   }}) {}
+                   },
+                   [this](int from, Mail mail) { OnMail(from, std::move(mail)); }}) {}
 
 absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
     const Context& context, const Generation& generation, int host,
@@ -37,7 +39,12 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
   HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(HostSegment::Bytes(applicants.size())));
   self->segment_ = std::make_shared<HostSegment>(std::move(memory), MakeSignal());
   for (const Applicant& rank : applicants) self->rank_pids_.push_back(rank.process->pid());
-  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address));
+  const int local_size = static_cast<int>(applicants.size());
+  HVD_ASSIGN_OR_RETURN(const auto post_memory, SharedMemory::Create(PostSegment::Bytes(
+                                                   local_size, self->tree_->host_count())));
+  HVD_RETURN_IF_ERROR(self->StartEngine(generation.hosts[host].address,
+                                        std::make_shared<PostSegment>(post_memory, local_size)));
+  self->StartPost();
   HVD_ASSIGN_OR_RETURN(
       auto global_set,
       self->engine_->AddSet(kGlobalSet, RankSet::Range(0, self->tree_->size()).List()));
@@ -51,7 +58,7 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
   self->signal_watch_.emplace(context.loop, signal, [signal] { ClearSignal(signal); });
   self->ranks_.emplace(
       LocalRanks::Context{context.loop, *context.gpu_library, self->negotiator_, *self->tree_,
-                          self->settings_, self->log_, host, *self->timeline_},
+                          self->settings_, self->log_, host, *self->timeline_, *self->post_},
       self->segment_, std::exchange(applicants, {}));
   // Standing plans would hide the steps of a job on one host from the autotuner.
   self->ranks_->AllowPlans(!autotune || self->tree_->host_count() > 1);
@@ -60,16 +67,19 @@ absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
       std::move(autotune));
   self->ranks_->Welcome(generation.number, std::move(global_set));
   WarnOfIdleRdma(generation, host, self->settings_, self->log_);
+  self->ranks_->SharePost(std::make_shared<const Fd>(post_memory->TakeFd()));
   self->log_.Write(LogLevel::kInfo,
                    absl::StrCat("generation ", generation.number, " has ", self->tree_->size(),
                                 " ranks on ", self->tree_->host_count(), " hosts"));
   return self;
 }
 
-absl::Status LiveGeneration::StartEngine(const std::string& address) {
+absl::Status LiveGeneration::StartEngine(const std::string& address,
+                                         std::shared_ptr<const PostSegment> post) {
   // The engine may outlive this object, so its threads reach it only through the gate.
   Engine::Options options{
       .segment = segment_,
+      .post = std::move(post),
       .tree = tree_,
       .host = host_,
       .rank_pids = rank_pids_,
@@ -94,6 +104,31 @@ absl::Status LiveGeneration::StartEngine(const std::string& address) {
           }};
   HVD_ASSIGN_OR_RETURN(engine_, Engine::Start(std::move(options), *context_.gpu_library));
   return absl::OkStatus();
+}
+
+void LiveGeneration::StartPost() {
+  post_.emplace(PostRelay::Context{
+      .tree = *tree_,
+      .host = host_,
+      .send = [this](int host, Mail mail) { neighbours_.Send(host, std::move(mail)); },
+      .deliver = [this](int local_rank, Mail mail,
+                        bool summons) { ranks_->Deliver(std::move(mail), local_rank, summons); },
+      .ship =
+          [this](const Shipment& shipment, int local_rank, int other_host) {
+            vigil_.End();
+            const absl::Status status = engine_->Ship(shipment, local_rank, other_host);
+            if (!status.ok()) negotiator_.Fail(HostError(status));
+          }});
+}
+
+void LiveGeneration::OnMail(int neighbour, Mail mail) {
+  if (ended() || negotiator_.ended()) return;
+  vigil_.Extend();
+  const absl::Status status = post_->FromNeighbour(neighbour, std::move(mail));
+  if (status.ok()) return;
+  negotiator_.Blame({.kind = Failure::Kind::kAgentMalformed,
+                     .suspects = {tree_->HostAsSuspect(neighbour)},
+                     .details = std::string(status.message())});
 }
 
 absl::Status LiveGeneration::StartTimeline() {

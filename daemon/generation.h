@@ -74,8 +74,10 @@ class LiveGeneration {
  private:
   LiveGeneration(const Context& context, const Generation& generation, int host, Settings settings);
 
-  absl::Status StartEngine(const std::string& address);
+  absl::Status StartEngine(const std::string& address, std::shared_ptr<const PostSegment> post);
   absl::Status StartTimeline();
+  void StartPost();
+  void OnMail(int neighbour, Mail mail);
   absl::StatusOr<std::unique_ptr<Autotune>> StartAutotune();
   // A later generation of an elastic job must not overwrite the files of an earlier one.
   std::string OwnPath(const std::string& path) const;
@@ -111,6 +113,7 @@ class LiveGeneration {
 
   std::optional<EventLoop::Watch> signal_watch_;
   std::optional<TimelineRelay> timeline_;
+  std::optional<PostRelay> post_;
   std::optional<LocalRanks> ranks_;
   std::unique_ptr<Engine> engine_;
   std::optional<Dispatcher> dispatcher_;

@@ -152,11 +152,25 @@ struct RouteVerdict {
   }
 };
 
+inline constexpr int kAnyRank = -1;
+
 // A thread has long been waiting for this collective. An empty name says that the wait is over.
 struct Blocked {
   int set = kGlobalSet;
   std::string name, location;
-  static void Fields(auto& self, auto& visit) { visit(self.set, self.name, self.location); }
+  bool on_message = false;  // It is a send or a receive, for which `peer` has made no call.
+  int peer = kAnyRank;
+  static void Fields(auto& self, auto& visit) {
+    visit(self.set, self.name, self.location, self.on_message, self.peer);
+  }
+};
+
+// An encoded envelope (proto/post.h) for a rank on another host. The agents pass it on, and the
+// addressee finds it on its schedule ring.
+struct Mail {
+  int from = 0, to = 0;
+  std::string envelope;
+  static void Fields(auto& self, auto& visit) { visit(self.from, self.to, self.envelope); }
 };
 
 // The rank can't go on, and so neither can the generation.
@@ -192,7 +206,7 @@ struct OpTimes {
 };
 
 using RankRecord = std::variant<Item, Leave, UseDevice, Blocked, Abort, SetTimeline, OpTimes,
-                                RouteVerdict, ItemWithParcel>;
+                                RouteVerdict, ItemWithParcel, Mail>;
 
 // The schedule: from the root to every agent, and on to the ranks that an entry concerns. ---------
 
@@ -321,12 +335,16 @@ struct DeviceMemory {
 
 using AgentRecord =
     std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen, Shutdown,
-                 PlanGranted, PlanRecalled, DeviceMemory, SetFound, TestRoute, DropRoute>;
+                 PlanGranted, PlanRecalled, DeviceMemory, SetFound, TestRoute, DropRoute, Mail>;
 
 // Joins and changes of process sets have no user's name, and are matched under these.
 inline constexpr char kJoinName[] = "join.noname";
 inline constexpr char kSetChangeName[] = "process_set";
 inline constexpr char kSetSearchName[] = "find_process_set";
+// A search under this name is libhvd's own, for the route on which two ranks send each other GPU
+// tensors. Programs never see such a set, it counts towards no limit, and no SetFound follows.
+inline constexpr char kPairSetName[] = "find_pair";
+constexpr bool IsPairSet(int id) { return id > kMaxProcessSets; }
 
 }  // namespace hvd
 

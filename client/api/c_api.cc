@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "client/api/describe.h"
+#include "client/api/describe_message.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/launch_info.h"
 #include "client/runtime/session.h"
@@ -103,11 +104,9 @@ absl::Status Init(const hvd_init_options* given, hvd_session** session) {
   return absl::OkStatus();
 }
 
-absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* given,
-                    hvd_op** handle) {
-  HVD_ASSIGN_OR_RETURN(const hvd_request request, Widen(given));
-  const auto op = std::make_shared<Op>();
-  HVD_RETURN_IF_ERROR(Describe(request, session->link().topology().size, *op));
+// Gives the caller the operation, if `submit` accepts it. `request` may also be an hvd_message.
+absl::Status HandOut(const std::shared_ptr<Session>& session, const auto& request, const OpPtr& op,
+                     hvd_op** handle, const auto& submit) {
   if (request.on_done) {
     op->on_done = [call = request.on_done, context = request.context](Op& done) {
       call(&done, context);
@@ -119,12 +118,33 @@ absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* 
   op->finishes_on_gpu = request.flags & HVD_FINISH_ON_GPU;
   const auto stream =
       request.flags & HVD_AFTER_ALL_STREAMS ? std::nullopt : std::optional(request.stream);
-  absl::Status status = session->Submit(op, request.flags & HVD_WILL_WAIT, stream);
+  absl::Status status = submit(request.flags & HVD_WILL_WAIT, stream);
   if (!status.ok()) {
     op->callers_reference = nullptr;
     *handle = nullptr;
   }
   return status;
+}
+
+absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* given,
+                    hvd_op** handle) {
+  HVD_ASSIGN_OR_RETURN(const hvd_request request, Widen(given));
+  const auto op = std::make_shared<Op>();
+  HVD_RETURN_IF_ERROR(Describe(request, session->link().topology().size, *op));
+  return HandOut(session, request, op, handle, [&](bool will_wait, std::optional<void*> stream) {
+    return session->Submit(op, will_wait, stream);
+  });
+}
+
+absl::Status SubmitMessage(const std::shared_ptr<Session>& session, const hvd_message* given,
+                           bool is_send, hvd_op** handle) {
+  HVD_ASSIGN_OR_RETURN(const hvd_message message, Widen(given));
+  const auto op = std::make_shared<Op>();
+  HVD_ASSIGN_OR_RETURN(PostCallPtr call,
+                       DescribeMessage(message, is_send, session->link().topology(), *op));
+  return HandOut(session, message, op, handle, [&](bool will_wait, std::optional<void*> stream) {
+    return session->SubmitMessage(op, std::move(call), will_wait, stream);
+  });
 }
 
 }  // namespace
@@ -210,6 +230,16 @@ hvd_status hvd_stop_timeline(hvd_session* session) {
 hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {
   const auto submit = [&] { return hvd::Submit(session->session, request, op); };
   return ReportOn(session->session, hvd::CatchOutOfMemory("can't submit a collective", submit));
+}
+
+hvd_status hvd_send(hvd_session* session, const hvd_message* message, hvd_op** op) {
+  const auto submit = [&] { return hvd::SubmitMessage(session->session, message, true, op); };
+  return ReportOn(session->session, hvd::CatchOutOfMemory("can't submit a send", submit));
+}
+
+hvd_status hvd_receive(hvd_session* session, const hvd_message* message, hvd_op** op) {
+  const auto submit = [&] { return hvd::SubmitMessage(session->session, message, false, op); };
+  return ReportOn(session->session, hvd::CatchOutOfMemory("can't submit a receive", submit));
 }
 
 hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms) {

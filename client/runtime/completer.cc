@@ -6,6 +6,10 @@ void Completer::Finish(const OpPtr& op, const absl::Status& status) {
   turns_.CheckHeld();
   op->status.Update(status);
   ledger_.Retire(*op);
+  Announce(op);
+}
+
+void Completer::Announce(const OpPtr& op) {
   if (op->on_done) turns_.AfterTurn([op] { std::exchange(op->on_done, {})(*op); });
   const uint32_t flags = op->flags.fetch_or(Op::kDone);
   if (flags & Op::kUrgent) link_.segment().host().demand.fetch_sub(1);

@@ -14,6 +14,8 @@ class Completer {
 
   // An error that the operation already has takes precedence over `status`.
   void Finish(const OpPtr& op, const absl::Status& status);
+  // Finish() for an operation that is not in the ledger, and has its status.
+  void Announce(const OpPtr& op);
   // For a join or a change of process sets, which have fixed names. Does nothing unless this rank
   // has submitted that name.
   void FinishNamed(const char* name, int64_t value, const absl::Status& status = {});

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "client/runtime/detach.h"
+#include "platform/status_macros.h"
 
 namespace hvd {
 
@@ -19,14 +20,26 @@ Executor::Executor(const AgentLink& link, Ledger& ledger, DeviceWork& device)
               [this](const absl::Status& fault) { Abort(fault); }),
       lanes_(link, ledger, device, completer_, adasum_),
       farewell_(ledger, device, lanes_),
-      schedule_(link, ledger, device, completer_, lanes_, farewell_),
+      messenger_(link, ledger, turns_, completer_),
+      schedule_(link, ledger, device, completer_, lanes_, farewell_, messenger_),
       agent_(link) {}
 
 absl::Status Executor::AddGlobalSet() {
   std::vector<int> all_ranks(link_.topology().size);
   std::iota(all_ranks.begin(), all_ranks.end(), 0);
   const Turn turn(turns_);
-  return lanes_.AddSet(kGlobalSet, std::move(all_ranks));
+  HVD_RETURN_IF_ERROR(lanes_.AddSet(kGlobalSet, std::move(all_ranks)));
+  return messenger_.Open();
+}
+
+absl::Status Executor::SubmitMessage(const OpPtr& op, PostCallPtr call) {
+  const Turn turn(turns_);
+  return messenger_.Submit(op, std::move(call));
+}
+
+void Executor::NoteBlockedMessage(const Op& op, std::string location) {
+  const Turn turn(turns_);
+  messenger_.NoteBlocked(op, std::move(location));
 }
 
 bool Executor::Drive() {
@@ -51,6 +64,11 @@ bool Executor::DriveLocked() {
   bool progressed = schedule_.has_unread();
   if (progressed) {
     if (const absl::Status status = schedule_.Read(); !status.ok()) AbortLocked(status);
+  }
+  if (!ended()) {
+    const absl::StatusOr<bool> posted = messenger_.Advance();
+    if (!posted.ok()) AbortLocked(posted.status());
+    progressed |= posted.value_or(true);
   }
   progressed |= lanes_.AdvanceLanes();
   if (device_.has_work() && !ended()) {
@@ -115,6 +133,7 @@ void Executor::EndLocked(const absl::Status& reason) {
   turns_.CheckHeld();
   if (ended()) return;
   ledger_.Close(reason);
+  messenger_.End(reason);
   lanes_.Clear();
   if (device_.in_use()) on_gpu_ = device_.queue().OpsOnGpu();
   for (const OpPtr& op : on_gpu_) op->status.Update(reason);

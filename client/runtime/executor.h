@@ -24,6 +24,11 @@ class Executor {
   absl::Status AddGlobalSet();
   // Does a little of whatever can be done, without waiting. Returns whether there was anything.
   bool Drive();
+  // For sends and receives: see Messenger.
+  absl::Status SubmitMessage(const OpPtr& op, PostCallPtr call);
+  void NoteBlockedMessage(const Op& op, std::string location);
+  // Whether others may be waiting for a Drive(), even if nothing is in flight here. Takes no turn.
+  bool has_mail() const { return messenger_.summoned() || schedule_.has_unread(); }
   // Looks for the faults that ring no bell: a dead agent and a failed GPU. Returns whether the GPU
   // has done all that it was given.
   bool CheckHealth();
@@ -54,6 +59,7 @@ class Executor {
   AdasumStarter adasum_;
   LaneDriver lanes_;
   Farewell farewell_;
+  Messenger messenger_;
   ScheduleReader schedule_;
   AgentWatch agent_;
   // After the end: operations that fail only once the GPU has let go of their tensors.

@@ -294,6 +294,15 @@ void Ledger::Retire(Op& op) {
   }
 }
 
+void Ledger::CountInFlight(int change) {
+  const std::lock_guard lock(mutex_);
+  const int before = in_flight_.fetch_add(change);
+  if (before == 0) link_.own_block().busy.store(true);
+  if (before + change > 0) return;
+  link_.own_block().busy.store(false, std::memory_order_relaxed);
+  removed_sets_.clear();
+}
+
 void Ledger::Grant(const PlanGranted& grant) {
   const std::lock_guard lock(mutex_);
   ProcessSet& set = *sets_.at(grant.item.request->set);

@@ -47,6 +47,8 @@ class Ledger {
   void ClaimFromHuddle(Op& op);
   // Frees the operation's name.
   void Retire(Op& op);
+  // For work in flight that has no name here: sends and receives.
+  void CountInFlight(int change);
 
   void Grant(const PlanGranted& grant);
   void Recall(const PlanRecalled& recall);

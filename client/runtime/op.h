@@ -53,6 +53,7 @@ struct hvd_op {
   std::vector<int64_t> output_rows;      // Of the caller's outputs, where other ranks decide them.
   bool allocates_outputs = false;
   absl::InlinedVector<int64_t, 1> input_elements;  // The signature may leave out their rows.
+  bool is_message = false;  // A send or a receive, which the Messenger has in place of the ledger.
   int device_ordinal = HVD_CPU;
   bool finishes_on_gpu = false;                   // See HVD_FINISH_ON_GPU.
   std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.

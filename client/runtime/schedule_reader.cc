@@ -34,7 +34,8 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
         completer_.FinishNamed(kJoinName, joined.last_rank);
       },
       [&](SetAdded& added) {
-        status = lanes_.AddSet(added.set, std::move(added.ranks));
+        status = lanes_.AddSet(added.set, added.ranks);
+        if (status.ok() && IsPairSet(added.set)) messenger_.AddPairSet(added);
         if (status.ok() && !added.asked_alone) completer_.FinishNamed(kSetChangeName, added.set);
       },
       [&](SetFound& found) {
@@ -49,7 +50,9 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
         farewell_.Expect();
         const absl::Status reason = absl::CancelledError(shutdown.message);
         for (const OpPtr& op : ledger_.Close(reason)) completer_.Finish(op, reason);
+        messenger_.Close(reason);
       },
+      [&](Mail& mail) { status = messenger_.Receive(mail); },
       [&](PlanGranted& grant) { ledger_.Grant(grant); },
       [&](PlanRecalled& recall) { ledger_.Recall(recall); });
   return status;
@@ -58,6 +61,7 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
 void ScheduleReader::RemoveSet(int id) {
   for (const OpPtr& op : ledger_.RemoveSet(id)) completer_.Finish(op, RemovedInFlight(*op));
   lanes_.RemoveSet(id);
+  messenger_.RemoveSet(id);
   completer_.FinishNamed(kSetChangeName, id);
 }
 

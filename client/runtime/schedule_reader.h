@@ -4,6 +4,7 @@
 #include "client/runtime/completer.h"
 #include "client/runtime/farewell.h"
 #include "client/runtime/lane_driver.h"
+#include "client/runtime/messenger.h"
 
 namespace hvd {
 
@@ -12,13 +13,14 @@ namespace hvd {
 class ScheduleReader {
  public:
   ScheduleReader(const AgentLink& link, Ledger& ledger, DeviceWork& device, Completer& completer,
-                 LaneDriver& lanes, Farewell& farewell)
+                 LaneDriver& lanes, Farewell& farewell, Messenger& messenger)
       : link_(link),
         ledger_(ledger),
         device_(device),
         completer_(completer),
         lanes_(lanes),
         farewell_(farewell),
+        messenger_(messenger),
         ring_(link.own_block().schedule) {}
 
   bool has_unread() const { return !ring_.empty(); }
@@ -35,6 +37,7 @@ class ScheduleReader {
   Completer& completer_;
   LaneDriver& lanes_;
   Farewell& farewell_;
+  Messenger& messenger_;
 
   ByteRing& ring_;
   FrameQueue frames_;

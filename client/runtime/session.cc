@@ -77,11 +77,7 @@ absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, std::optional<v
   }
   const Clock::time_point now = Clock::now();
   if (!will_wait) op->left_at = now;
-  // Calls that meet without the agent never sleep for long, and would not notice its loss.
-  if (will_wait && now >= next_health_check_.load(std::memory_order_relaxed)) {
-    next_health_check_.store(now + kHealthInterval, std::memory_order_relaxed);
-    executor_.CheckHealth();
-  }
+  if (will_wait) CheckHealthIfDue(now);
   if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
     if (!FinishNamesake(*op)) return refused;
     HVD_RETURN_IF_ERROR(ledger_.Submit(op, manner));
@@ -89,6 +85,35 @@ absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, std::optional<v
   if (has_callback) {
     Urge(*link_, *op);
     block_.progress_bell.Ring();
+  }
+  return absl::OkStatus();
+}
+
+// Calls that meet without the agent never sleep for long, and would not notice its loss.
+void Session::CheckHealthIfDue(Clock::time_point now) {
+  if (now < next_health_check_.load(std::memory_order_relaxed)) return;
+  next_health_check_.store(now + kHealthInterval, std::memory_order_relaxed);
+  executor_.CheckHealth();
+}
+
+absl::Status Session::SubmitMessage(const OpPtr& op, PostCallPtr call, bool will_wait,
+                                    std::optional<void*> stream) {
+  if (inherited()) return InheritedError();
+  const bool has_callback = call->has_callback;
+  try {
+    if (op->device_ordinal != HVD_CPU) HVD_RETURN_IF_ERROR(device_.Prepare(*op, stream).status());
+    HVD_RETURN_IF_ERROR(executor_.SubmitMessage(op, std::move(call)));
+  } catch (const std::bad_alloc&) {
+    executor_.Abort(SystemError("libhvd can't go on", ENOMEM));
+    return op->done() ? absl::OkStatus() : ledger_.closed();
+  }
+  CheckHealthIfDue(Clock::now());
+  if (has_callback) {
+    Urge(*link_, *op);
+    block_.progress_bell.Ring();
+  } else if (!will_wait && executor_.Drive() && executor_.Drive()) {
+    // Mail that came while this rank was idle has woken nobody, and has left more work than this.
+    link_->segment().Notify(link_->topology().local_rank);
   }
   return absl::OkStatus();
 }
@@ -187,7 +212,9 @@ bool Session::Wait(Op& op, Timeout timeout) {
 
 void Session::NoteBlocked(Op& op, const char* location) {
   if (inherited() || (op.flags.fetch_or(Op::kBlocked) & Op::kDone)) return;
-  ledger_.Send(Blocked{op.request.set, op.request.name, std::string(location).substr(0, 512)});
+  std::string place = std::string(location).substr(0, 512);
+  if (op.is_message) return executor_.NoteBlockedMessage(op, std::move(place));
+  ledger_.Send(Blocked{op.request.set, op.request.name, std::move(place)});
   if (op.done()) ledger_.Send(Blocked{});
 }
 
@@ -258,7 +285,7 @@ void Session::RunProgressThread() {
       continue;
     }
     if (executor_.ended()) break;
-    if (ledger_.in_flight() == 0 && !device_.in_use()) {
+    if (ledger_.in_flight() == 0 && !device_.in_use() && !executor_.has_mail()) {
       block_.progress_bell.Sleep(ticket);
       continue;
     }

@@ -32,6 +32,9 @@ class Session {
 
   // `stream` produces the inputs on a GPU. Without one, any stream may.
   absl::Status Submit(const OpPtr& op, bool will_wait, std::optional<void*> stream);
+  // Likewise, for a send or a receive.
+  absl::Status SubmitMessage(const OpPtr& op, PostCallPtr call, bool will_wait,
+                             std::optional<void*> stream);
   // Returns whether the operation is done.
   bool Wait(Op& op, Timeout timeout);
   void NoteBlocked(Op& op, const char* location);
@@ -51,6 +54,7 @@ class Session {
   // Drives the executor until `done()`, and calls `before_sleep()` whenever spinning is not enough.
   bool WorkUntil(const auto& done, const auto& before_sleep, Timeout timeout);
   absl::Status TrySubmit(const OpPtr& op, bool will_wait, std::optional<void*> stream);
+  void CheckHealthIfDue(Clock::time_point now);
   bool FinishNamesake(const Op& op);
   // Returns false once it is time to sleep instead.
   bool Spin(Clock::duration idle) const;

@@ -3,6 +3,7 @@
 #include <future>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "daemon/exchange/host_backend.h"
 #include "daemon/exchange/prefixed_store.h"
 #include "platform/status_macros.h"
@@ -26,11 +27,12 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Options given, const GpuLi
   return engine;
 }
 
-absl::StatusOr<std::unique_ptr<Exchanger>> Engine::StartExchanger(const std::string& name,
-                                                                  Bell& bell) {
+template <typename User>
+absl::StatusOr<std::unique_ptr<User>> Engine::StartOnBackend(const std::string& name,
+                                                             const auto& make) {
   KeyValueStore& store =
       *stores_.emplace_back(std::make_unique<PrefixedStore>(name, options_.open_store()));
-  const auto start = [&]() -> absl::StatusOr<std::unique_ptr<Exchanger>> {
+  const auto start = [&]() -> absl::StatusOr<std::unique_ptr<User>> {
     const std::string interface = InterfaceWithAddress(options_.address).value_or("lo");
     numa_.PlaceThread("/sys/class/net/" + interface + "/device", options_.rank_pids);
     HVD_ASSIGN_OR_RETURN(auto backend, MakeHostBackend(options_.settings,
@@ -41,16 +43,41 @@ absl::StatusOr<std::unique_ptr<Exchanger>> Engine::StartExchanger(const std::str
                                                         .host_names = options_.tree->names(),
                                                         .on_peer = options_.on_peer},
                                                        store));
-    return std::make_unique<Exchanger>(*options_.segment, bell, std::move(backend),
-                                       options_.settings.compression, options_.on_error);
+    return make(std::move(backend));
   };
   // On a thread of its own, whose NUMA affinity the back end's threads inherit. The loop keeps its
   // own.
   return std::async(std::launch::async, start).get();
 }
 
+absl::StatusOr<std::unique_ptr<Exchanger>> Engine::StartExchanger(const std::string& name,
+                                                                  Bell& bell) {
+  return StartOnBackend<Exchanger>(name, [&](std::unique_ptr<Backend> backend) {
+    return std::make_unique<Exchanger>(*options_.segment, bell, std::move(backend),
+                                       options_.settings.compression, options_.on_error);
+  });
+}
+
+absl::Status Engine::Ship(const Shipment& shipment, int local_rank, int other_host) {
+  std::unique_ptr<Shipper>& shipper = shippers_[shipment.dock];
+  const auto make = [&](std::unique_ptr<Backend> backend) {
+    return std::make_unique<Shipper>(*options_.segment, options_.post->dock(shipment.dock),
+                                     options_.host, std::move(backend), options_.on_error);
+  };
+  if (!shipper) {
+    HVD_ASSIGN_OR_RETURN(shipper,
+                         StartOnBackend<Shipper>(absl::StrCat("dock", shipment.dock, "/"), make));
+  }
+  shipper->Add(shipment, local_rank, other_host);
+  return absl::OkStatus();
+}
+
 Engine::~Engine() {
   // In parallel, since each may take a while.
+  std::vector<std::jthread> shippers_ending;
+  for (auto& shipper : shippers_) {
+    if (shipper) shippers_ending.emplace_back([&shipper] { shipper.reset(); });
+  }
   const std::jthread pinned_ending([this] { pinned_exchanger_.reset(); });
   const std::jthread ending([this] { devices_.reset(); });
   exchanger_.reset();

@@ -1,6 +1,7 @@
 #ifndef HVD_DAEMON_EXCHANGE_ENGINE_H_
 #define HVD_DAEMON_EXCHANGE_ENGINE_H_
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "daemon/exchange/exchanger.h"
 #include "daemon/exchange/gpu_library.h"
 #include "daemon/exchange/numa_placement.h"
+#include "daemon/exchange/shipper.h"
 #include "daemon/negotiation/host_tree.h"
 #include "daemon/settings.h"
 
@@ -24,6 +26,7 @@ class Engine {
  public:
   struct Options {
     std::shared_ptr<const HostSegment> segment;
+    std::shared_ptr<const PostSegment> post;
     std::shared_ptr<const HostTree> tree;
     int host = 0;
     std::vector<pid_t> rank_pids;
@@ -49,6 +52,8 @@ class Engine {
   absl::Status Run(const DevicesChosen& devices);
   absl::Status Run(const TestRoute& test);
   absl::Status Run(const DropRoute& drop) { return devices_->Drop(drop.set); }
+  // See Shipper::Add().
+  absl::Status Ship(const Shipment& shipment, int local_rank, int other_host);
   // Once a tick.
   DeviceWatch::Verdict WatchGpus() { return devices_->Watch(); }
 
@@ -67,7 +72,10 @@ class Engine {
 
   Engine(Options options, const GpuLibrary& library);
 
-  // `name` keeps its connections apart from the other exchanger's.
+  // Returns what `make` makes of a new back end. `name` keeps its connections apart from the
+  // others'.
+  template <typename User>
+  absl::StatusOr<std::unique_ptr<User>> StartOnBackend(const std::string& name, const auto& make);
   absl::StatusOr<std::unique_ptr<Exchanger>> StartExchanger(const std::string& name, Bell& bell);
 
   const Options options_;
@@ -80,6 +88,7 @@ class Engine {
   // For tensors on GPUs, from their first use of it. It spends much of its time waiting for
   // backward, which must not hold up tensors in host memory.
   std::unique_ptr<Exchanger> pinned_exchanger_;
+  std::array<std::unique_ptr<Shipper>, kDocks> shippers_;  // Each from its first shipment on.
 };
 
 }  // namespace hvd

@@ -65,7 +65,8 @@ struct RankDevice {
 struct SetWanted {
   int rank = 0;
   std::vector<int> ranks;
-  static void Fields(auto& self, auto& visit) { visit(self.rank, self.ranks); }
+  bool is_pair_set = false;  // See kPairSetName.
+  static void Fields(auto& self, auto& visit) { visit(self.rank, self.ranks, self.is_pair_set); }
 };
 
 // Both ways. --------------------------------------------------------------------------------------
@@ -77,8 +78,9 @@ struct Stall {
   RankSet ranks;  // The ranks that have submitted it.
   bool needs_every_rank = false;
   int64_t ticks = 0;
+  int peer = kAnyRank;  // For a send or a receive: the only member that is missing.
   static void Fields(auto& self, auto& visit) {
-    visit(self.set, self.name, self.ranks, self.needs_every_rank, self.ticks);
+    visit(self.set, self.name, self.ranks, self.needs_every_rank, self.ticks, self.peer);
   }
 };
 
@@ -133,7 +135,7 @@ using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemove
                            Closing, Finished, SetFound, TestRoute, DropRoute>;
 
 using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted,
-                             TimelineMessage, RouteVerdict, Offer>;
+                             TimelineMessage, RouteVerdict, Offer, Mail>;
 
 }  // namespace hvd
 

@@ -69,7 +69,8 @@ void Negotiator::Submit(int local_rank, Item item, Cargo cargo) {
   if (ended_) return;
   const int rank = local_ranks_[local_rank];
   if (item.request->signature.kind == Kind::kFindProcessSet) {
-    return SendUp(SetWanted{rank, item.request->signature.values});
+    return SendUp(
+        SetWanted{rank, item.request->signature.values, item.request->name == kPairSetName});
   }
   const absl::Status status =
       item.request->signature.kind == Kind::kJoin
@@ -250,10 +251,10 @@ absl::Status Negotiator::Apply(Entry entry) {
         return absl::OkStatus();
       },
       [&](SetAdded& added) {
-        HVD_RETURN_IF_ERROR(Expect(added.set > 0 && added.set <= kMaxProcessSets &&
-                                       !merger_.members(added.set) &&
-                                       IsRankList(added.ranks, tree_->size()),
-                                   "a malformed process set"));
+        HVD_RETURN_IF_ERROR(
+            Expect(added.set > 0 && (!IsPairSet(added.set) || added.ranks.size() == 2) &&
+                       !merger_.members(added.set) && IsRankList(added.ranks, tree_->size()),
+                   "a malformed process set"));
         if (!added.asked_alone) merger_.Forget(kGlobalSet, kSetChangeName);
         merger_.AddSet(added.set, RankSet::Of(added.ranks));
         return absl::OkStatus();
@@ -350,7 +351,9 @@ Pulse Negotiator::Survey() const {
     const auto& [on, since] = waits_[source];
     if (on.name.empty() || tick_ - since < kWaitAge) continue;
     const Merger::Pending* pending = merger_.Find(on.set, on.name);
-    if (on.name == kJoinName ? merger_.joined(source) : pending && pending->seen[source]) {
+    if (on.on_message) own.stalls.push_back({on.set, on.name, rank, true, tick_ - since, on.peer});
+    if (on.on_message ||
+        (on.name == kJoinName ? merger_.joined(source) : pending && pending->seen[source])) {
       own.blocked |= rank;
       own.waits.push_back({on.set, on.name, on.location, rank});
     }

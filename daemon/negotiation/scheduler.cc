@@ -78,8 +78,17 @@ absl::Status Scheduler::Schedule(Ready& ready, Set& set) {
 
 void Scheduler::FindSet(const SetWanted& wanted) {
   if (closing_) return;
+  if (wanted.is_pair_set) return AddPairSet(wanted.ranks);
   const absl::StatusOr<int> id = AddSet(wanted.ranks, /*asked_alone=*/true);
   entries_.emplace_back(SetFound{wanted.rank, id.value_or(0), Outcome::Of(id.status())});
+}
+
+void Scheduler::AddPairSet(const std::vector<int>& ranks) {
+  if (ranks.size() != 2 || !IsRankList(ranks, tree_.size())) return;
+  if (!pairs_.emplace(ranks[0], ranks[1]).second) return;
+  const int id = kMaxProcessSets + static_cast<int>(pairs_.size());
+  sets_[id] = {.members = RankSet::Of(ranks), .asked_alone = true};
+  Append(SetAdded{id, ranks, /*asked_alone=*/true});
 }
 
 absl::StatusOr<int> Scheduler::AddSet(const std::vector<int>& ranks, bool asked_alone) {
@@ -88,16 +97,17 @@ absl::StatusOr<int> Scheduler::AddSet(const std::vector<int>& ranks, bool asked_
   }
   RankSet members = RankSet::Of(ranks);
   for (const auto& [id, set] : sets_) {
-    if (set.members != members || set.asked_alone != asked_alone) continue;
+    if (IsPairSet(id) || set.members != members || set.asked_alone != asked_alone) continue;
     if (asked_alone) return id;
     return absl::InvalidArgumentError(
         absl::StrCat("process set ", id, " already consists of ", members.Describe()));
   }
-  if (sets_.size() > kMaxProcessSets) {
+  const size_t counted = sets_.size() - pairs_.size();
+  if (counted > kMaxProcessSets) {
     return absl::InvalidArgumentError(
         absl::StrCat("the limit of ", kMaxProcessSets, " process sets has been reached"));
   }
-  int id = static_cast<int>(sets_.size() + freed_ids_.size());
+  int id = static_cast<int>(counted + freed_ids_.size());
   // Requests for a removed set may be on their way until every rank has asked for the new one.
   if (!freed_ids_.empty() && (!asked_alone || id > kMaxProcessSets)) {
     id = freed_ids_.front();

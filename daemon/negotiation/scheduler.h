@@ -56,6 +56,7 @@ class Scheduler {
 
   absl::Status Schedule(Ready& ready, Set& set);
   absl::StatusOr<int> AddSet(const std::vector<int>& ranks, bool asked_alone);
+  void AddPairSet(const std::vector<int>& ranks);
   absl::Status RemoveSet(const Request& request);
   void AppendTrialEntries();
   // Adds again what waits for a trial, if one has ended.
@@ -73,6 +74,7 @@ class Scheduler {
   Pace pace_;
   std::map<int, Set> sets_;
   std::deque<int> freed_ids_;
+  std::set<std::pair<int, int>> pairs_;  // The members of those sets for which IsPairSet() holds.
   RouteTrials trials_;
   std::vector<Ready> held_for_trials_;
   std::optional<int> held_join_;  // Joined ranks must first take part in those.

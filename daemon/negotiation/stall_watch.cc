@@ -64,6 +64,7 @@ void MergePulse(Pulse& into, const Pulse& from) {
 RankSet StallWatch::Missing(const Stall& stall, const Pulse& pulse) const {
   const RankSet* members = sets_.members(stall.set);
   if (!members) return {};
+  if (members->Contains(stall.peer)) return RankSet::Of(stall.peer);
   const RankSet missing = *members - stall.ranks;
   return stall.set == kGlobalSet && !stall.needs_every_rank ? missing - pulse.joined : missing;
 }

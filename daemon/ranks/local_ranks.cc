@@ -158,6 +158,11 @@ void LocalRanks::Read(int local_rank) {
         [&](RouteVerdict& verdict) { negotiator.Report(local_rank, std::move(verdict)); },
         [&](Blocked& blocked) { negotiator.Block(local_rank, std::move(blocked)); },
         [&](Abort& abort) { Blame(rank, Failure::Kind::kRankFailed, abort.cause); },
+        [&](Mail& mail) {
+          const absl::Status status = context_.post.FromRank(rank.rank, std::move(mail));
+          if (status.ok()) return;
+          Blame(rank, Failure::Kind::kRankMalformed, absl::StrCat("sent ", status.message()));
+        },
         [&](SetTimeline& change) { context_.timeline.Change(change); },
         [&](OpTimes& times) { context_.timeline.Add(rank.rank, std::move(times)); });
   }

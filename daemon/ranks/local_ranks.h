@@ -11,6 +11,7 @@
 
 #include "daemon/exchange/gpu_library.h"
 #include "daemon/negotiation/negotiator.h"
+#include "daemon/post/post_relay.h"
 #include "daemon/ranks/plan_table.h"
 #include "daemon/ranks/rank_port.h"
 #include "daemon/settings.h"
@@ -50,12 +51,15 @@ class LocalRanks {
     const Log& log;
     int host;
     TimelineRelay& timeline;
+    PostRelay& post;
   };
 
   LocalRanks(Context context, std::shared_ptr<const HostSegment> segment,
              std::vector<Applicant> applicants);
 
   void Welcome(int64_t generation, std::shared_ptr<const SetSegment> global_set);
+  // Right after Welcome().
+  void SharePost(const SharedFd& segment) { SendDescriptor(segment, everybody_); }
   // Deals with all that the ranks have written.
   void Read();
   bool has_unread() const;
@@ -75,6 +79,9 @@ class LocalRanks {
   void DeliverToMembers(int set, const AgentRecord& record);
   void Deliver(AllJoined joined) { Send(joined, everybody_); }
   void Deliver(Shutdown shutdown);
+  void Deliver(Mail mail, int local_rank, bool urgent) {
+    Send(std::move(mail), {&local_rank, 1}, urgent);
+  }
   void Deliver(DeviceMemory memory, std::span<const SharedFd> descriptors,
                std::span<const int> local_ranks);
   bool HasMemberOf(int set) const { return sets_.contains(set); }

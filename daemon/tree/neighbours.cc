@@ -61,6 +61,8 @@ void Neighbours::Testify() const {
 void Neighbours::Receive(int host, Message message) {
   if (auto* note = std::get_if<TimelineMessage>(&message)) {
     context_.on_timeline(host, std::move(*note));
+  } else if (auto* mail = std::get_if<Mail>(&message)) {
+    context_.on_mail(host, std::move(*mail));
   } else {
     context_.negotiator.Receive(host, std::move(message));
   }

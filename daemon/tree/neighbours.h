@@ -25,6 +25,7 @@ class Neighbours {
     int host;
     std::string secret;  // Known only to this generation's agents.
     std::function<void(int host, TimelineMessage)> on_timeline;
+    std::function<void(int host, Mail)> on_mail;
   };
 
   explicit Neighbours(Context context) : context_(std::move(context)) {}

@@ -59,7 +59,10 @@ RECORDS = [
     item("process_set", abi.REMOVE, values=[1]),
     with_parcel(item("p", abi.ALLREDUCE, [(8, [4])]), "0123456789abcdef"),
     with_parcel(item("q", abi.ALLTOALL, [(11, [1])], rows=[2]), "0123456789abcdef"),
-    encode((3, 0, "a", "train.py:1")),
+    encode((3, 0, "a", "train.py:1", 0, -1)),
+    encode((3, 0, "receive", "train.py:2", 1, 5)),
+    item("find_pair", 9, values=[0, 0]),
+    encode((9, 0, 1, "\x04\x00")),  # Mail, with a withdrawal.
 ]
 
 

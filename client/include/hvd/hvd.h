@@ -29,6 +29,7 @@ extern "C" {
 
 #define HVD_GLOBAL_PROCESS_SET 0
 #define HVD_CPU (-1)
+#define HVD_ANY_RANK (-1)
 
 typedef enum hvd_status {
   HVD_OK = 0,
@@ -95,7 +96,7 @@ typedef enum hvd_kind {
 
 /* One membership in one generation of a job, from hvd_init() to hvd_shutdown() or a failure. */
 typedef struct hvd_session hvd_session;
-/* One submitted collective. */
+/* One submitted collective, send or receive. */
 typedef struct hvd_op hvd_op;
 
 /* A view of the caller's memory. `shape` and `strides` are copied at submission. */
@@ -148,6 +149,24 @@ typedef struct hvd_request {
   void (*on_done)(hvd_op* op, void* context);
   void* context;
 } hvd_request;
+
+/* A send or a receive. They match if their process sets, names and tags are equal. Of those that
+ * fit, a receive takes the oldest send of its peer, and a send goes to the oldest receive. The two
+ * tensors may differ in shape and strides. If they differ in dtype, in their number of elements or
+ * in being on a GPU, both operations fail with HVD_MISMATCH. */
+typedef struct hvd_message {
+  size_t struct_size;
+  const hvd_tensor* tensor; /* Its memory must stay valid and untouched until the operation ends. */
+  int32_t process_set;
+  int32_t peer; /* The global rank of another member. A receive may give HVD_ANY_RANK. */
+  int64_t tag;
+  const char* name; /* Keeps apart the messages of different parts of a program. NULL is "". */
+  /* The rest is as in hvd_request. */
+  void* stream;
+  uint32_t flags;
+  void (*on_done)(hvd_op* op, void* context);
+  void* context;
+} hvd_message;
 
 typedef struct hvd_init_options {
   size_t struct_size;
@@ -206,6 +225,11 @@ HVD_API hvd_status hvd_start_timeline(hvd_session* session, const char* path, in
 HVD_API hvd_status hvd_stop_timeline(hvd_session* session);
 
 HVD_API hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op);
+/* Only the two ranks take part. A send finishes only once a receive has matched it, so two ranks
+ * that both wait for a send first wait for ever. On success hvd_op_value() is the peer's global
+ * rank. A rank may have HVD_MAX_IN_FLIGHT of these, besides its collectives. */
+HVD_API hvd_status hvd_send(hvd_session* session, const hvd_message* message, hvd_op** op);
+HVD_API hvd_status hvd_receive(hvd_session* session, const hvd_message* message, hvd_op** op);
 /* Returns the operation's outcome, or HVD_PENDING after `timeout_ms`: 0 polls, and -1 is no limit.
  * A CUDA operation has finished once it is queued on the device: see hvd_op_order_stream(). */
 HVD_API hvd_status hvd_wait(hvd_op* op, int32_t timeout_ms);

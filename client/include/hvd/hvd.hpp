@@ -154,6 +154,9 @@ class [[nodiscard]] Operation {
     return std::vector<int64_t>(rows, rows + count);
   }
 
+  // Waits for a receive, and returns the rank that has sent the tensor.
+  int Sender() const { return Value(); }
+
  private:
   friend class Session;
 
@@ -236,6 +239,15 @@ class Session {
     return Submit(Request(HVD_ALLTOALL, options), {tensor.raw()}, splits);
   }
 
+  // Between two ranks. `sender` may be HVD_ANY_RANK. See hvd_message for which calls match.
+  Operation Send(const Input& tensor, int receiver, int64_t tag = 0, const Options& options = {}) {
+    return Post(&hvd_send, tensor.raw(), receiver, tag, options);
+  }
+  Operation Receive(const Tensor& tensor, int sender, int64_t tag = 0,
+                    const Options& options = {}) {
+    return Post(&hvd_receive, tensor.raw(), sender, tag, options);
+  }
+
   void Barrier(const Options& options = {}) { Submit(Request(HVD_BARRIER, options)).Wait(); }
   // Contributes zeros to the others' reductions until all have joined. Returns the last rank.
   int Join() { return Submit(Request(HVD_JOIN, {})).Value(); }
@@ -289,6 +301,21 @@ class Session {
     hvd_op* op = nullptr;
     Check(hvd_submit(raw(), &request, &op));
     return Operation(op, request.stream);
+  }
+
+  Operation Post(decltype(&hvd_send) submit, const hvd_tensor& tensor, int peer, int64_t tag,
+                 const Options& options) {
+    hvd_message message{};
+    message.struct_size = sizeof message;
+    message.tensor = &tensor;
+    message.process_set = static_cast<int32_t>(options.process_set);
+    message.peer = peer;
+    message.tag = tag;
+    message.name = options.name.c_str();
+    message.stream = options.stream;
+    hvd_op* op = nullptr;
+    Check(submit(raw(), &message, &op));
+    return Operation(op, message.stream);
   }
 
   std::unique_ptr<hvd_session, Free> session_;

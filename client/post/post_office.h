@@ -20,7 +20,7 @@ class PostOffice {
   // What a sender may have enclosed in unanswered offers, which bounds its receivers' memory.
   static constexpr int64_t kMostUnansweredBytes = 1 << 20;
 
-  // The rest of the rank. None of these may call the office.
+  // The rest of the rank. None of these may use the office.
   class Owner {
    public:
     virtual void SendToAgent(Mail mail) = 0;

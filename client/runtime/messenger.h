@@ -62,7 +62,8 @@ class Messenger final : private PostOffice::Owner {
 
   std::optional<PostSegment> segment_;
   std::optional<PostOffice> office_;  // Until the end.
-  // The operations that have a call. The ledger counts these as in flight, and those on the GPU.
+  // The operations that have a PostCall. The ledger counts them as in flight, as it does those that
+  // have gone on to the GPU.
   absl::flat_hash_map<const Op*, OpPtr> ops_;
   absl::flat_hash_map<int, int64_t> removals_;  // By the id of a set.
   std::map<int, Pair> pairs_;                   // By the other rank.

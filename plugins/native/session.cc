@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "plugins/native/messages.h"
+
 namespace hvd::python {
 namespace {
 
@@ -254,6 +256,8 @@ Ref NewSessionType() {
                                   {"as_rows", AsMethod(AsRows), METH_FASTCALL, nullptr},
                                   {"run", AsMethod(Run), METH_FASTCALL, nullptr},
                                   {"wait_all", WaitAll, METH_O, nullptr},
+                                  {"send", AsMethod(Send), METH_FASTCALL, nullptr},
+                                  {"receive", AsMethod(Receive), METH_FASTCALL, nullptr},
                                   {"shutdown", Shutdown, METH_NOARGS, nullptr},
                                   {"check", Check, METH_NOARGS, nullptr},
                                   {"reported_end", ReportedEnd, METH_NOARGS, nullptr},

@@ -68,6 +68,12 @@ class Session:
     def wait_all(self, ops: Iterable[Op], /) -> None:
         """Waits until all have finished, then raises the first one's failure."""
 
+    def send(self, tensor: Any, peer: int, tag: int, name: bytes, process_set_id: int, /) -> Op:
+        """Starts a send: see hvd_message in hvd.h."""
+
+    def receive(self, tensor: Any, peer: int, tag: int, name: bytes, process_set_id: int, /) -> Op:
+        """Starts a receive, with `peer` -1 from any rank. Op.value() is then the sender."""
+
     def shutdown(self) -> None: ...
     def check(self) -> None:
         """Raises if the session has failed. If it returns, all results so far are valid."""

@@ -16,7 +16,8 @@ absl::Status Dispatcher::Dispatch(Negotiator::Delivery& delivery) {
   absl::Status status;
   Match(
       delivery.entry, [&](Batch& batch) { status = Run(std::move(batch)); },
-      [&](Refusal& refusal) { ranks.Deliver(std::move(refusal), delivery.refused); },
+      [&](Refusal& refusal) { ranks.Deliver(std::move(refusal), delivery.concerned); },
+      [&](Overdue& overdue) { ranks.Deliver(std::move(overdue), delivery.concerned); },
       [&](AllJoined& joined) { ranks.Deliver(joined); },
       [&](SetAdded& added) { status = AddSet(std::move(added)); },
       [&](SetFound& found) { ranks.Deliver(std::move(found)); },

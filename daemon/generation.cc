@@ -110,7 +110,11 @@ void LiveGeneration::StartPost() {
   post_.emplace(PostRelay::Context{
       .tree = *tree_,
       .host = host_,
-      .send = [this](int host, Mail mail) { neighbours_.Send(host, std::move(mail)); },
+      .send =
+          [this](int host, Mail mail) {
+            vigil_.Extend();
+            neighbours_.Send(host, std::move(mail));
+          },
       .deliver = [this](int local_rank, Mail mail,
                         bool summons) { ranks_->Deliver(std::move(mail), local_rank, summons); },
       .ship =

@@ -300,6 +300,14 @@ struct DropRoute {
   static void Fields(auto& self, auto& visit) { visit(self.set); }
 };
 
+// Tells the ranks that have long been waiting for a collective who has not submitted it.
+struct Overdue {
+  int set = kGlobalSet;
+  std::string name;
+  std::string missing;  // Such as "rank 2 on host b".
+  static void Fields(auto& self, auto& visit) { visit(self.set, self.name, self.missing); }
+};
+
 // Nothing more will be scheduled.
 struct Shutdown {
   std::string message;
@@ -335,7 +343,7 @@ struct DeviceMemory {
 
 using AgentRecord =
     std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen, Shutdown,
-                 PlanGranted, PlanRecalled, DeviceMemory, SetFound, TestRoute, DropRoute, Mail>;
+                 PlanGranted, PlanRecalled, DeviceMemory, SetFound, TestRoute, DropRoute, Mail, Overdue>;
 
 // Joins and changes of process sets have no user's name, and are matched under these.
 inline constexpr char kJoinName[] = "join.noname";

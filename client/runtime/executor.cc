@@ -104,7 +104,8 @@ void Executor::GiveUpHuddles() {
 
 bool Executor::Detach(Op& op) {
   const Turn turn(turns_);
-  return !op.done() && DetachFromCaller(op);
+  if (op.done()) return false;
+  return (op.is_message && messenger_.WithdrawReceive(op)) || DetachFromCaller(op);
 }
 
 std::string Executor::MissingRanks(const Op& op) {

@@ -34,7 +34,7 @@ class Executor {
   bool CheckHealth();
   // Takes calls that wait in a huddle to the agent, which finds out what is stuck and why.
   void GiveUpHuddles();
-  // See DetachFromCaller(). False for an operation that is done.
+  // Withdraws a receive. For the rest, see DetachFromCaller(). False for an operation that is done.
   bool Detach(Op& op);
   std::string MissingRanks(const Op& op);
   // Fails every operation in flight with `reason`, and refuses later ones.

@@ -242,12 +242,12 @@ std::shared_ptr<const ProcessSet> Ledger::FindSet(int id) const {
   return found == sets_.end() ? nullptr : found->second;
 }
 
-OpPtr Ledger::Namesake(const Op& op) const {
+OpPtr Ledger::Find(int set, const std::string& name) const {
   const std::lock_guard lock(mutex_);
-  const auto set = sets_.find(op.request.set);
-  if (set == sets_.end() || !set->second) return nullptr;
-  const auto found = set->second->names.find(op.request.name);
-  return found == set->second->names.end() ? nullptr : found->second.in_flight;
+  const auto found_set = sets_.find(set);
+  if (found_set == sets_.end() || !found_set->second) return nullptr;
+  const auto found = found_set->second->names.find(name);
+  return found == found_set->second->names.end() ? nullptr : found->second.in_flight;
 }
 
 OpPtr Ledger::Claim(int set, const std::string& name) {

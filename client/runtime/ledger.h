@@ -40,7 +40,8 @@ class Ledger {
   // Null if there is no such set, or this rank is not a member.
   std::shared_ptr<const ProcessSet> FindSet(int id) const;
   // The operation in flight that has the same name, or null.
-  OpPtr Namesake(const Op& op) const;
+  OpPtr Namesake(const Op& op) const { return Find(op.request.set, op.request.name); }
+  OpPtr Find(int set, const std::string& name) const;
   // Claim() and ClaimAtPlan() mark a submitted operation as scheduled, and return it, or null.
   OpPtr Claim(int set, const std::string& name);
   OpPtr ClaimAtPlan(ProcessSet& set, uint32_t plan);

@@ -68,11 +68,23 @@ void Messenger::CountBacklog() {
 void Messenger::NoteBlocked(const Op& op, std::string location) {
   const PostCall* call = office_ ? office_->FindUnmatched(&op) : nullptr;
   if (!call) return;
+  call->op->missing_ranks = call->peer == kAnyRank ? "any rank" : absl::StrCat("rank ", call->peer);
   ledger_.Send(Blocked{.set = call->label.set,
                        .name = call->Describe(rank()),
                        .location = std::move(location),
                        .on_message = true,
                        .peer = call->peer});
+}
+
+bool Messenger::WithdrawReceive(const Op& op) {
+  const PostCall* call = office_ ? office_->FindUnmatched(&op) : nullptr;
+  if (!call || call->is_send) return false;
+  office_->Withdraw([&](const PostCall& each) { return each.op == &op; },
+                    [&](const PostCall& each) {
+                      return absl::AbortedError(each.Describe(rank()) +
+                                                ": the caller has abandoned it");
+                    });
+  return true;
 }
 
 void Messenger::OnMatched(const PostCall& call) {

@@ -30,6 +30,8 @@ class Messenger final : private PostOffice::Owner {
 
   // Does nothing once the operation has found its partner.
   void NoteBlocked(const Op& op, std::string location);
+  // Fails the operation if it is a receive that has no partner, and returns whether it was.
+  bool WithdrawReceive(const Op& op);
 
   void AddPairSet(const SetAdded& added);
   void RemoveSet(int id);

@@ -32,12 +32,14 @@ int64_t OutputRows(const Item& item, const ProcessSet& set, int tensor, Op& op) 
   }
   if (signature.kind == Kind::kGather && !IsRoot(set, op)) return 0;
   int64_t sum = 0;
-  if (signature.kind == Kind::kAlltoall) op.received_splits.reserve(members);
+  const bool is_alltoall = signature.kind == Kind::kAlltoall;
+  const bool notes_splits = is_alltoall || (signature.kind == Kind::kGather && tensor == 0);
+  if (notes_splits) op.received_splits.reserve(members);
   for (int sender = 0; sender < members; ++sender) {
-    sum +=
-        signature.kind == Kind::kAlltoall
-            ? op.received_splits.emplace_back(Splits(item.rows, members).Rows(sender, set.member))
-            : given(sender);
+    const int64_t rows =
+        is_alltoall ? Splits(item.rows, members).Rows(sender, set.member) : given(sender);
+    if (notes_splits) op.received_splits.push_back(rows);
+    sum += rows;
   }
   return sum;
 }

@@ -29,6 +29,10 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
         const OpPtr op = ledger_.Claim(refusal.set, refusal.name);
         if (op) completer_.Finish(op, refusal.outcome.status());
       },
+      [&](Overdue& overdue) {
+        const OpPtr op = ledger_.Find(overdue.set, overdue.name);
+        if (op) op->missing_ranks = std::move(overdue.missing);
+      },
       [&](AllJoined& joined) {
         ledger_.EndJoin();
         completer_.FinishNamed(kJoinName, joined.last_rank);

@@ -116,7 +116,7 @@ struct Clash {
 };
 
 // What the root's own ranks give to a small collective. See swap.h.
-struct Offer {
+struct RootHalf {
   Ready half;
   static void Fields(auto& self, auto& visit) { visit(self.half); }
 };
@@ -132,10 +132,10 @@ struct Closing {
 struct Finished {};
 
 using Entry = std::variant<Batch, Refusal, Clash, AllJoined, SetAdded, SetRemoved, DevicesChosen,
-                           Closing, Finished, SetFound, TestRoute, DropRoute>;
+                           Closing, Finished, SetFound, TestRoute, DropRoute, Overdue>;
 
 using Message = std::variant<Pulse, Ready, Entry, Joined, Leaving, RankDevice, Failure, SetWanted,
-                             TimelineMessage, RouteVerdict, Offer, Mail>;
+                             TimelineMessage, RouteVerdict, RootHalf, Mail>;
 
 }  // namespace hvd
 

@@ -122,7 +122,7 @@ absl::Status Negotiator::Handle(Neighbour& from, Message& message) {
   }
   if (from_parent) {
     if (auto* entry = std::get_if<Entry>(&message)) return Apply(std::move(*entry));
-    if (auto* offer = std::get_if<Offer>(&message)) return TakeOffer(std::move(*offer));
+    if (auto* offer = std::get_if<RootHalf>(&message)) return TakeOffer(std::move(*offer));
     return Expect(std::holds_alternative<Pulse>(message), "a message that only a child may send");
   }
   const RankSet& theirs = merger_.ranks_of(from.source);
@@ -165,13 +165,13 @@ absl::Status Negotiator::Merge(int source, Ready ready) {
   const RequestPtr kept = ready.claims.front().request;
   HVD_RETURN_IF_ERROR(merger_.Add(source, std::move(ready), tick_, complete_));
   if (std::optional<Ready> half = may_offer ? merger_.MakeOffer(*kept) : std::nullopt) {
-    actions_.messages.emplace_back(1, Offer{*std::move(half)});
+    actions_.messages.emplace_back(1, RootHalf{*std::move(half)});
   }
   PassOnComplete();
   return absl::OkStatus();
 }
 
-absl::Status Negotiator::TakeOffer(Offer offer) {
+absl::Status Negotiator::TakeOffer(RootHalf offer) {
   if (!swap_) return absl::InternalError("an offer in a job of more than two hosts");
   HVD_ASSIGN_OR_RETURN(std::optional<Batch> batch, swap_->AddOffer(std::move(offer.half)));
   return batch ? Apply(*std::move(batch)) : absl::OkStatus();
@@ -278,6 +278,15 @@ absl::Status Negotiator::Apply(Entry entry) {
       },
       [&](TestRoute& test) { return concern(test.set); },
       [&](DropRoute& drop) { return concern(drop.set); },
+      [&](Overdue& overdue) {
+        for (int local_rank = 0; local_rank < waits_.size(); ++local_rank) {
+          const Blocked& on = waits_[local_rank].on;
+          if (on.set == overdue.set && on.name == overdue.name) {
+            delivery.concerned.push_back(local_rank);
+          }
+        }
+        return concern(overdue.set);
+      },
       [&](Closing& cause) {
         HVD_RETURN_IF_ERROR(
             Expect(cause.rank >= 0 && cause.rank < tree_->size(), "the shutdown of no rank"));
@@ -322,7 +331,7 @@ absl::Status Negotiator::Refuse(const Refusal& refusal, Delivery& delivery) {
                              "a malformed refusal"));
   const std::optional<Merger::Pending> ours = merger_.Forget(refusal.set, refusal.name);
   for (int local_rank = 0; ours && local_rank < local_ranks_.size(); ++local_rank) {
-    if (ours->seen[local_rank]) delivery.refused.push_back(local_rank);
+    if (ours->seen[local_rank]) delivery.concerned.push_back(local_rank);
   }
   return absl::OkStatus();
 }
@@ -369,6 +378,7 @@ void Negotiator::Judge(const Pulse& pulse) {
   StallWatch::Verdict verdict = stall_watch_.Judge(pulse, tick_);
   for (std::string& warning : verdict.warnings) actions_.warnings.push_back(std::move(warning));
   if (verdict.failure) return Blame(*verdict.failure);
+  for (Overdue& overdue : verdict.overdue) Apply(std::move(overdue)).IgnoreError();
   for (Clash& clash : verdict.clashes) {
     // A name that is complete has its place in the schedule already.
     const Merger::Pending* pending = merger_.Find(clash.refusal.set, clash.refusal.name);

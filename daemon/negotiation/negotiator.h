@@ -28,7 +28,8 @@ class Negotiator {
  public:
   struct Delivery {
     Entry entry;
-    std::vector<int> refused;  // For a Refusal: the local ranks that had submitted it.
+    // For a Refusal, the local ranks that had submitted it. For an Overdue, those that wait for it.
+    std::vector<int> concerned;
   };
   struct Actions {
     std::vector<std::pair<int, Message>> messages;  // To neighbouring hosts.
@@ -85,7 +86,7 @@ class Negotiator {
   absl::Status Handle(Neighbour& from, Message& message);
   absl::Status Merge(int source, Ready ready);
   absl::Status Join(int source, int rank);
-  absl::Status TakeOffer(Offer offer);
+  absl::Status TakeOffer(RootHalf offer);
   void SendUp(Message message);
   void PassOnComplete();
   void ApplyScheduled();

@@ -81,7 +81,7 @@ std::vector<Suspect> StallWatch::SuspectsAmong(const RankSet& ranks) const {
 }
 
 StallWatch::Verdict StallWatch::Judge(const Pulse& pulse, int64_t tick) {
-  Verdict verdict{.clashes = FindClashes(pulse)};
+  Verdict verdict{.clashes = FindClashes(pulse), .overdue = FindOverdue(pulse)};
   const Stall* oldest = nullptr;
   for (const Stall& stall : pulse.stalls) {
     if ((!oldest || stall.ticks > oldest->ticks) && !Missing(stall, pulse).empty()) oldest = &stall;
@@ -141,6 +141,18 @@ std::vector<Clash> StallWatch::FindClashes(const Pulse& pulse) const {
     }
   }
   return clashes;
+}
+
+std::vector<Overdue> StallWatch::FindOverdue(const Pulse& pulse) const {
+  std::vector<Overdue> overdue;
+  for (const Stall& stall : pulse.stalls) {
+    const bool is_awaited = std::ranges::any_of(pulse.waits, [&](const Wait& wait) {
+      return wait.set == stall.set && wait.name == stall.name;
+    });
+    const RankSet missing = is_awaited ? Missing(stall, pulse) : RankSet();
+    if (!missing.empty()) overdue.push_back({stall.set, stall.name, tree_.Describe(missing)});
+  }
+  return overdue;
 }
 
 std::string StallWatch::ListMissing(const Pulse& pulse, int64_t age) const {

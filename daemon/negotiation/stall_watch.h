@@ -25,6 +25,7 @@ class StallWatch {
   struct Verdict {
     std::vector<std::string> warnings;
     std::vector<Clash> clashes;
+    std::vector<Overdue> overdue;
     std::optional<Failure> failure;
   };
 
@@ -39,6 +40,7 @@ class StallWatch {
   // One of `ranks` on each of the first few hosts that have any.
   std::vector<Suspect> SuspectsAmong(const RankSet& ranks) const;
   std::vector<Clash> FindClashes(const Pulse& pulse) const;
+  std::vector<Overdue> FindOverdue(const Pulse& pulse) const;
   std::string ListMissing(const Pulse& pulse, int64_t age) const;
   std::string ListWaits(const Pulse& pulse) const;
 

@@ -71,6 +71,9 @@ class LocalRanks {
 
   void Deliver(Batch batch);
   void Deliver(Refusal refusal, std::span<const int> local_ranks);
+  void Deliver(Overdue overdue, std::span<const int> local_ranks) {
+    Send(std::move(overdue), local_ranks);
+  }
   // `segment` is null if no member is here.
   void Deliver(SetAdded added, std::shared_ptr<const SetSegment> segment);
   void Deliver(SetFound found);

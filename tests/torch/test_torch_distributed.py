@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ from torch_support import (
 
 import horovod.torch as hvd
 from harness import CaseTable, run, run_command, wait_until
+from horovod.torch.distributed import group as hvd_group
 
 
 def set_up():
@@ -157,6 +159,55 @@ def test_send_and_receive():
             assert value == expected
 
 
+@table.case(rows=[3, 40000])
+def test_a_receive_from_any_source_says_who_sent(rows):
+    rank, size = hvd.rank(), hvd.size()
+    group = dist.new_group(list(range(size - 2, size)))
+    if rank == size - 1:
+        senders = set()
+        for _ in range(size - 1):
+            senders.add(sender := dist.recv(received := torch.zeros_like(sample(0, (rows,)))))
+            assert_equal(received, sample(sender, (rows,)))
+        assert senders == set(range(size - 1))
+        assert dist.recv(received, group=group) == size - 2
+        assert_equal(received, -sample(size - 2, (rows,)))
+    else:
+        # The same tag in another group must not be taken for the first message.
+        work = rank == size - 2 and dist.isend(-sample(rank, (rows,)), size - 1, group=group)
+        dist.send(sample(rank, (rows,)), size - 1)
+        assert not work or work.wait()
+
+
+@table.case(layouts=[PAIR])
+def test_messages_resolve_lazy_views_and_refuse_a_mismatch():
+    values = sample(0, (4,))
+    if hvd.rank() == 0:
+        dist.send(torch._neg_view(values), 1)
+    else:
+        dist.recv(received := torch._neg_view(torch.zeros_like(values)), 0)
+        assert_equal(received.resolve_neg(), -values)
+    call = dist.recv if hvd.rank() else dist.send
+    with pytest.raises(hvd.HorovodInternalError, match=r"sent float32\[2\].* float32\[3\]"):
+        call(tensor([0.0] * (2 + hvd.rank())), 1 - hvd.rank())
+
+
+@table.case(large_group=[False, True])
+def test_gather_and_scatter_check_their_sizes(large_group):
+    rank, size = hvd.rank(), hvd.size()
+    parts = [sample(each, (each + 1,)) for each in range(size)]
+    dist.gather(parts[rank], gathered := blanks(parts) if rank == 0 else None, 0)
+    assert_equal(gathered, parts if rank == 0 else None)
+    if rank == 0:
+        with pytest.raises(hvd.HorovodInternalError, match=r"sent \[1, 2"):
+            dist.gather(parts[0], blanks(parts[::-1]), 0)
+    else:
+        dist.gather(parts[rank], None, 0)
+    parts = samples((2, 3)) if large_group else parts
+    with mock.patch.object(hvd_group, "MOST_RANKS_FOR_UNEVEN_SCATTER", 1 if large_group else 512):
+        dist.scatter(part := torch.zeros_like(parts[rank]), parts if rank == 1 else None, 1)
+    assert_equal(part, parts[rank])
+
+
 @table.case(layouts=[UNEVEN])
 def test_subgroups():
     rank = hvd.rank()
@@ -264,6 +315,38 @@ def test_every_way_to_wait_has_the_timeout(wait):
     if hvd.rank() == 1:
         wait(group)
     dist.barrier()
+
+
+@table.case(layouts=[UNEVEN])
+@on_cpu_only
+def test_a_timeout_names_the_missing_rank():
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    if hvd.rank() != 1:
+        with pytest.raises(dist.DistBackendError, match="waiting for rank 1 on host"):
+            total_of(1, group)
+    dist.barrier()
+    if hvd.rank() == 1:
+        assert total_of(1, group) == 1
+
+
+@table.case(rows=[2, 20000], sends=[False, True])
+@on_cpu_only
+def test_a_message_that_times_out_leaves_its_tensor_alone(rows, sends):
+    group, last = dist.new_group(timeout=SHORT if hvd.rank() == 0 else None), hvd.size() - 1
+    values = torch.full((rows,), 7.0 + hvd.rank())
+    if hvd.rank() == 0:
+        with pytest.raises(dist.DistBackendError, match=f"waiting for rank {last}"):
+            (dist.send if sends else dist.recv)(values, last, group)
+        values.fill_(-1)
+    dist.barrier()
+    if hvd.rank() == last and sends:
+        dist.recv(values, 0, group)
+        assert (values == 7).all()
+    elif hvd.rank() == last:
+        with pytest.raises(dist.DistBackendError, match="waiting for rank 0"):
+            dist.isend(values, 0, group).wait(SHORT)
+    dist.barrier()
+    assert hvd.rank() > 0 or (values == -1).all()
 
 
 @table.case(layouts=[PAIR])

@@ -152,7 +152,7 @@ TEST_CASE("a mismatch says what each rank sent") {
   job.Settle();
   for (const auto& deliveries : job.deliveries) {
     REQUIRE(deliveries.size() == 1);
-    CHECK(deliveries[0].refused == std::vector{0, 1});
+    CHECK(deliveries[0].concerned == std::vector{0, 1});
     CHECK(std::get<Refusal>(deliveries[0].entry).outcome.message ==
           "w: the ranks' calls are mismatched: ranks 0-4, 6-21 sent allreduce (Sum) of float32[4]; "
           "rank 5 sent allreduce (Sum) of float32[3]");
@@ -234,8 +234,8 @@ TEST_CASE("a request that crosses a clash of kinds is refused once, and leaves n
   };
   job.Tick(6);
   REQUIRE(job.deliveries[1].size() == 2);
-  CHECK(job.deliveries[1][0].refused == std::vector{0, 1});
-  CHECK(job.deliveries[1][1].refused == std::vector{1});
+  CHECK(job.deliveries[1][0].concerned == std::vector{0, 1});
+  CHECK(job.deliveries[1][1].concerned == std::vector{1});
   job.deliveries = {{}, {}};
   for (int rank = 0; rank < 4; ++rank) job.Submit(rank, sum);
   job.Tick(20);

@@ -456,7 +456,7 @@ class Simulation {
             }
           },
           [&](const Refusal& refusal) {
-            Require(std::ranges::count(delivery.refused, local) == 1, "a rank missed a refusal");
+            Require(std::ranges::count(delivery.concerned, local) == 1, "a rank missed a refusal");
             if (refusal.name == kSetChangeName) return begin_work();
             Complete(rank, refusal.set, refusal.name);
           },

@@ -15,7 +15,6 @@ from horovod.common._native import Op
 from horovod.common.agreement import fingerprint
 from horovod.common.constants import (
     BARRIER,
-    BROADCAST,
     FIND_PROCESS_SET,
     GLOBAL_SET_ID,
     NO_REDUCTION,
@@ -97,14 +96,13 @@ class Channel:
     def __init__(self, ranks: Sequence[int], timeout: Timeout) -> None:
         self._timeout = timeout
         self._session = runtime.session
-        self._set_id = _find_set(ranks)
-        self._name = f"group{_groups_made[self._set_id]}"
-        _groups_made[self._set_id] += 1
-        self._names = [f"{self._name}.~{turn}" for turn in range(_NAMES)]
+        self.set_id = _find_set(ranks)
+        self.name = f"group{_groups_made[self.set_id]}"
+        _groups_made[self.set_id] += 1
+        self._names = [f"{self.name}.~{turn}" for turn in range(_NAMES)]
         self._order = Order()
-        self.direct = DirectCalls(self._set_id, self._order.main, self._names, timeout)
+        self.direct = DirectCalls(self.set_id, self._order.main, self._names, timeout)
         self._from_callbacks: list[Pending] = []  # For barrier().
-        self._pair_ids: dict[frozenset[int], int] = {}
         self._side: torch.cuda.Stream | None = None  # Made for the first GPU tensor.
         self._lock = threading.Lock()
 
@@ -116,7 +114,7 @@ class Channel:
     def _next_name(self, track: Track) -> str:
         if track is self._order.main:
             return self._names[track.calls % _NAMES]
-        return f"{self._name}.{track.label}.~{fingerprint(track.origin, track.calls)}"
+        return f"{self.name}.{track.label}.~{fingerprint(track.origin, track.calls)}"
 
     def _side_for(self, tensors: list[Tensor]) -> torch.cuda.Stream | None:
         if not tensors:  # A barrier, which also waits for the group's work on the GPU.
@@ -129,25 +127,21 @@ class Channel:
             self._side = torch.cuda.Stream(tensors[0].device, priority=-1)
         return self._side
 
-    def _submit(
+    def launch(
         self,
+        submit: Callable[[], Op],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
         finish: Callable[[Op], object] | None,
-        kind: int,
-        inputs: Any,
-        outputs: Any,
-        *how: Any,
-        blocks: bool = False,
     ) -> Pending:
         if self._timeout.refusal:
             raise dist.DistBackendError(self._timeout.refusal)
-        submit = self._session.begin if blocks else self._session.submit
-        tensors = _listed(inputs)
-        if (side := self._side_for(tensors)) is None:
-            return Pending(submit(kind, inputs, outputs, *how), finish, None, self._timeout)
+        if (side := self._side_for(inputs)) is None:
+            return Pending(submit(), finish, None, self._timeout)
         refuse_capture("A collective of the back end hvd", "Call it outside the graph.")
-        detour = Detour(side, tensors if outputs is inputs else tensors + _listed(outputs))
+        detour = Detour(side, inputs + outputs)
         with on_stream(side):
-            return Pending(submit(kind, inputs, outputs, *how), finish, detour, self._timeout)
+            return Pending(submit(), finish, detour, self._timeout)
 
     def start(
         self,
@@ -163,8 +157,10 @@ class Channel:
         with track.lock:
             _check_threads(track)
             _make_room(track)
-            how = self._next_name(track), self._set_id, *settings
-            pending = self._submit(finish, kind, inputs, outputs, *how, blocks=blocks)
+            call = kind, inputs, outputs, self._next_name(track), self.set_id, *settings
+            submit = self._session.begin if blocks else self._session.submit
+            others = [] if outputs is inputs else _listed(outputs)
+            pending = self.launch(lambda: submit(*call), _listed(inputs), others, finish)
             pending.seconds = seconds_in(options)
             if blocks:
                 pending.blocked_thread = threading.get_ident()
@@ -196,27 +192,7 @@ class Channel:
             earlier = [*track.recent, *(self._from_callbacks if track is self._order.main else ())]
             return self.start(BARRIER, None, None, finish=finish, options=options)
 
-    def transfer(
-        self,
-        tensor: Tensor,
-        source: int,
-        target: int,
-        tag: int,
-        finish: Callable[[Op], object] | None,
-    ) -> Pending:
-        """A message is a broadcast between two ranks."""
-        if source == target:
-            raise ValueError("a rank can't send to itself")
-        pair, track = frozenset((source, target)), self._track()
-        if pair not in self._pair_ids:
-            self._pair_ids[pair] = _find_set(pair)
-        # Groups of different process sets share the pair's set, so the name must hold the set too.
-        name = f"{self._name}.set{self._set_id}.send.{source}to{target}.tag{tag}"
-        if track is not self._order.main:
-            name += f".{track.label}.{track.origin}"
-        with track.lock:
-            number = track.messages[source, target, tag]
-            arguments = f"{name}.{number}", self._pair_ids[pair], *NO_REDUCTION, source
-            pending = self._submit(finish, BROADCAST, tensor, tensor, *arguments)
-            track.messages[source, target, tag] += 1
-        return pending
+    def name_for_messages(self) -> bytes:
+        track = self._track()
+        is_main = track is self._order.main
+        return (self.name if is_main else f"{self.name}.{track.label}.{track.origin}").encode()

@@ -10,7 +10,7 @@ from horovod.torch.distributed.pending import Pending
 from horovod.torch.distributed.timeouts import Timeout, seconds_in
 
 # A call that takes longer no longer minds the cost of a Pending.
-_BRIEF_SECONDS = 0.05
+BRIEF_SECONDS = 0.05
 
 
 class DirectCalls:
@@ -45,7 +45,7 @@ class DirectCalls:
             )
             track.calls += 1
         try:
-            if not op.wait_for(_BRIEF_SECONDS):
+            if not op.wait_for(BRIEF_SECONDS):
                 self._wait_long(op, options)
         finally:
             track.direct_op = None
@@ -55,7 +55,6 @@ class DirectCalls:
         pending = Pending(op, None, None, self._timeout)
         pending.seconds = seconds_in(options)
         with self._track.lock:
-            self._track.recent.append(
-                pending
-            )  # A signal's handler may raise, and leave it running.
+            # A signal's handler may raise, and leave the call running.
+            self._track.recent.append(pending)
         pending.wait()

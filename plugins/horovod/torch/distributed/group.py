@@ -4,105 +4,51 @@ import datetime
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ReduceOp
 
-from horovod.common import constants
 from horovod.common._native import Op
 from horovod.common.constants import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
+    ANY_RANK,
     BROADCAST,
+    GATHER,
     NO_REDUCTION,
+    REDUCE,
     REDUCESCATTER,
+    SCATTER,
 )
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.runtime import runtime
 from horovod.torch.compiler import never_compiled
+from horovod.torch.distributed.buffers import (
+    as_list,
+    check_received,
+    fill,
+    flattened,
+    in_elements,
+    is_one_cpu_tensor,
+    joined,
+    targets_for,
+)
 from horovod.torch.distributed.channel import Channel
+from horovod.torch.distributed.messages import Post
+from horovod.torch.distributed.reduce_ops import BITWISE, OPS, SCATTERED_OPS, plain_op, read_op
 from horovod.torch.distributed.timeouts import Timeout
 from horovod.torch.distributed.work import FINISHED, Work
-from horovod.torch.tensors import resolved, result, results
+from horovod.torch.tensors import result, results
 
 BACKEND = "hvd"
 
-_OPS = {
-    "SUM": constants.Sum,
-    "PREMUL_SUM": constants.Sum,
-    "AVG": constants.Average,
-    "MIN": constants.Min,
-    "MAX": constants.Max,
-    "PRODUCT": constants.Product,
-}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-# Reading the `name` of a pybind11 enum searches all of its members.
-_OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
-_PLAIN_OPS = {value: _OPS.get(name) for value, name in _OP_NAMES.items() if name != "PREMUL_SUM"}
-_SUM = ReduceOp.SUM
-_SCATTERED_OPS = (constants.Sum, constants.Average)  # What hvd's reducescatter has.
-
-
-def _read_op(options: Any) -> tuple[str, float]:
-    """The reduction's name and its prescale factor, from any form that ProcessGroup accepts."""
-    op = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
-    name = _OP_NAMES[getattr(op, "op", op).value]
-    return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
-
-
-def _as_list(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-def _is_one_cpu_tensor(tensors: Any) -> bool:
-    is_one = type(tensors) is list and len(tensors) == 1
-    return is_one and tensors[0].is_cpu and not tensors[0].is_sparse
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return resolved(tensor.detach()).reshape(-1)
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([_flat(tensor) for tensor in tensors])
-
-
-def _fill(outputs: Sequence[Tensor], values: Tensor) -> None:
-    for output, part in zip(outputs, values.split([o.numel() for o in outputs]), strict=True):
-        output.copy_(part.view(output.shape))
-
-
-def _targets(outputs: Sequence[Tensor]) -> tuple[list[Tensor], Callable[[Op], object] | None]:
-    """Flat tensors to receive into, and a function that copies them to `outputs`, if need be."""
-    flat = [_flat(output) for output in outputs]
-    pairs = [(o, f) for o, f in zip(outputs, flat, strict=True) if o.data_ptr() != f.data_ptr()]
-
-    def copy_back(_: Op) -> None:
-        for output, copy in pairs:
-            _fill([output], copy)
-
-    return flat, copy_back if pairs else None
-
-
-def _in_elements(splits: list[int], tensor: Tensor) -> list[int]:
-    row = math.prod(tensor.shape[1:])
-    return [rows * row for rows in splits]
-
-
-def _check_received(op: Op, expected: list[int]) -> None:
-    if (received := list(op.received_splits())) != expected:
-        raise HorovodMismatchError(f"the ranks sent {received} elements, instead of {expected}")
-
-
-def _plain_op(options: Any) -> int | None:
-    """hvd's code for a reduction that it has, and that needs no factor."""
-    op = options.reduceOp
-    return constants.Sum if op == _SUM else _PLAIN_OPS.get(op.op.value)
+# Up to this size a scatter is an alltoall from the root, which sends the same bytes and lets the
+# parts differ in size. But every rank hears of all splits, so larger groups take hvd's scatter.
+MOST_RANKS_FOR_UNEVEN_SCATTER = 512
 
 
 @never_compiled
@@ -121,6 +67,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         self._timeout = Timeout(timeout, ranks)
         self._channel = Channel(ranks, self._timeout)
         self._run, self._as_rows = self._channel.direct.run, runtime.session.as_rows
+        self._post = Post(self._channel, ranks, self._timeout)
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -180,27 +127,27 @@ class ProcessGroupHvd(dist.ProcessGroup):
         return Work(self._channel.start(*call, finish=finish, options=opts), results)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> dist.Work:
-        if not getattr(opts, "asyncOp", True) and _is_one_cpu_tensor(tensors):
+        if not getattr(opts, "asyncOp", True) and is_one_cpu_tensor(tensors):
             tensor, root = tensors[0], self._ranks[opts.rootRank]
             if self._run(opts, BROADCAST, tensor, tensor, 0, root):
                 return FINISHED
-        group, root = _as_list(tensors), self._ranks[getattr(opts, "rootRank", opts)]
+        group, root = as_list(tensors), self._ranks[getattr(opts, "rootRank", opts)]
         return self._start(opts, group, BROADCAST, group, group, *NO_REDUCTION, root)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
-        if not getattr(opts, "asyncOp", True) and _is_one_cpu_tensor(tensors):
-            tensor, op = tensors[0], _plain_op(opts)
+        if not getattr(opts, "asyncOp", True) and is_one_cpu_tensor(tensors):
+            tensor, op = tensors[0], plain_op(opts)
             if op is not None and self._run(opts, ALLREDUCE, tensor, tensor, op):
                 return FINISHED
-        group, (name, factor) = _as_list(tensors), _read_op(opts)
+        group, (name, factor) = as_list(tensors), read_op(opts)
         if group[0].is_sparse:
             return self._allreduce_sparse(group[0], name, opts)
-        if name not in _BITWISE:
-            return self._start(opts, group, ALLREDUCE, group, group, _OPS[name], factor)
+        if name not in BITWISE:
+            return self._start(opts, group, ALLREDUCE, group, group, OPS[name], factor)
 
         def fold(op: Op) -> None:
             for tensor, everyone in zip(group, results(op, len(group)), strict=True):
-                tensor.copy_(functools.reduce(_BITWISE[name], everyone))
+                tensor.copy_(functools.reduce(BITWISE[name], everyone))
 
         return self._start(opts, group, ALLGATHER, [t[None] for t in group], None, finish=fold)
 
@@ -220,6 +167,10 @@ class ProcessGroupHvd(dist.ProcessGroup):
         return self._start(opts, [tensor], ALLGATHER, parts, None, finish=add_up)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
+        name, factor = read_op(opts)
+        if name in OPS and not tensors[0].is_sparse:
+            settings = OPS[name], factor, 1.0, self._ranks[opts.rootRank]
+            return self._start(opts, tensors, REDUCE, tensors, tensors, *settings)
         is_root = opts.rootRank == self.rank()
         return self.allreduce(tensors if is_root else [t.detach().clone() for t in tensors], opts)
 
@@ -228,10 +179,10 @@ class ProcessGroupHvd(dist.ProcessGroup):
     ) -> Work:
         def spread(op: Op) -> None:
             for index, row in enumerate(outputs):
-                _fill(row, result(op, index).view(-1))
+                fill(row, result(op, index).view(-1))
 
         sources = []
-        for row, source in zip(outputs, map(_flat, inputs), strict=True):
+        for row, source in zip(outputs, map(flattened, inputs), strict=True):
             sizes = [output.numel() for output in row]
             if len(set(sizes)) == 1:
                 sources.append(source[None])  # As one row, so that unequal lengths are an error.
@@ -253,29 +204,29 @@ class ProcessGroupHvd(dist.ProcessGroup):
             row, whole = self._as_rows(inputs, 1), self._as_rows(outputs, len(self._ranks))
             if row and whole and self._run(opts, ALLGATHER, row, whole):
                 return FINISHED
-        targets, finish = _targets(_as_list(outputs))
-        sources = [_flat(source)[None] for source in _as_list(inputs)]
+        targets, finish = targets_for(as_list(outputs))
+        sources = [flattened(source)[None] for source in as_list(inputs)]
         rows = [target.view(self.size(), len(target) // self.size()) for target in targets]
-        return self._start(opts, _as_list(outputs), ALLGATHER, sources, rows, finish=finish)
+        return self._start(opts, as_list(outputs), ALLGATHER, sources, rows, finish=finish)
 
     _allgather_base = all_gather_single_coalesced = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single
 
     def reduce_scatter_single(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        if not getattr(opts, "asyncOp", True) and (op := _plain_op(opts)) in _SCATTERED_OPS:
+        if not getattr(opts, "asyncOp", True) and (op := plain_op(opts)) in SCATTERED_OPS:
             whole, share = self._as_rows(inputs), self._as_rows(outputs)
             fits = whole and share and inputs.numel() == outputs.numel() * len(self._ranks)
             if fits and self._run(opts, REDUCESCATTER, whole, share, op):
                 return FINISHED
-        outputs, sources = _as_list(outputs), list(map(_flat, _as_list(inputs)))
-        name, factor = _read_op(opts)
+        outputs, sources = as_list(outputs), list(map(flattened, as_list(inputs)))
+        name, factor = read_op(opts)
         for output, source in zip(outputs, sources, strict=True):
             if source.numel() != output.numel() * self.size():
                 raise ValueError(f"the input must be {self.size()} times as large as the output")
-        if _OPS.get(name) not in _SCATTERED_OPS:
+        if OPS.get(name) not in SCATTERED_OPS:
             return self._reduce_and_pick(outputs, [s.view(self.size(), -1) for s in sources], opts)
-        targets, finish = _targets(outputs)
-        settings = _OPS[name], factor
+        targets, finish = targets_for(outputs)
+        settings = OPS[name], factor
         return self._start(opts, outputs, REDUCESCATTER, sources, targets, *settings, finish=finish)
 
     _reduce_scatter_base = reduce_scatter_single_coalesced = reduce_scatter_single
@@ -285,22 +236,22 @@ class ProcessGroupHvd(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> dist.Work:
         if all(len({part.numel() for part in parts}) == 1 for parts in inputs):
-            return self.reduce_scatter_single(outputs, list(map(_joined, inputs)), opts)
+            return self.reduce_scatter_single(outputs, list(map(joined, inputs)), opts)
         return self._reduce_and_pick(outputs, inputs, opts)
 
     def _reduce_and_pick(self, outputs: list[Tensor], inputs: Sequence[Any], opts: Any) -> Work:
         """For the shapes and operations that hvd's reducescatter lacks."""
-        name, factor = _read_op(opts)
-        if name in _BITWISE:
+        name, factor = read_op(opts)
+        if name in BITWISE:
             raise NotImplementedError(f"reduce_scatter does not support {name}")
 
         def pick(op: Op) -> None:
             for index, (output, parts) in enumerate(zip(outputs, inputs, strict=True)):
                 shares = result(op, index).split([part.numel() for part in parts])
-                _fill([output], shares[self.rank()])
+                fill([output], shares[self.rank()])
 
-        sources = [_joined(list(parts)) for parts in inputs]
-        return self._start(opts, outputs, ALLREDUCE, sources, None, _OPS[name], factor, finish=pick)
+        sources = [joined(list(parts)) for parts in inputs]
+        return self._start(opts, outputs, ALLREDUCE, sources, None, OPS[name], factor, finish=pick)
 
     def all_to_all_single(
         self,
@@ -311,9 +262,9 @@ class ProcessGroupHvd(dist.ProcessGroup):
         opts: Any = None,
     ) -> dist.Work:
         size = len(self._ranks)
-        splits = _in_elements(input_splits, source) if input_splits else None
+        splits = in_elements(input_splits, source) if input_splits else None
         expected = (
-            _in_elements(output_splits, output)
+            in_elements(output_splits, output)
             if output_splits
             else [output.numel() // size] * size
         )
@@ -324,18 +275,18 @@ class ProcessGroupHvd(dist.ProcessGroup):
                 and received
                 and (op := self._run(opts, ALLTOALL, sent, received, 0, 0, splits))
             ):
-                _check_received(op, expected)
+                check_received(op, expected)
                 return FINISHED
-        (target,), copy_back = _targets([output])
+        (target,), copy_back = targets_for([output])
 
         def finish(op: Op) -> None:
-            _check_received(op, expected)
+            check_received(op, expected)
             if copy_back:
                 copy_back(op)
 
         settings = *NO_REDUCTION, 0, splits
         return self._start(
-            opts, [output], ALLTOALL, _flat(source), target, *settings, finish=finish
+            opts, [output], ALLTOALL, flattened(source), target, *settings, finish=finish
         )
 
     alltoall_base = all_to_all_single
@@ -345,33 +296,43 @@ class ProcessGroupHvd(dist.ProcessGroup):
     ) -> Work:
         def spread(op: Op) -> None:
             if len(outputs) == self.size():
-                _check_received(op, [output.numel() for output in outputs])
+                check_received(op, [output.numel() for output in outputs])
             if outputs:
-                _fill(outputs, result(op))
+                fill(outputs, result(op))
 
         settings = *NO_REDUCTION, 0, splits
         return self._start(opts, outputs, ALLTOALL, source, None, *settings, finish=spread)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        return self._exchange(outputs, _joined(inputs), [part.numel() for part in inputs], opts)
+        return self._exchange(outputs, joined(inputs), [part.numel() for part in inputs], opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        splits = [inputs[0].numel() * (rank == opts.rootRank) for rank in range(self.size())]
-        return self._exchange(outputs[0] if outputs else [], _flat(inputs[0]), splits)
+        parts = outputs[0] if outputs else []
+
+        def spread(op: Op) -> None:
+            check_received(op, [part.numel() for part in parts])
+            fill(parts, result(op))
+
+        call = GATHER, flattened(inputs[0]), None, *NO_REDUCTION, self._ranks[opts.rootRank]
+        return self._start(opts, parts, *call, finish=spread if parts else None)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        if opts.rootRank == self.rank():
-            return self.alltoall(outputs, inputs[0])
-        return self._exchange(outputs, outputs[0].new_empty(0), [0] * self.size())
+        parts = inputs[0] if opts.rootRank == self.rank() else []
+        source = joined(parts) if parts else outputs[0].new_empty(0)
+        splits = [part.numel() for part in parts] or [0] * self.size()
+        if self.size() <= MOST_RANKS_FOR_UNEVEN_SCATTER:
+            return self._exchange(outputs, source, splits, opts)
+        if len(set(splits)) > 1:
+            raise ValueError("in a group of this size, a scatter's tensors must have one size")
+        (target,), finish = targets_for(outputs)
+        settings = *NO_REDUCTION, self._ranks[opts.rootRank]
+        return self._start(opts, outputs, SCATTER, source, target, *settings, finish=finish)
 
     def send(self, tensors: list[Tensor], target: int, tag: int = 0) -> Work:
-        ends = self._ranks[self.rank()], self._ranks[target]
-        return Work(self._channel.transfer(_flat(tensors[0]), *ends, tag, None), tensors)
+        return self._post.start(self._post.send, tensors, self._ranks[target], tag)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> Work:
-        (target,), finish = _targets(tensors)
-        ends = self._ranks[source], self._ranks[self.rank()]
-        return Work(self._channel.transfer(target, *ends, tag, finish), tensors, source)
+        return self._post.start(self._post.receive, tensors, self._ranks[source], tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
-        raise NotImplementedError("the hvd back end can't receive from any source: give src")
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        return self._post.start(self._post.receive, tensors, ANY_RANK, tag)

@@ -32,8 +32,6 @@ class Track:
         self.origin = origin  # Tells apart the sequences that share a label.
         self.calls = 0
         self.thread = MAIN_THREAD  # The thread that made the last call.
-        # By source, target and tag.
-        self.messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
         # The calls that are not yet known to have finished, oldest first.
         self.recent: collections.deque[Pending] = collections.deque()
         self.direct_op: Op | None = None  # The call in which DirectCalls.run() is waiting.

@@ -41,6 +41,12 @@ class Pending:
     def done(self) -> bool:
         return self._op is None
 
+    @property
+    def op(self) -> Op:
+        """Only until it is done."""
+        assert self._op is not None
+        return self._op
+
     def poll(self) -> bool:
         op = self._op
         return op is None or op.poll()

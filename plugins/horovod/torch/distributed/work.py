@@ -34,10 +34,11 @@ FINISHED = _Finished()
 
 @never_compiled
 class Work(dist.Work):
-    def __init__(self, pending: Pending, outputs: list[Tensor], source: int | None = None) -> None:
+    _future: Any = None
+
+    def __init__(self, pending: Pending, outputs: list[Tensor]) -> None:
         super().__init__()
-        self.pending, self._outputs, self._source = pending, outputs, source
-        self._future: Any = None
+        self.pending, self._outputs = pending, outputs
         pending.guard(outputs)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -55,11 +56,6 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
-
-    def source_rank(self) -> int | None:
-        return self._source
-
-    _source_rank = source_rank
 
     def get_future(self) -> Any:
         if self._future is not None:

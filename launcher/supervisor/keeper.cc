@@ -102,7 +102,8 @@ int KeepHost() {
   if (supervisor < 0) {
     exit_code = Refuse(kind, site.ok() ? SystemError("can't start its supervisor") : site.status());
   } else if (supervisor == 0) {
-    setsid();  // A signal to the keeper's process group must not kill the supervisor too.
+    // A signal to the keeper's process group must not kill the supervisor too.
+    LeaveTerminalAndGroup();
     prctl(PR_SET_PDEATHSIG, SIGHUP);
     AdoptOrphans();
     Supervise(*site);

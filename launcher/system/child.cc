@@ -34,7 +34,7 @@ std::vector<char*> Pointers(const std::vector<std::string>& strings) {
 
 // Runs after fork() in a process that had threads, so it must not allocate.
 void Become(const Program& program, pid_t parent, char** words, char** environment) {
-  setsid();
+  LeaveTerminalAndGroup();
   prctl(PR_SET_PDEATHSIG, program.signal_on_parent_death);
   if (getppid() != parent) return;
   for (const int number : {SIGHUP, SIGINT, SIGPIPE, SIGTERM}) signal(number, SIG_DFL);
@@ -49,6 +49,15 @@ void Become(const Program& program, pid_t parent, char** words, char** environme
 }
 
 }  // namespace
+
+void LeaveTerminalAndGroup() {
+  const Fd terminal(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  if (!terminal.valid() && errno == ENXIO) {
+    setpgid(0, 0);
+  } else {
+    setsid();
+  }
+}
 
 absl::StatusOr<pid_t> Spawn(const Program& program) {
   const std::vector<std::string> assignments = Assignments(program.environment);

@@ -31,7 +31,12 @@ struct Program {
   int signal_on_parent_death = SIGKILL;
 };
 
-// The child leads a session of its own, with default signals. Call it on the main thread.
+// Makes a forked child lead a process group that has no terminal. It starts a session only if that
+// takes one: Linux may schedule each session as a unit (autogroup), and a rank that yields its
+// processor then gives it to no process of another session.
+void LeaveTerminalAndGroup();
+
+// The child calls LeaveTerminalAndGroup(), and has default signals. Call it on the main thread.
 absl::StatusOr<pid_t> Spawn(const Program& program);
 
 struct Pipe {

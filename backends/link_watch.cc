@@ -21,7 +21,7 @@ bool IsUnanswered(int socket) {
   tcp_info info{};
   socklen_t size = sizeof(info);
   return getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 &&
-         (info.tcpi_retransmits > 0 || info.tcpi_probes > 0) &&
+         (info.tcpi_retransmits > 0 || info.tcpi_probes > 1) &&
          info.tcpi_last_ack_recv >= kPeriod.count();
 }
 

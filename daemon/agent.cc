@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/exchange/library_environment.h"
+#include "daemon/exchange/network_report.h"
 #include "platform/local_socket.h"
 #include "platform/resource_limits.h"
 #include "platform/settings.h"
@@ -195,7 +196,7 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
     found->second.worker = hello.worker;
   }
   caller.waiting = true;
-  rendezvous_->Send(rendezvous::Arrive{hello.worker, hello.size, settings});
+  rendezvous_->Send(rendezvous::Arrive{hello.worker, hello.size, WithLinkSpeed(settings, address_)});
   return absl::OkStatus();
 }
 

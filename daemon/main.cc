@@ -20,7 +20,7 @@ namespace {
 
 constexpr char kUsage[] = R"(usage: hvd-agent --listen-fd N [--supervised]
        hvd-agent node | rendezvous
-       hvd-agent --transport | --fabric IP
+       hvd-agent --transport IP | --fabric IP
        hvd-agent --nccl-version | --version | --help
 
 Serves one job's ranks on this host. hvdrun and init() start it by themselves.
@@ -29,7 +29,7 @@ Serves one job's ranks on this host. hvdrun and init() start it by themselves.
   --supervised    run until standard input is closed; otherwise detach, and end with the last rank
   node            be the host's standing agent
   rendezvous      be a cluster's standing rendezvous; variables set both up (docs/services.md)
-  --transport     print the transport that a job would use, and the active RDMA devices
+  --transport IP  print the transport of a job with rank 0 at this address, and the RDMA devices
   --fabric IP     print the libfabric, provider and device that an agent at this address would use
   --nccl-version  print the version code of the NCCL that would be loaded, or 0
 )";
@@ -77,7 +77,7 @@ int main(int argc, char** argv) {
   if (const auto exit_code = hvd::RunService(argc == 2 ? argv[1] : "")) return *exit_code;
   const std::array<option, 8> options = {{{"listen-fd", required_argument, nullptr, 'l'},
                                           {"supervised", no_argument, nullptr, 's'},
-                                          {"transport", no_argument, nullptr, 't'},
+                                          {"transport", required_argument, nullptr, 't'},
                                           {"fabric", required_argument, nullptr, 'f'},
                                           {"nccl-version", no_argument, nullptr, 'n'},
                                           {"version", no_argument, nullptr, 'v'},
@@ -86,7 +86,7 @@ int main(int argc, char** argv) {
   int listener = -1;
   bool supervised = false, understood = true;
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", options.data(), nullptr)) != -1;) {
-    if (flag == 't') return std::fputs(hvd::ReportTransport().c_str(), stdout) < 0;
+    if (flag == 't') return std::fputs(hvd::ReportTransport(optarg).c_str(), stdout) < 0;
     if (flag == 'f') return std::fputs(hvd::ReportFabric(optarg).c_str(), stdout) < 0;
     if (flag == 'n') return hvd::PrintNcclVersion();
     if (flag == 'v') return std::puts(hvd::kVersion) < 0;

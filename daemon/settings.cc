@@ -99,6 +99,7 @@ class Reader {
 
 void ReadTcp(Reader& read, TcpOptions& tcp) {
   read.Integer("HVD_TCP_CONNECTIONS", tcp.connections, 1, kMostConnectionsOnPath);
+  read.Integer(kLinkSpeedVariable, tcp.link_megabits, 0, 100'000'000);
   read.Integer("HVD_TCP_THREADS", tcp.threads, 1, 64);
   tcp.interfaces =
       absl::StrSplit(read.Text("HVD_TCP_INTERFACES"), absl::ByAnyChar(", "), absl::SkipEmpty());
@@ -165,9 +166,9 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
   settings.use_oneccl = operations == 1;
   settings.encrypt = read.Switch("HVD_ENCRYPT");
-  if (settings.encrypt) settings.transport = TransportKind::kTcp;
-  read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp", "fabric"});
   ReadTcp(read, settings.tcp);
+  if (settings.encrypt || NeedsDirectTcp(settings.tcp)) settings.transport = TransportKind::kTcp;
+  read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp", "fabric"});
   if (read.Switch("HOROVOD_AUTOTUNE")) ReadAutotune(read, settings);
 
   const absl::string_view timeline = read.Text("HOROVOD_TIMELINE");

@@ -17,6 +17,9 @@ namespace hvd {
 // What carries CPU tensors between hosts, unless oneCCL does.
 enum class TransportKind { kGloo, kTcp, kFabric };
 
+// Unless the user has set it, the agent adds it to a rank's variables: see WithLinkSpeed().
+inline constexpr char kLinkSpeedVariable[] = "HVD_LINK_MEGABITS";
+
 // What rank 0's environment says at init(), for the whole generation. docs/settings.md has the
 // variables.
 struct Settings {
@@ -29,7 +32,7 @@ struct Settings {
                     .parcel_bytes = 4 << 10};
   int64_t tree_threshold_bytes = 64 << 10;
   bool use_oneccl = false;
-  TransportKind transport = TransportKind::kTcp;
+  TransportKind transport = TransportKind::kGloo;
   bool encrypt = false;
   TcpOptions tcp;
   Compression compression = Compression::kNone;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <cstdlib>
 
 namespace hvd {
 
@@ -16,7 +15,7 @@ namespace hvd {
 class Spinner {
  public:
   using Clock = std::chrono::steady_clock;
-  static inline const auto kLongestSpin = std::chrono::microseconds(getenv("X_SPIN") ? atoi(getenv("X_SPIN")) : 200);
+  static constexpr std::chrono::microseconds kLongestSpin{200};
   static constexpr int kMostSkips = 127;
 
   // Call it each time that there is nothing to do. Either it yields the processor and returns true,

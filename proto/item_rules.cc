@@ -20,13 +20,8 @@ absl::Status CheckSignature(const Request& request) {
     return Impossible(request, absl::StrCat(NameOf(signature.kind),
                                             " needs tensors with at least one dimension"));
   }
-  if (signature.kind == Kind::kReducescatter && signature.op != ReduceOp::kSum &&
-      signature.op != ReduceOp::kAverage) {
-    return Impossible(request, absl::StrCat("reducescatter supports Sum and Average, not ",
-                                            NameOf(signature.op)));
-  }
-  if (signature.kind == Kind::kReduce && signature.op == ReduceOp::kAdasum) {
-    return Impossible(request, "reduce does not support Adasum");
+  if (signature.kind != Kind::kAllreduce && signature.op == ReduceOp::kAdasum) {
+    return Impossible(request, absl::StrCat(NameOf(signature.kind), " does not support Adasum"));
   }
   return absl::OkStatus();
 }

@@ -32,22 +32,29 @@ void ReduceRun(const Move& move, int64_t at, int64_t count, const std::byte* own
   if (!outputs.empty()) Reduce(move.dtype, move.op, inputs, outputs, count, move.scale);
 }
 
-// Returns false if the move is more than a copy between a tensor and the window.
-bool TryCopy(const Move& move) {
+}  // namespace
+
+bool HostMover::TryCopy(const Move& move) {
   if (move.prescale != 1 || !move.scale.IsIdentity()) return false;
   const int64_t size = SizeOf(move.dtype);
   if (move.row_count == 0 && move.result && !move.output.view) {
-    move.input.view->Read(move.input.first, move.count, size, move.result);
+    outbound_.Copy(*move.input.view, move.input.first, move.count, size, move.result);
     return true;
   }
   if (move.row_count == 1 && !move.input.view && move.output.view) {
     move.output.view->Write(move.output.first, move.count, size, move.rows);
     return true;
   }
+  if (move.row_count == 0 && !move.result && move.output.view && IsDirect(move.input)) {
+    const std::byte* from = move.input.view->data + move.input.first * size;
+    if (IsDirect(move.output) && from == move.output.view->data + move.output.first * size) {
+      return true;
+    }
+    move.output.view->Write(move.output.first, move.count, size, from);
+    return true;
+  }
   return false;
 }
-
-}  // namespace
 
 void HostMover::Add(const Move& move) {
   if (TryCopy(move)) return;

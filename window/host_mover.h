@@ -2,6 +2,7 @@
 #define HVD_WINDOW_HOST_MOVER_H_
 
 #include "window/mover.h"
+#include "window/outbound_copier.h"
 
 namespace hvd {
 
@@ -9,6 +10,12 @@ namespace hvd {
 class HostMover final : public Mover {
  public:
   void Add(const Move& move) override;
+
+ private:
+  // Returns false if the move is more than a copy.
+  bool TryCopy(const Move& move);
+
+  OutboundCopier outbound_;
 };
 
 }  // namespace hvd

@@ -7,6 +7,20 @@
 namespace hvd {
 namespace {
 
+// On AMD's Zen 3 and 4, the memcpy() of glibc before 2.40 is several times slower if the target
+// lies just behind the source within a page. A large array from malloc() lies so behind a window.
+void CopyBytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  const uintptr_t lag = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
+  const bool is_slow = lag < 32 && reinterpret_cast<uintptr_t>(to) % 32 != 0;
+  int64_t done = 0;
+  for (; is_slow && done + kLine <= bytes; done += kLine) {
+    std::memcpy(to + done, from + done, kLine);
+    asm volatile("");  // Keeps the compiler from making one call of this loop.
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 template <size_t kBytes>
 void CopyEach(std::byte* to, int64_t to_step, const std::byte* from, int64_t from_step,
               int64_t count) {
@@ -87,7 +101,7 @@ void TensorView::Read(int64_t first, int64_t count, int64_t element_bytes, std::
   if (!data) {
     std::memset(to, 0, count * element_bytes);
   } else if (contiguous()) {
-    std::memcpy(to, data + first * element_bytes, count * element_bytes);
+    CopyBytes(to, data + first * element_bytes, count * element_bytes);
   } else {
     ForEachRun(*this, first, count, [&](int64_t offset, int64_t done, int64_t length) {
       CopyRun(to + done * element_bytes, element_bytes, data + offset * element_bytes,
@@ -100,7 +114,7 @@ void TensorView::Write(int64_t first, int64_t count, int64_t element_bytes,
                        const std::byte* from) const {
   if (!data) return;
   if (contiguous()) {
-    std::memcpy(data + first * element_bytes, from, count * element_bytes);
+    CopyBytes(data + first * element_bytes, from, count * element_bytes);
   } else {
     ForEachRun(*this, first, count, [&](int64_t offset, int64_t done, int64_t length) {
       CopyRun(data + offset * element_bytes, strides.back() * element_bytes,

@@ -12,8 +12,7 @@ std::vector<Range> Ring::Segments(const Payload& payload, Range slice) const {
   const int64_t limit = context_.options.segment_bytes;
   const int64_t bytes = slice.size() * payload.unit_bytes();
   // With one segment the link would idle while a site adds, so only small slices travel whole.
-  static const int xl = getenv("X_LEAST") ? atoi(getenv("X_LEAST")) : 2;
-  const int64_t least = bytes > limit / 4 ? xl : 1;
+  const int64_t least = bytes > limit / 4 ? 2 : 1;
   const int64_t count = std::min(slice.size(), std::max(least, (bytes + limit - 1) / limit));
   std::vector<Range> segments(count);
   for (int64_t i = 0; i < count; ++i) segments[i] = slice.Part(i, count);

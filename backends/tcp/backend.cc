@@ -51,6 +51,9 @@ class TcpTransport final : public Transport {
     if (!failed_signal_.valid()) return SystemError("can't make an eventfd");
     HVD_ASSIGN_OR_RETURN(const std::vector<Interface> all, ListInterfaces());
     HVD_ASSIGN_OR_RETURN(auto offer, OfferInterfaces(all, options_.address, tcp_));
+    for (Interface& each : offer) {
+      if (each.has_hardware && each.megabits == 0) each.megabits = tcp_.link_megabits;
+    }
     // Better now than at the first connection, which only some hosts listen for.
     HVD_RETURN_IF_ERROR(ListenTcp(offer.front().address).status());
     for (int n = ThreadsFor(offer, UsableProcessors(), tcp_); n > 1; --n) {
@@ -250,9 +253,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeTcpBackend(const TransportOptions& 
                                                         const TcpOptions& tcp,
                                                         KeyValueStore& store) {
   HVD_ASSIGN_OR_RETURN(auto transport, MakeTcpTransport(options, tcp, store));
-  AlgorithmOptions x{.tree_threshold_bytes = options.tree_threshold_bytes};
-  if (getenv("X_SEG")) x.segment_bytes = atoi(getenv("X_SEG"));
-  return MakeBackend(std::move(transport), x);
+  return MakeBackend(std::move(transport), {.tree_threshold_bytes = options.tree_threshold_bytes});
 }
 
 }  // namespace hvd

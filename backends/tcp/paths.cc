@@ -7,12 +7,12 @@
 namespace hvd {
 namespace {
 
-// What one thread fills with room to spare, in Mbit/s each way. docs/backends.md has the measurement.
+// What one thread fills with room to spare, in Mbit/s each way. See docs/performance.md.
 constexpr int kMegabitsPerThread = 20'000;
 constexpr int kEncryptedMegabitsPerThread = 10'000;
 // The kernel receives each connection on one processor.
 constexpr int kMegabitsPerConnection = 10'000;
-constexpr int kMostChosenConnections = 16;
+constexpr int kMostChosenConnections = 16;  // To one peer, on all paths together.
 // The rest are left for training.
 constexpr int kProcessorsPerThread = 4;
 
@@ -23,6 +23,11 @@ int CountToFill(int64_t megabits, int each, int most) {
 bool IsIpv6(const std::string& address) { return address.find(':') != std::string::npos; }
 
 }  // namespace
+
+bool NeedsDirectTcp(const TcpOptions& options) {
+  return options.link_megabits > kMegabitsPerConnection || options.connections > 0 ||
+         options.threads > 0 || !options.interfaces.empty();
+}
 
 absl::StatusOr<std::vector<Interface>> OfferInterfaces(std::span<const Interface> all,
                                                        const std::string& main_address,
@@ -61,7 +66,9 @@ std::vector<TcpPath> PlanPaths(std::span<const Interface> acceptor,
   std::vector<TcpPath> paths;
   const auto add = [&](const Interface& accepting, const Interface& opening, bool required) {
     const int megabits = std::min(accepting.megabits, opening.megabits);
-    const int chosen = CountToFill(megabits, kMegabitsPerConnection, kMostChosenConnections);
+    const auto most_paths = static_cast<int>(std::min(acceptor.size(), opener.size()));
+    const int chosen =
+        CountToFill(megabits, kMegabitsPerConnection, kMostChosenConnections / most_paths);
     paths.push_back({accepting.address, megabits,
                      options.connections > 0 ? options.connections : chosen, required});
   };

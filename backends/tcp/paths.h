@@ -17,6 +17,7 @@ namespace hvd {
 // The same on all hosts. Where a field is 0 or empty, the links' speeds decide.
 struct TcpOptions {
   bool encrypt = false;
+  int link_megabits = 0;  // Of a host. It stands in for the speed of a card that reports none.
   int connections = 0;  // On each path.
   int threads = 0;      // With the calling thread.
   // Names, of which a host uses those that it has. Its first is paired with a peer's first, and so
@@ -26,6 +27,9 @@ struct TcpOptions {
 };
 
 inline constexpr int kMostConnectionsOnPath = 32;
+
+// Whether the options ask for more than one of Gloo's pairs gives: one connection on one thread.
+bool NeedsDirectTcp(const TcpOptions& options);
 
 struct TcpPath {
   std::string address;  // Of the host that accepts.

@@ -25,7 +25,6 @@ bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 absl::StatusOr<TcpStream> TcpStream::Open(Fd socket, const std::optional<TlsKey>& key,
                                           bool opened_here) {
   TcpStream stream;
-  if (const char* cc = getenv("X_CC")) setsockopt(socket.get(), 6, 13, cc, strlen(cc));
   if (key) {
     const auto role = opened_here ? TlsStream::Role::kClient : TlsStream::Role::kServer;
     HVD_ASSIGN_OR_RETURN(stream.tls_, TlsStream::Open(std::move(socket), *key, role));
@@ -65,12 +64,16 @@ absl::StatusOr<TcpStream::Events> TcpStream::Read(std::span<std::byte>& rest) {
 }
 
 void TcpStream::WakeAfter(size_t bytes) {
-  static const bool xno = getenv("X_NOLOWAT"); if (xno) return;
   // Rounded down, so that the value seldom changes and never counts on bytes that TLS has taken.
   size_t units = std::min(bytes, kHighestLowWater) / kLowWaterUnit;
   if (tls_ && units > 0) --units;
-  const int low_water = std::max(1, static_cast<int>(units * kLowWaterUnit));
+  int low_water = std::max(1, static_cast<int>(units * kLowWaterUnit));
   if (std::exchange(low_water_, low_water) == low_water) return;
+  // Before Linux 4.18 the socket's buffer does not grow to fit, and a higher mark is never reached.
+  int buffer_bytes = 0;
+  socklen_t size = sizeof(buffer_bytes);
+  getsockopt(fd(), SOL_SOCKET, SO_RCVBUF, &buffer_bytes, &size);
+  low_water = std::clamp(buffer_bytes / 4, 1, low_water);
   setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &low_water, sizeof(low_water));
 }
 

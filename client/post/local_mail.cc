@@ -84,7 +84,7 @@ bool LocalMail::SendBacklog() {
 bool LocalMail::SendPiece(int addressee, PostCall& call) {
   const int index = FindFreeCell(Mailbox::kPlainCells, Mailbox::kCells);
   if (index < 0) return false;
-  call.CopyTo(own_.pieces[index - Mailbox::kPlainCells], Mailbox::kPieceBytes);
+  call.CopyTo(own_.pieces[index - Mailbox::kPlainCells], Mailbox::kPieceBytes, copier_);
   Lend(index, addressee, Encode(Piece{call.id}), Urgency::kDemand);
   return true;
 }

@@ -56,6 +56,7 @@ class LocalMail {
   const int self_;
   Mailbox& own_;
   std::deque<Unsent> backlog_;
+  OutboundCopier copier_;
   // These two only keep their memory from one call to the next.
   std::string encoded_;
   std::vector<uint32_t> newest_first_;

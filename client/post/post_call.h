@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "hvd/hvd.h"
 #include "proto/post.h"
+#include "window/outbound_copier.h"
 #include "window/tensor_view.h"
 
 namespace hvd {
@@ -29,9 +30,9 @@ struct PostCall {
 
   int64_t bytes_left() const { return contents.bytes() - moved_bytes; }
   // Each copies the tensor's next bytes, at most `room`, which must hold whole elements.
-  void CopyTo(std::byte* to, int64_t room) {
+  void CopyTo(std::byte* to, int64_t room, OutboundCopier& copier) {
     const int64_t size = SizeOf(contents.dtype), bytes = std::min(room, bytes_left());
-    view->Read(moved_bytes / size, bytes / size, size, to);
+    copier.Copy(*view, moved_bytes / size, bytes / size, size, to);
     moved_bytes += bytes;
   }
   void CopyFrom(const std::byte* from, int64_t room) {

@@ -49,7 +49,7 @@ void PostOffice::MakeOffer(PostCallPtr send) {
   if (bytes > 0 && bytes <= kMaxEnclosedBytes && !send->contents.on_device &&
       unanswered_bytes_ + bytes <= kMostUnansweredBytes) {
     offer.enclosure.resize(bytes);
-    send->CopyTo(reinterpret_cast<std::byte*>(offer.enclosure.data()), bytes);
+    send->CopyTo(reinterpret_cast<std::byte*>(offer.enclosure.data()), bytes, copier_);
     unanswered_bytes_ += bytes;
   }
   Post(send->peer, std::move(offer), Urgency::kDemand);
@@ -203,7 +203,7 @@ bool PostOffice::MoveAtDock(int dock, bool outbound) {
   DockRing& ring = post_.dock(dock).ring(outbound);
   if (!(outbound ? ring.CanFill(step) : ring.CanEmpty(step))) return false;
   if (outbound) {
-    call->CopyTo(ring.slot(step), DockRing::kSlotBytes);
+    call->CopyTo(ring.slot(step), DockRing::kSlotBytes, copier_);
     ring.MarkFilled(step++);
   } else {
     call->CopyFrom(ring.slot(step), DockRing::kSlotBytes);

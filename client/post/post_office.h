@@ -80,6 +80,7 @@ class PostOffice {
   const std::vector<int> local_ranks_;
   LocalMail local_;
   Matcher matcher_;
+  OutboundCopier copier_;
 
   int64_t offers_made_ = 0;
   int64_t unanswered_bytes_ = 0;

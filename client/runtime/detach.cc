@@ -1,8 +1,5 @@
 #include "client/runtime/detach.h"
 
-#include <utility>
-#include <vector>
-
 #include "client/runtime/outputs.h"
 
 namespace hvd {
@@ -13,18 +10,10 @@ bool DetachFromCaller(Op& op) {
       op.input_elements.size() != op.operands.size()) {
     return false;
   }
-  std::vector<std::shared_ptr<std::byte>> copies;
-  for (size_t i = 0; i < op.operands.size(); ++i) {
-    const int64_t element_bytes = SizeOf(op.signature().tensors[i].dtype);
-    auto copy = AllocateOnHost(op.input_elements[i] * element_bytes);
-    if (!copy.ok()) return false;
-    op.operands[i].input.Read(0, op.input_elements[i], element_bytes, copy->get());
-    copies.push_back(*std::move(copy));
+  for (int index = 0; index < op.operands.size(); ++index) {
+    if (!CopyInput(index, op).ok()) return false;
   }
-  for (size_t i = 0; i < op.operands.size(); ++i) {
-    op.operands[i] = {.input = {.data = copies[i].get()}};
-  }
-  op.input_copies = std::move(copies);
+  for (Operand& operand : op.operands) operand.output = {};
   op.status.Update(ErrorAbout(op, absl::AbortedError("the caller has abandoned it")));
   return true;
 }

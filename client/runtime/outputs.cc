@@ -70,18 +70,44 @@ absl::StatusOr<std::shared_ptr<std::byte>> AllocateFor(const Op& op, int64_t byt
   return std::shared_ptr<std::byte>(data, std::bind_front(FreeOutput, std::cref(*device)));
 }
 
-// A reducescatter reads all the ranks' rows side by side. So the only place in its input where
-// results spoil nothing is this rank's own rows.
-bool OverwritesOtherRows(const ProcessSet& set, const TensorSpec& spec, const Operand& operand) {
-  if (!operand.input.contiguous() || !operand.output.contiguous() || spec.elements() == 0) {
+// The lowest address of a view with so many bytes, and the one after its highest.
+std::pair<intptr_t, intptr_t> AddressesOf(const TensorView& view, int64_t bytes, DType dtype) {
+  auto low = reinterpret_cast<intptr_t>(view.data);
+  intptr_t high = low + (view.contiguous() ? bytes : SizeOf(dtype));
+  for (size_t dim = 0; dim < view.strides.size(); ++dim) {
+    (view.strides[dim] < 0 ? low : high) +=
+        (view.extents[dim] - 1) * view.strides[dim] * SizeOf(dtype);
+  }
+  return {low, high};
+}
+
+// A reducescatter and an alltoall read all members' rows side by side. Their results may replace
+// only rows that are read in the same step.
+bool MaySpoilInput(const Item& item, const ProcessSet& set, const TensorSpec& result, int index,
+                   const Op& op) {
+  const Kind kind = op.signature().kind;
+  const auto& [input, output] = op.operands[index];
+  if ((kind != Kind::kReducescatter && kind != Kind::kAlltoall) || result.elements() == 0 ||
+      index >= op.input_elements.size()) {
     return false;
   }
-  const auto [first, rows] = ShardRows(spec.shape[0], set.placement().size(), set.member);
-  const int64_t row_bytes = spec.bytes() / spec.shape[0];
-  const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(operand.output.data) -
-                                           reinterpret_cast<uintptr_t>(operand.input.data));
-  return rows > 0 && offset != first * row_bytes && offset > -rows * row_bytes &&
-         offset < spec.bytes();
+  const auto [input_low, input_high] =
+      AddressesOf(input, op.input_elements[index] * SizeOf(result.dtype), result.dtype);
+  const auto [low, high] = AddressesOf(output, result.bytes(), result.dtype);
+  if (high <= input_low || input_high <= low) return false;
+  if (!input.contiguous() || !output.contiguous()) return true;
+  if (kind == Kind::kAlltoall) return low != input_low || !AreEven(item.rows);
+  const int64_t rows = op.signature().tensors[index].shape[0];
+  const int64_t own_row = ShardRows(rows, set.placement().size(), set.member).first;
+  return low != input_low + own_row * (result.bytes() / result.shape[0]);
+}
+
+absl::Status ProtectInput(int index, Op& op) {
+  if (!op.device) return CopyInput(index, op);
+  // Strided views may interleave without sharing an element.
+  const auto& [input, output] = op.operands[index];
+  if (!input.contiguous() || !output.contiguous()) return absl::OkStatus();
+  return Refuse(op, "on a GPU, the output can't overlap those rows of the input");
 }
 
 absl::Status ProvideOutput(const Item& item, const ProcessSet& set, int index, Op& op) {
@@ -90,13 +116,11 @@ absl::Status ProvideOutput(const Item& item, const ProcessSet& set, int index, O
   if (!TraitsOf(kind).keeps_shape) spec.shape[0] = OutputRows(item, set, index, op);
   if (kind == Kind::kReduce && !IsRoot(set, op)) spec.shape = {0};
   if (!op.allocates_outputs) {
-    if (kind == Kind::kReducescatter &&
-        OverwritesOtherRows(set, op.signature().tensors[index], op.operands[index])) {
-      return Refuse(op, "the output overlaps rows of the input that are not this rank's own");
+    if (op.output_rows[index] != spec.shape[0]) {
+      return Refuse(op, absl::StrCat("the output has ", op.output_rows[index],
+                                     " rows, but the result has ", spec.shape[0]));
     }
-    if (op.output_rows[index] == spec.shape[0]) return absl::OkStatus();
-    return Refuse(op, absl::StrCat("the output has ", op.output_rows[index],
-                                   " rows, but the result has ", spec.shape[0]));
+    return MaySpoilInput(item, set, spec, index, op) ? ProtectInput(index, op) : absl::OkStatus();
   }
   int64_t bytes = 0;
   if (__builtin_mul_overflow(spec.elements(), SizeOf(spec.dtype), &bytes)) bytes = INT64_MAX;
@@ -136,6 +160,16 @@ bool ShouldReserveOutputs(const Op& op) {
 void ReserveOutputs(const ProcessSet& set, Op& op) {
   ProvideOutputs(Item{}, set, op);
   op.request.signature.unallocated_bytes = op.unallocated_bytes;
+}
+
+absl::Status CopyInput(int index, Op& op) {
+  const int64_t elements = op.input_elements[index];
+  const int64_t element_bytes = SizeOf(op.signature().tensors[index].dtype);
+  HVD_ASSIGN_OR_RETURN(auto copy, AllocateOnHost(elements * element_bytes));
+  op.operands[index].input.Read(0, elements, element_bytes, copy.get());
+  op.operands[index].input = {.data = copy.get()};
+  op.input_copies.push_back(std::move(copy));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnHost(int64_t bytes) {

@@ -19,6 +19,9 @@ bool ShouldReserveOutputs(const Op& op);
 // Allocates those before the operation is submitted. If that fails, the request says so.
 void ReserveOutputs(const ProcessSet& set, Op& op);
 
+// From now on the operation reads a copy of that input, which must be on the CPU.
+absl::Status CopyInput(int index, Op& op);
+
 // Uninitialised and 64-byte aligned. The error gives the size.
 absl::StatusOr<std::shared_ptr<std::byte>> AllocateOnHost(int64_t bytes);
 

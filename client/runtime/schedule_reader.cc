@@ -45,12 +45,16 @@ absl::Status ScheduleReader::Apply(AgentRecord& record) {
       [&](SetFound& found) {
         completer_.FinishNamed(kSetSearchName, found.set, found.outcome.status());
       },
-      [&](SetRemoved& removed) { RemoveSet(removed.set); },
+      [&](SetRemoved& removed) {
+        status = messenger_.Advance().status();  // As for a shutdown.
+        RemoveSet(removed.set);
+      },
       [&](DevicesChosen& chosen) { device_.queue().Open(lanes_.FindSet(chosen.set), chosen); },
       [&](DeviceMemory& memory) { status = device_.queue().Receive(memory); },
       [&](TestRoute& test) { device_.queue().Test(test.set); },
       [&](DropRoute& drop) { device_.queue().Drop(drop.set); },
       [&](Shutdown& shutdown) {
+        status = messenger_.Advance().status();  // Offers that came first still match.
         farewell_.Expect();
         const absl::Status reason = absl::CancelledError(shutdown.message);
         for (const OpPtr& op : ledger_.Close(reason)) completer_.Finish(op, reason);

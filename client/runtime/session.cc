@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 
+#include "absl/cleanup/cleanup.h"
 #include "client/runtime/background_thread.h"
 #include "client/runtime/demand.h"
 #include "client/runtime/outputs.h"
@@ -64,7 +65,8 @@ absl::Status Session::Submit(const OpPtr& op, bool will_wait, std::optional<void
 
 absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, std::optional<void*> stream) {
   const bool has_callback = op->on_done != nullptr;
-  Ledger::Manner manner{.will_wait = will_wait};
+  // Only a thread that waits takes a call out of a huddle that is stuck.
+  Ledger::Manner manner{.will_wait = will_wait && (!has_callback || op->device_ordinal != HVD_CPU)};
   if (op->device_ordinal != HVD_CPU) {
     const absl::StatusOr<int64_t> hold_bytes = device_.Prepare(*op, stream);
     // Programs pass their local rank to join() even on hosts without a GPU.
@@ -100,6 +102,11 @@ absl::Status Session::SubmitMessage(const OpPtr& op, PostCallPtr call, bool will
                                     std::optional<void*> stream) {
   if (inherited()) return InheritedError();
   const bool has_callback = call->has_callback;
+  const Clock::time_point now = Clock::now();
+  op->left_at = now;
+  // As a caller, for whom the progress thread stands back and leaves the turn.
+  block_.callers.fetch_add(1);
+  const absl::Cleanup hand_over = [this] { HandOver(); };
   try {
     if (op->device_ordinal != HVD_CPU) HVD_RETURN_IF_ERROR(device_.Prepare(*op, stream).status());
     HVD_RETURN_IF_ERROR(executor_.SubmitMessage(op, std::move(call)));
@@ -107,13 +114,12 @@ absl::Status Session::SubmitMessage(const OpPtr& op, PostCallPtr call, bool will
     executor_.Abort(SystemError("libhvd can't go on", ENOMEM));
     return op->done() ? absl::OkStatus() : ledger_.closed();
   }
-  CheckHealthIfDue(Clock::now());
+  CheckHealthIfDue(now);
   if (has_callback) {
     Urge(*link_, *op);
     block_.progress_bell.Ring();
-  } else if (!will_wait && executor_.Drive() && executor_.Drive()) {
-    // Mail that came while this rank was idle has woken nobody, and has left more work than this.
-    link_->segment().Notify(link_->topology().local_rank);
+  } else if (!will_wait) {
+    executor_.Drive();  // Mail that came while this rank was idle has woken nobody.
   }
   return absl::OkStatus();
 }
@@ -128,15 +134,23 @@ bool Session::FinishNamesake(const Op& op) {
   return age >= milliseconds(5) && Wait(*earlier, std::min(age, kLongestHold));
 }
 
-bool Session::Spin(Clock::duration idle) const {
-  // Yielding lets the agent, or on a crowded host the rank that we wait for, have this processor.
+bool Session::Spin(Clock::duration idle) {
   const bool crowded = link_->welcome().crowded;
   if (idle > microseconds(crowded ? 50 : 150)) return false;
-  if (crowded || link_->topology().host_count > 1 || idle > microseconds(4)) {
-    sched_yield();
-  } else {
-    Pause();
+  if (crowded || link_->topology().host_count > 1) {
+    sched_yield();  // The agent, or the rank that we wait for, may need this processor.
+    return true;
   }
+  // Two ranks that yield to each other stay on one processor while another is idle. A sleep parts
+  // them, since the kernel wakes a thread on an idle one.
+  if (shares_processor_.load(std::memory_order_relaxed)) return shares_processor_ = false;
+  if (idle <= microseconds(4)) {
+    Pause();
+    return true;
+  }
+  const Clock::time_point before = Clock::now();
+  sched_yield();
+  if (Clock::now() - before > microseconds(5)) shares_processor_ = true;
   return true;
 }
 
@@ -206,6 +220,11 @@ bool Session::Wait(Op& op, Timeout timeout) {
   if (!(op.flags.load() & Op::kUrgent)) block_.progress_bell.Ring();
   Urge(*link_, op);
   executor_.GiveUpHuddles();
+  // The agent sees no message by itself, so it must hear of one that is only polled too.
+  if (op.is_message && !(op.flags.load() & Op::kBlocked) &&
+      Clock::now() - op.left_at >= kHealthInterval) {
+    NoteBlocked(op, "");
+  }
   executor_.CheckHealth();
   return op.done();
 }
@@ -219,6 +238,7 @@ void Session::NoteBlocked(Op& op, const char* location) {
 }
 
 bool Session::Abandon(Op& op, const char* reason) {
+  if (!inherited()) executor_.GiveUpHuddles();
   if (!inherited() && executor_.Detach(op)) {
     ledger_.Send(Blocked{});
     return true;

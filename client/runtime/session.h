@@ -57,7 +57,7 @@ class Session {
   void CheckHealthIfDue(Clock::time_point now);
   bool FinishNamesake(const Op& op);
   // Returns false once it is time to sleep instead.
-  bool Spin(Clock::duration idle) const;
+  bool Spin(Clock::duration idle);
   Clock::duration LongestSleep() const;
   // For a caller that stops waiting: leaves the remaining work to another thread.
   void HandOver();
@@ -71,6 +71,7 @@ class Session {
   DeviceWork device_;
   Executor executor_;
   std::atomic<Clock::time_point> next_health_check_;
+  std::atomic<bool> shares_processor_ = false;  // Another thread ran during the last yield.
   std::once_flag shut_down_;
   std::mutex timeline_mutex_;  // The agent's answers to ChangeTimeline() have only one place.
   std::jthread progress_thread_;

@@ -31,6 +31,23 @@ std::string ErrorLine(const absl::Status& status) {
 
 }  // namespace
 
+Variables WithLinkSpeed(Variables variables, const std::string& address) {
+  // It has no speed of its own, and is faster than one of Gloo's pairs.
+  constexpr int kLoopbackMegabits = 20'000;
+  std::string& speed = variables[kLinkSpeedVariable];
+  const absl::StatusOr<Settings> settings = Settings::Parse(variables);
+  const absl::StatusOr<std::vector<Interface>> all = ListInterfaces();
+  if (!speed.empty() || !settings.ok() || !all.ok()) return variables;
+  int megabits = 0;
+  for (const Interface& each :
+       OfferInterfaces(*all, address, settings->tcp).value_or(std::vector<Interface>())) {
+    megabits += each.megabits;
+  }
+  const bool is_loopback = InterfaceWithAddress(address).value_or("lo") == "lo";
+  speed = absl::StrCat(is_loopback ? kLoopbackMegabits : megabits);
+  return variables;
+}
+
 void WarnOfIdleRdma(const Generation& generation, int host, const Settings& settings,
                     const Log& log) {
   if (generation.number != 1 || host != 0 || generation.hosts.size() == 1) return;
@@ -47,15 +64,15 @@ void WarnOfIdleRdma(const Generation& generation, int host, const Settings& sett
                          TransportNameOf(settings), " turns this warning off"));
 }
 
-std::string ReportTransport() {
+std::string ReportTransport(const std::string& address) {
   Variables variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     variables.insert(
         std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
   }
-  const absl::StatusOr<Settings> settings = Settings::Parse(variables);
+  const absl::StatusOr<Settings> settings = Settings::Parse(WithLinkSpeed(variables, address));
   if (!settings.ok()) return ErrorLine(settings.status());
-  return absl::StrCat("transport=", TransportNameOf(*settings),
+  return absl::StrCat("transport=", TransportNameOf(*settings), "\nencrypts=", settings->encrypt ? 1 : 0,
                       "\nrdma_devices=", absl::StrJoin(fabric::ActiveRdmaDevices(), ","), "\n");
 }
 

@@ -10,6 +10,10 @@
 
 namespace hvd {
 
+// Adds the speed of the links that an agent on `address` would use. Rank 0's variables hold for the
+// whole job, so all hosts then choose the same transport.
+Variables WithLinkSpeed(Variables variables, const std::string& address);
+
 // Once in a job, on its first host, and only if the user has not chosen TCP.
 void WarnOfIdleRdma(const Generation& generation, int host, const Settings& settings,
                     const Log& log);
@@ -18,7 +22,7 @@ void WarnOfIdleRdma(const Generation& generation, int host, const Settings& sett
 // about a job that has this process's environment.
 
 // `transport` and `rdma_devices`, or `error`.
-std::string ReportTransport();
+std::string ReportTransport(const std::string& address);
 // `version` if libfabric loads. Then `provider`, `device` and `is_rdma` for an agent at `address`,
 // or `error`.
 std::string ReportFabric(const std::string& address);

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include "platform/spinner.h"
 #include "platform/status_macros.h"
 
 namespace hvd {
@@ -35,10 +34,7 @@ void WorkerThread::Join() {
 absl::Status WorkerThread::Run() {
   owner_.Check();
   const auto has_news = [&] { return stopping() || !jobs_.empty(); };
-  Spinner xs; const bool xw = getenv("X_WORKER");
   for (bool polling = false;;) {
-    while (xw && !poll_ && xs.Spin()) { const std::lock_guard lock(mutex_); if (has_news()) break; }
-    xs.EndWait();
     std::unique_lock lock(mutex_);
     if (polling) {
       changed_.wait_for(lock, std::chrono::milliseconds(20), has_news);

@@ -89,8 +89,9 @@ struct Wait {
   int set = kGlobalSet;
   std::string name, location;
   RankSet ranks;
+  bool on_message = false;  // On a send or a receive, instead.
   static void Fields(auto& self, auto& visit) {
-    visit(self.set, self.name, self.location, self.ranks);
+    visit(self.set, self.name, self.location, self.ranks, self.on_message);
   }
 };
 

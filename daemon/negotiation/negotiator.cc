@@ -364,7 +364,7 @@ Pulse Negotiator::Survey() const {
     if (on.on_message ||
         (on.name == kJoinName ? merger_.joined(source) : pending && pending->seen[source])) {
       own.blocked |= rank;
-      own.waits.push_back({on.set, on.name, on.location, rank});
+      own.waits.push_back({on.set, on.name, on.location, rank, on.on_message});
     }
   }
   Pulse all;

@@ -19,7 +19,9 @@ void Scheduler::Add(Ready ready) {
   const auto set = sets_.find(request->set);
   if (set == sets_.end()) return;
   const bool was_pending = set->second.pending.erase(request->name) > 0;
-  if (closing_ && !was_pending) {
+  // Until the shutdown has been sent, another host may already have finished such a call by a swap.
+  const bool rides = held_shutdown_ && !ready.cargo.empty();
+  if (closing_ && !was_pending && !rides) {
     if (request->name == kFarewellName) Append(Finished{});
     return;
   }

@@ -120,7 +120,7 @@ std::vector<Clash> StallWatch::FindClashes(const Pulse& pulse) const {
   // By set and the user's name, then by the whole name, which starts with the kind.
   std::map<std::pair<int, std::string>, std::map<std::string, RankSet>> namesakes;
   for (const Wait& wait : pulse.waits) {
-    if (wait.name == kJoinName) continue;
+    if (wait.name == kJoinName || wait.on_message) continue;
     namesakes[{wait.set, wait.name.substr(wait.name.find('.') + 1)}][wait.name] |= wait.ranks;
   }
   std::vector<Clash> clashes;
@@ -147,7 +147,7 @@ std::vector<Overdue> StallWatch::FindOverdue(const Pulse& pulse) const {
   std::vector<Overdue> overdue;
   for (const Stall& stall : pulse.stalls) {
     const bool is_awaited = std::ranges::any_of(pulse.waits, [&](const Wait& wait) {
-      return wait.set == stall.set && wait.name == stall.name;
+      return !wait.on_message && wait.set == stall.set && wait.name == stall.name;
     });
     const RankSet missing = is_awaited ? Missing(stall, pulse) : RankSet();
     if (!missing.empty()) overdue.push_back({stall.set, stall.name, tree_.Describe(missing)});

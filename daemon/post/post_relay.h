@@ -31,7 +31,7 @@ class PostRelay {
   absl::Status FromNeighbour(int neighbour, Mail mail);
 
   // A dock carries one shipment at a time. This choice puts the two directions between two hosts,
-  // and the successive hops of a pipeline or a ring, at different docks.
+  // and the successive hops of a pipeline, at different docks.
   static int DockFor(int from_host, int to_host);
 
  private:

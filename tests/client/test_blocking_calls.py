@@ -103,7 +103,7 @@ def test_a_mismatch_names_the_ranks_and_spoils_nothing():
         (BROADCAST, ones, {"root_rank": odd}, "rank 1 sent broadcast from root 1"),
         (ALLGATHER if odd else ALLREDUCE, ones, {}, "rank 1 sent allgather"),
         (ALLGATHER, np.float32(1), {}, "at least one dimension"),
-        (REDUCESCATTER, ones, {"reduce_op": abi.MIN}, "supports Sum and Average"),
+        (REDUCESCATTER, ones, {"reduce_op": abi.ADASUM}, "does not support Adasum"),
     ]:
         with pytest.raises(abi.Error, match=text) as caught:
             job().run(kind, array, flags=WILL_WAIT, **options)

@@ -109,7 +109,8 @@ typedef struct hvd_tensor {
   int32_t device; /* HVD_CPU or a CUDA device ordinal. */
 } hvd_tensor;
 
-/* The caller waits for the operation at once, so no other thread need be woken for it. */
+/* The caller calls hvd_wait() at once. If all ranks say so, a collective on the CPU takes a shorter
+ * way that does not fuse. Ranks may differ in this flag. */
 #define HVD_WILL_WAIT 1u
 /* For CUDA tensors whose stream is unknown: all work so far on their GPU produces the inputs, and
  * `stream` is ignored. See hvd_gpu_can_order_all_streams(). If any stream is being captured into a
@@ -239,7 +240,8 @@ HVD_API void hvd_op_note_location(hvd_op* op, const char* location);
 /* For a caller that has waited too long. Once this returns, the operation no longer uses the
  * caller's memory on the CPU. One that still waits for other ranks goes on with a copy of its
  * inputs, so that late ranks get the right result, and ends with HVD_INTERRUPTED. One that is under
- * way, or on a GPU, gets another second, and then fails the session with `reason`.
+ * way, or on a GPU, gets another second, and then fails the session with `reason`. A receive that
+ * has no partner yet is withdrawn at once.
  * Returns 0 if the operation has finished by itself instead. */
 HVD_API int hvd_op_abandon(hvd_op* op, const char* reason);
 /* The ranks that had not submitted the operation a moment ago, such as "rank 2 on host b". Empty

@@ -178,6 +178,7 @@ struct Options {
   double postscale = 1;
   ProcessSet process_set = ProcessSet::kGlobal;
   void* stream = nullptr;  // For CUDA tensors.
+  bool will_wait = false;  // Wait() follows at once, which allows a faster way: see HVD_WILL_WAIT.
 };
 
 // This process's membership in the job that the environment describes, or rank 0 of 1.
@@ -286,6 +287,7 @@ class Session {
     request.root_rank = root_rank;
     request.join_device = HVD_CPU;
     request.stream = options.stream;
+    request.flags = options.will_wait || kind == HVD_BARRIER ? HVD_WILL_WAIT : 0;
     return request;
   }
 

@@ -13,6 +13,7 @@ class Transport(NamedTuple):
     name: str = ""  # gloo, tcp, fabric or oneccl.
     rdma_devices: tuple[str, ...] = ()  # Those with an active port.
     error: str = ""
+    encrypts: bool = False
 
 
 class Fabric(NamedTuple):
@@ -34,11 +35,12 @@ def _ask(*words: str) -> dict[str, str]:
     return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
 
 
-def transport() -> Transport:
-    """The one that a job with this process's environment would use."""
-    said = _ask("--transport")
+def transport(address: str) -> Transport:
+    """The one that a job with this process's environment would use, with rank 0 on `address`."""
+    said = _ask("--transport", address)
     devices = tuple(filter(None, said.get("rdma_devices", "").split(",")))
-    return Transport(said.get("transport", ""), devices, said.get("error", ""))
+    encrypts = said.get("encrypts") == "1"
+    return Transport(said.get("transport", ""), devices, said.get("error", ""), encrypts)
 
 
 def fabric(address: str) -> Fabric:

@@ -137,6 +137,8 @@ def find_idle_rdma(facts: Mapping[str, probes.Facts]) -> Iterator[Finding]:
         uses_tcp = carrier in ("gloo", "tcp", "net", "sockets")
         if len(facts) == 1 or not uses_tcp or not own.transport.rdma_devices:
             continue
+        if own.transport.encrypts:
+            continue  # Only TCP can be encrypted.
         if fabric.is_rdma:
             remedy = f"set HVD_TRANSPORT=fabric, which would use {fabric.device}"
         elif fabric.provider:

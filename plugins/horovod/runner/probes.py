@@ -91,9 +91,10 @@ def gather_facts() -> Facts:
     gpus, gpu_error = _gpus()
     if gpus:
         versions["the NVIDIA driver"] = gpus[0].rpartition(", ")[2]
-    transport, fabric = network.transport(), network.Fabric()
+    address = own_interface()[1]
+    transport, fabric = network.transport(address), network.Fabric()
     if transport.name == "fabric" or transport.rdma_devices:
-        fabric = network.fabric(own_interface()[1])
+        fabric = network.fabric(address)
     if transport.name == "fabric" and not fabric.error:
         versions |= {"libfabric": fabric.version, "provider": fabric.provider}
     return Facts(

@@ -39,7 +39,7 @@ from horovod.torch.distributed.buffers import (
 )
 from horovod.torch.distributed.channel import Channel
 from horovod.torch.distributed.messages import Post
-from horovod.torch.distributed.reduce_ops import BITWISE, OPS, SCATTERED_OPS, plain_op, read_op
+from horovod.torch.distributed.reduce_ops import BITWISE, OPS, plain_op, read_op, scattered_op
 from horovod.torch.distributed.timeouts import Timeout
 from horovod.torch.distributed.work import FINISHED, Work
 from horovod.torch.tensors import result, results
@@ -61,13 +61,21 @@ class ProcessGroupHvd(dist.ProcessGroup):
     def __init__(
         self, name: str, ranks: list[int], is_default: bool, timeout: datetime.timedelta
     ) -> None:
-        super().__init__(ranks.index(runtime.topology.rank), len(ranks))
+        self._rank, self._size = ranks.index(runtime.topology.rank), len(ranks)
+        super().__init__(self._rank, self._size)
         self._name, self._description = name, "undefined"
         self._ranks, self._is_default = ranks, is_default
         self._timeout = Timeout(timeout, ranks)
         self._channel = Channel(ranks, self._timeout)
         self._run, self._as_rows = self._channel.direct.run, runtime.session.as_rows
         self._post = Post(self._channel, ranks, self._timeout)
+
+    # PyTorch asks in most calls, and its own methods spend a microsecond looking for these.
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -85,7 +93,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         self._description = description
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._timeout.seconds = timeout.total_seconds()
+        self._timeout.set(timeout)
 
     setTimeout = set_timeout
 
@@ -201,7 +209,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
     def all_gather_single(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         # Each input is sent as one row, so that unequal lengths are an error.
         if not getattr(opts, "asyncOp", True):
-            row, whole = self._as_rows(inputs, 1), self._as_rows(outputs, len(self._ranks))
+            row, whole = self._as_rows(inputs, 1), self._as_rows(outputs, self._size)
             if row and whole and self._run(opts, ALLGATHER, row, whole):
                 return FINISHED
         targets, finish = targets_for(as_list(outputs))
@@ -213,20 +221,17 @@ class ProcessGroupHvd(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single
 
     def reduce_scatter_single(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        if not getattr(opts, "asyncOp", True) and (op := plain_op(opts)) in SCATTERED_OPS:
+        if not getattr(opts, "asyncOp", True) and (op := plain_op(opts)) is not None:
             whole, share = self._as_rows(inputs), self._as_rows(outputs)
-            fits = whole and share and inputs.numel() == outputs.numel() * len(self._ranks)
+            fits = whole and share and inputs.numel() == outputs.numel() * self._size
             if fits and self._run(opts, REDUCESCATTER, whole, share, op):
                 return FINISHED
         outputs, sources = as_list(outputs), list(map(flattened, as_list(inputs)))
-        name, factor = read_op(opts)
+        settings = scattered_op(opts)
         for output, source in zip(outputs, sources, strict=True):
             if source.numel() != output.numel() * self.size():
                 raise ValueError(f"the input must be {self.size()} times as large as the output")
-        if OPS.get(name) not in SCATTERED_OPS:
-            return self._reduce_and_pick(outputs, [s.view(self.size(), -1) for s in sources], opts)
         targets, finish = targets_for(outputs)
-        settings = OPS[name], factor
         return self._start(opts, outputs, REDUCESCATTER, sources, targets, *settings, finish=finish)
 
     _reduce_scatter_base = reduce_scatter_single_coalesced = reduce_scatter_single
@@ -240,10 +245,8 @@ class ProcessGroupHvd(dist.ProcessGroup):
         return self._reduce_and_pick(outputs, inputs, opts)
 
     def _reduce_and_pick(self, outputs: list[Tensor], inputs: Sequence[Any], opts: Any) -> Work:
-        """For the shapes and operations that hvd's reducescatter lacks."""
-        name, factor = read_op(opts)
-        if name in BITWISE:
-            raise NotImplementedError(f"reduce_scatter does not support {name}")
+        """For parts of unequal size, which hvd's reducescatter lacks."""
+        settings = scattered_op(opts)
 
         def pick(op: Op) -> None:
             for index, (output, parts) in enumerate(zip(outputs, inputs, strict=True)):
@@ -251,7 +254,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
                 fill([output], shares[self.rank()])
 
         sources = [joined(list(parts)) for parts in inputs]
-        return self._start(opts, outputs, ALLREDUCE, sources, None, OPS[name], factor, finish=pick)
+        return self._start(opts, outputs, ALLREDUCE, sources, None, *settings, finish=pick)
 
     def all_to_all_single(
         self,
@@ -261,7 +264,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         input_splits: list[int],
         opts: Any = None,
     ) -> dist.Work:
-        size = len(self._ranks)
+        size = self._size
         splits = in_elements(input_splits, source) if input_splits else None
         expected = (
             in_elements(output_splits, output)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from horovod.common._native import Op
+from horovod.common.constants import ANY_RANK
 from horovod.common.runtime import runtime
 from horovod.torch.compiler import never_compiled
 from horovod.torch.distributed.buffers import targets_for
@@ -25,10 +26,11 @@ _init_work = dist.Work.__init__
 class Message(Work):
     """Most are waited for at once and finish soon, and so never need a Pending."""
 
-    def __init__(self, post: "Post", op: Op, tensors: list[Tensor]) -> None:
+    has_pending = False
+
+    def __init__(self, post: "Post", op: Op, tensors: list[Tensor], peer: int) -> None:
         _init_work(self)
-        self._post, self._op, self._outputs = post, op, tensors
-        self.has_pending = False
+        self._post, self._op, self._outputs, self._peer = post, op, tensors, peer
 
     @functools.cached_property
     def pending(self) -> Pending:  # type: ignore[override]
@@ -40,9 +42,15 @@ class Message(Work):
             return super().wait(timeout)
         return self._op.wait_for(BRIEF_SECONDS) or super().wait()
 
+    def is_completed(self) -> bool:
+        """Has no timeout: programs poll a receive for as long as they train, as for a stop flag."""
+        return self.pending.poll() and super().is_completed()
+
     def source_rank(self) -> int:
-        self.wait()
-        return self._post.ranks.index(self._op.value())
+        if self._peer == ANY_RANK:
+            self.wait()
+            self._peer = self._op.value()
+        return self._post.ranks.index(self._peer)
 
     _source_rank = source_rank
 
@@ -62,10 +70,10 @@ class Post:
             (tensor,), copy_back = targets_for(tensors)
             finish = copy_back if call is self.receive else None
         elif tensor.is_cpu and this_thread.sequence is MAIN_SEQUENCE and not self.timeout.refusal:
-            return Message(self, call(tensor, peer, tag, self._name, self._set_id), tensors)
+            return Message(self, call(tensor, peer, tag, self._name, self._set_id), tensors, peer)
         arguments = tensor, peer, tag, self._channel.name_for_messages(), self._set_id
         pending = self._channel.launch(lambda: call(*arguments), [tensor], [], finish)
         pending.guard(tensors)
-        message = Message(self, pending.op, tensors)
+        message = Message(self, pending.op, tensors, peer)
         message.pending, message.has_pending = pending, True
         return message

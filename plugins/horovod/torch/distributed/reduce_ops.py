@@ -20,7 +20,6 @@ BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bit
 _OP_NAMES = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
 _PLAIN_OPS = {value: OPS.get(name) for value, name in _OP_NAMES.items() if name != "PREMUL_SUM"}
 _SUM = ReduceOp.SUM
-SCATTERED_OPS = (constants.Sum, constants.Average)  # What hvd's reducescatter has.
 
 
 def read_op(options: Any) -> tuple[str, float]:
@@ -34,3 +33,11 @@ def plain_op(options: Any) -> int | None:
     """hvd's code for a reduction that it has, and that needs no factor."""
     op = options.reduceOp
     return constants.Sum if op == _SUM else _PLAIN_OPS.get(op.op.value)
+
+
+def scattered_op(options: Any) -> tuple[int, float]:
+    """hvd's code and the prescale factor for a reduce_scatter."""
+    name, factor = read_op(options)
+    if name in BITWISE:
+        raise NotImplementedError(f"reduce_scatter does not support {name}")
+    return OPS[name], factor

@@ -1,6 +1,7 @@
 """A group's `timeout`."""
 
 import datetime
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -22,10 +23,13 @@ class Timeout:
     has_any_expired: ClassVar[bool] = False  # In this session, so some rank may never call again.
 
     def __init__(self, limit: datetime.timedelta, ranks: Sequence[int]) -> None:
-        self.seconds = limit.total_seconds()
+        self.set(limit)
         # Why the group refuses calls. Its ranks no longer agree on which call is the next.
         self.refusal: str | None = None
         self._others = [rank for rank in ranks if rank != runtime.topology.rank]
+
+    def set(self, limit: datetime.timedelta) -> None:
+        self.seconds = limit.total_seconds() or math.inf  # In PyTorch, 0 is no limit.
 
     def describe(self, op: Op, seconds: float) -> str:
         """For an operation that has not finished in that time."""

@@ -69,7 +69,7 @@ def allreduce(options):
             save_plot(path, lambda axes, times=times, layout=layout: draw(axes, times, layout))
 
         share = wire[SIZES[-1]] / ours[SIZES[-1]]
-        targets.append(Target(f"{layout}, 64 MiB: share of the wire's limit", share, at_least=0.92))
+        targets.append(Target(f"{layout}, 64 MiB: share of the wire's limit", share, at_least=0.95))
         for case, label in LABELS.items():
             what = f"{layout}, {label}: times faster than {NAMES['gloo']}"
             goal = 4 if (slots, case) == ((2, 2), "1KiB") else 1

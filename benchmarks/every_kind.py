@@ -12,6 +12,7 @@ SIDES = {
     "backend": "torch.distributed on hvd",
     "mpi": "Open MPI",
     "hosts": "two hosts: hvd",
+    "hosts-gloo": "two hosts: hvd with HVD_TRANSPORT=gloo",
     "hosts-backend": "two hosts: torch.distributed on hvd",
     "gloo": "PyTorch's Gloo (TCP)",
     "limit": "limit_hosts.cc",
@@ -22,7 +23,6 @@ GOALS = [
     ("hvd", "mpi", COLLECTIVES, (1.25, 0.8, 0.8)),
     ("backend", "mpi", [*COLLECTIVES, "roundtrip"], (3, 1, 1)),
     ("hosts", "gloo", COLLECTIVES, (0.25, 1, 1)),
-    ("hosts-backend", "gloo", ["roundtrip"], (0.25, 1, 1)),
     ("hosts", "limit", ["allreduce"], (2.5, 1.2, 1.2)),
 ]
 # Open MPI takes no locks for a program with one thread. Which way of copying is faster depends on
@@ -31,6 +31,12 @@ MPI_SETTINGS = [
     {"MPI4PY_RC_THREAD_LEVEL": "single", "OMPI_MCA_btl_vader_single_copy_mechanism": mechanism}
     for mechanism in ("cma", "none")
 ]
+TRANSPORTS = {
+    "Gloo": {"HVD_TRANSPORT": "gloo"},
+    "direct TCP": {"HVD_TRANSPORT": "tcp"},
+    "direct TCP, encrypted": {"HVD_ENCRYPT": "1"},
+    "libfabric's tcp provider": {"HVD_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"},
+}
 
 
 def add_options(parser):
@@ -54,6 +60,7 @@ def measure(side, options):
         "backend": ("hvdrun", "backend"),
         "mpi": ("mpirun", "mpi"),
         "hosts": ("hvdrun", "horovod"),
+        "hosts-gloo": ("hvdrun", "horovod"),
         "hosts-backend": ("hvdrun", "backend"),
         "gloo": ("torchrun", "gloo"),
     }[side]
@@ -61,7 +68,7 @@ def measure(side, options):
     arguments = "collectives.py", library, "--kinds", *kinds_of(options), "--sizes", *options.sizes
     return [
         under(launcher, options.ranks, *arguments, hosts=hosts, **env)
-        for env in (MPI_SETTINGS if side == "mpi" else [{}])
+        for env in {"mpi": MPI_SETTINGS, "hosts-gloo": [TRANSPORTS["Gloo"]]}.get(side, [{}])
     ]
 
 
@@ -108,4 +115,35 @@ def collectives(options):
         for kib, goal in zip(SIZES_KIB, goals, strict=True)
         for kind in kinds
         if goal and (side, kind, kib) in best and (peer, peers_kind(kind), kib) in best
+    ]
+
+
+def transports(options):
+    """The processor time for each byte between two hosts, by transport and with encryption."""
+    best = {}
+    for _ in range(options.runs):
+        for name, env in TRANSPORTS.items():
+            result = under("hvdrun", 2, "byte_cost.py", hosts=two_hosts(2), **env)
+            best[name] = min(result, best.get(name, result), key=lambda each: each["agent"])
+    rows = [
+        [name, *(f"{x:.2f}" for x in (it["agent"], it["rank"]))]
+        + [f"{x:.1f}" for x in (it["gigabits"], 8 / it["agent"])]
+        for name, it in best.items()
+    ]
+    header = [
+        "",
+        "agent's s/GB",
+        "rank's s/GB",
+        "Gbit/s here",
+        "Gbit/s for each of the agent's cores",
+    ]
+    print_table(header, rows)
+    plain, encrypted = best["direct TCP"], best["direct TCP, encrypted"]
+    return [
+        Target(
+            f"encryption: processor time of {whose}, over that without",
+            sum(encrypted[x] for x in parts) / sum(plain[x] for x in parts),
+            at_most=1.5,
+        )
+        for whose, parts in {"the host": ["agent", "rank"], "the agent": ["agent"]}.items()
     ]

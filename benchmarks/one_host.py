@@ -34,7 +34,7 @@ FASTER_THAN = {
     "gloo": {"1KiB": 8, "64KiB": 8, "1024KiB": 4, MANY: 100},
     "mpi": dict.fromkeys([*SIZES[1:], MANY], 1),
 }
-WITHIN = {"mpi": {"1KiB": 2}, "limit": {"16384KiB": 1.15, "65536KiB": 1.15}}
+WITHIN = {"mpi": {"1KiB": 1}, "limit": {"16384KiB": 1.15, "65536KiB": 1.15}}
 
 
 def limit(ranks):

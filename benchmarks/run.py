@@ -15,6 +15,7 @@ import tuning
 BENCHMARKS = {
     "allreduce": one_host.allreduce,
     "collectives": every_kind.collectives,
+    "transports": every_kind.transports,
     "growth": one_host.growth,
     "train": one_host.train,
     "train-backend": one_host.train_backend,
@@ -44,7 +45,7 @@ def parse_options():
     parser.add_argument("names", nargs="*", metavar="BENCHMARK", help="see below; by default all")
     parser.add_argument("--ranks", type=int, default=2, help="the targets are set for 2")
     parser.add_argument(
-        "--runs", type=int, default=3, help="allreduce and collectives keep the best of so many"
+        "--runs", type=int, default=3, help="the best of so many is kept, where times are short"
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="for allreduce")
     parser.add_argument(

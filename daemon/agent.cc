@@ -196,7 +196,8 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
     found->second.worker = hello.worker;
   }
   caller.waiting = true;
-  rendezvous_->Send(rendezvous::Arrive{hello.worker, hello.size, WithLinkSpeed(settings, address_)});
+  rendezvous_->Send(
+      rendezvous::Arrive{hello.worker, hello.size, WithLinkSpeed(settings, address_)});
   return absl::OkStatus();
 }
 

@@ -341,9 +341,9 @@ struct DeviceMemory {
   static void Fields(auto& self, auto& visit) { visit(self.set, self.trial, self.descriptors); }
 };
 
-using AgentRecord =
-    std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen, Shutdown,
-                 PlanGranted, PlanRecalled, DeviceMemory, SetFound, TestRoute, DropRoute, Mail, Overdue>;
+using AgentRecord = std::variant<Batch, Refusal, AllJoined, SetAdded, SetRemoved, DevicesChosen,
+                                 Shutdown, PlanGranted, PlanRecalled, DeviceMemory, SetFound,
+                                 TestRoute, DropRoute, Mail, Overdue>;
 
 // Joins and changes of process sets have no user's name, and are matched under these.
 inline constexpr char kJoinName[] = "join.noname";

@@ -271,8 +271,9 @@ class Server final : public RendezvousServer {
     }
     JobEntry& job = found->second;
     if (!IsProof(hello.proof(), job.served.token, AgentClaim(call.challenge))) {
-      return {grpc::UNAUTHENTICATED,
-              "the job token is wrong; HVD_JOB_TOKEN and HVD_ENCRYPT must be the same for all ranks"};
+      return {
+          grpc::UNAUTHENTICATED,
+          "the job token is wrong; HVD_JOB_TOKEN and HVD_ENCRYPT must be the same for all ranks"};
     }
     ++job.agents;
     job.spent = false;

@@ -11,7 +11,8 @@ namespace {
 // lies just behind the source within a page. A large array from malloc() lies so behind a window.
 void CopyBytes(std::byte* to, const std::byte* from, int64_t bytes) {
   constexpr int64_t kLine = 64;
-  const uintptr_t lag = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
+  const uintptr_t lag =
+      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
   const bool is_slow = lag < 32 && reinterpret_cast<uintptr_t>(to) % 32 != 0;
   int64_t done = 0;
   for (; is_slow && done + kLine <= bytes; done += kLine) {

@@ -66,13 +66,13 @@ class TcpTransport final : public Transport {
     watch_.emplace(options_.silence, [this](int site) {
       OnBroken(site, absl::DeadlineExceededError("its packets get no answer"));
     });
-    connector_.emplace(TcpConnector::Context{
-        options_, tcp_, store_, std::move(offer), std::move(key), failed_signal_.get(),
-        [this](int site) { watch_->Connecting(site); },
-        [this](int site, absl::Status cause) {
-          OnBroken(site, std::move(cause));
-          failed_.wait(false);
-        }});
+    connector_.emplace(TcpConnector::Context{options_, tcp_, store_, std::move(offer),
+                                             std::move(key), failed_signal_.get(),
+                                             [this](int site) { watch_->Connecting(site); },
+                                             [this](int site, absl::Status cause) {
+                                               OnBroken(site, std::move(cause));
+                                               failed_.wait(false);
+                                             }});
     for (size_t i = 1; i < pumps_.size(); ++i) {
       helpers_.emplace_back([this, &pump = pumps_[i]] {
         pthread_setname_np(pthread_self(), "hvd-tcp");
@@ -126,17 +126,18 @@ class TcpTransport final : public Transport {
 
  private:
   struct Peer {
-    std::deque<Pump::Connection> connections;  // The nth belongs to the nth pump, modulo their number.
+    std::deque<Pump::Connection>
+        connections;  // The nth belongs to the nth pump, modulo their number.
     size_t next_send = 0, next_receive = 0;
   };
 
   absl::Status AddPump() {
     Fd signal = MakeSignal();
     if (!signal.valid()) return SystemError("can't make an eventfd");
-    pumps_.emplace_back(
-        std::move(signal),
-        Pump::Events{[this] { pumps_.front().Wake(); },
-                     [this](int site, absl::Status cause) { OnBroken(site, std::move(cause)); }});
+    pumps_.emplace_back(std::move(signal), Pump::Events{[this] { pumps_.front().Wake(); },
+                                                        [this](int site, absl::Status cause) {
+                                                          OnBroken(site, std::move(cause));
+                                                        }});
     return absl::OkStatus();
   }
 
@@ -203,8 +204,8 @@ class TcpTransport final : public Transport {
   }
 
   void FailAbout(int site, const absl::Status& cause) {
-    Fail({cause.code(), absl::StrCat("The connection to ", options_.NameOf(site),
-                                     " failed: ", cause.message())});
+    Fail({cause.code(),
+          absl::StrCat("The connection to ", options_.NameOf(site), " failed: ", cause.message())});
   }
 
   void Fail(absl::Status cause) {

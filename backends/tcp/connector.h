@@ -1,9 +1,9 @@
 // Makes the connections between this host and one other.
 //
-// The host with the higher number opens them. It puts its offer of interfaces in the store. The other
-// plans the paths, listens on each, and puts the plan in the store. On every connection the opener
-// proves the secret, and then the acceptor does. Last, the opener says on the first connection which
-// paths to keep. The ports are closed again at that point.
+// The host with the higher number opens them. It puts its offer of interfaces in the store. The
+// other plans the paths, listens on each, and puts the plan in the store. On every connection the
+// opener proves the secret, and then the acceptor does. Last, the opener says on the first
+// connection which paths to keep. The ports are closed again at that point.
 #ifndef HVD_BACKENDS_TCP_CONNECTOR_H_
 #define HVD_BACKENDS_TCP_CONNECTOR_H_
 

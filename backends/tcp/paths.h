@@ -18,8 +18,8 @@ namespace hvd {
 struct TcpOptions {
   bool encrypt = false;
   int link_megabits = 0;  // Of a host. It stands in for the speed of a card that reports none.
-  int connections = 0;  // On each path.
-  int threads = 0;      // With the calling thread.
+  int connections = 0;    // On each path.
+  int threads = 0;        // With the calling thread.
   // Names, of which a host uses those that it has. Its first is paired with a peer's first, and so
   // on.
   std::vector<std::string> interfaces;

@@ -79,11 +79,11 @@ void Messenger::NoteBlocked(const Op& op, std::string location) {
 bool Messenger::WithdrawReceive(const Op& op) {
   const PostCall* call = office_ ? office_->FindUnmatched(&op) : nullptr;
   if (!call || call->is_send) return false;
-  office_->Withdraw([&](const PostCall& each) { return each.op == &op; },
-                    [&](const PostCall& each) {
-                      return absl::AbortedError(each.Describe(rank()) +
-                                                ": the caller has abandoned it");
-                    });
+  office_->Withdraw(
+      [&](const PostCall& each) { return each.op == &op; },
+      [&](const PostCall& each) {
+        return absl::AbortedError(each.Describe(rank()) + ": the caller has abandoned it");
+      });
   return true;
 }
 

@@ -66,7 +66,7 @@ class Exchanger {
   std::mutex times_mutex_;
   std::vector<Times> times_;             // Guarded by times_mutex_.
   std::map<int64_t, Channel> channels_;  // Owned by `thread_`.
-  Spinner spinner_;  // Owned by `thread_`.
+  Spinner spinner_;                      // Owned by `thread_`.
   std::atomic<int> unfinished_{0};
   WorkerThread thread_;
 };

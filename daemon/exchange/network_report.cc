@@ -72,7 +72,8 @@ std::string ReportTransport(const std::string& address) {
   }
   const absl::StatusOr<Settings> settings = Settings::Parse(WithLinkSpeed(variables, address));
   if (!settings.ok()) return ErrorLine(settings.status());
-  return absl::StrCat("transport=", TransportNameOf(*settings), "\nencrypts=", settings->encrypt ? 1 : 0,
+  return absl::StrCat("transport=", TransportNameOf(*settings),
+                      "\nencrypts=", settings->encrypt ? 1 : 0,
                       "\nrdma_devices=", absl::StrJoin(fabric::ActiveRdmaDevices(), ","), "\n");
 }
 

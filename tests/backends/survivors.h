@@ -5,8 +5,8 @@
 
 namespace hvd {
 
-// Kills or stops one of three sites at various moments of small and large allreduces. The others must
-// get out by an abort, and leave no descriptor open.
+// Kills or stops one of three sites at various moments of small and large allreduces. The others
+// must get out by an abort, and leave no descriptor open.
 void CheckSurvivors(const BackendFactory& make);
 
 }  // namespace hvd

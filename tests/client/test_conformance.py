@@ -40,12 +40,14 @@ def gpu_layouts(memory, marks, **env):
     ]
 
 
+GLOO = {"HVD_TRANSPORT": "gloo"}
 LAYOUTS = [
     Layout("alone", "localhost:1"),
     Layout("shm", "localhost:4"),
     Layout("shm-tiny", ONE_HOST, TINY | {"HVD_WINDOW_DEPTH": 2, "HOROVOD_CACHE_CAPACITY": 3}),
-    Layout("gloo-tree", UNEVEN, {"HVD_TREE_THRESHOLD_BYTES": 1 << 30}),
-    Layout("gloo-ring", UNEVEN, TINY | {"HVD_TREE_THRESHOLD_BYTES": 0}),
+    Layout("gloo-tree", UNEVEN, GLOO | {"HVD_TREE_THRESHOLD_BYTES": 1 << 30}),
+    Layout("gloo-ring", UNEVEN, GLOO | TINY | {"HVD_TREE_THRESHOLD_BYTES": 0}),
+    Layout("tcp", UNEVEN, {"HVD_TCP_CONNECTIONS": 3, "HVD_TCP_THREADS": 2}),
     Layout("fabric", UNEVEN, {"HVD_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}),
     Layout("huddles", ONE_HOST, TINY | {"HVD_TEST_FLAGS": abi.WILL_WAIT}),
     Layout("parcels", UNEVEN, {"HVD_TEST_FLAGS": abi.WILL_WAIT, "HVD_PARCEL_BYTES": 256 << 10}),
@@ -197,6 +199,15 @@ def test_reducescatter():
     results = job().submit(REDUCESCATTER, *map(own, shapes)).wait()
     for shape, result in zip(shapes, results, strict=True):
         expect(result, np.array_split(total(shape), job().size)[job().rank])
+
+
+@table.case
+def test_reducescatter_has_every_reduction():
+    size, rank = job().size, job().rank
+    for op, function in REDUCTIONS.items():
+        for shape in [(size, 3), (3 * size, 251)]:
+            whole = functools.reduce(function, [sample(each, shape) for each in range(size)])
+            expect(job().run(REDUCESCATTER, own(shape), reduce_op=op), np.split(whole, size)[rank])
 
 
 @table.case

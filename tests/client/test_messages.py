@@ -161,6 +161,20 @@ def test_a_random_program(hosts):
     run(random_program, int(os.environ.get("HVD_TEST_SEED", len(hosts))), 12, hosts=hosts)
 
 
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"HVD_TRANSPORT": "gloo"},
+        slow({"HVD_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}),
+        slow({"HVD_ENCRYPT": 1, "HVD_TCP_CONNECTIONS": 2}),
+        *[slow({"HOROVOD_CPU_OPERATIONS": "CCL"})] * ("CCL_ROOT" in os.environ),
+    ],
+    ids=str,
+)
+def test_a_random_program_on_the_other_back_ends(env):
+    run(random_program, 1, 4, hosts=SPREAD, env=env)
+
+
 @fake_nvidia.needed
 @pytest.mark.parametrize("route", ["peer", slow("peer-pinned"), slow("nccl"), slow("pinned")])
 def test_a_random_program_on_gpus(route):
@@ -392,6 +406,23 @@ def test_a_message_without_a_partner_is_a_stall(hosts, call, name):
     code, text = result.values[1]
     assert code == abi.FAILED and f"{name} has waited 2 s for rank 2 on host" in text, text
     assert re.search(rf"rank 1 on host \S+ waits for {re.escape(name)}", result.output)
+
+
+def miss_each_other():
+    job = abi.Session()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    call, name = [(send, "forward.x"), (receive, "backward.x")][job.rank]
+    message = call(job, np.ones(3), 1 - job.rank, name=name)
+    if job.rank == 0:
+        wait_until(message.is_done, "the stall")
+    return failure_of(message.wait)
+
+
+def test_a_polled_message_and_one_of_another_name_are_a_stall():
+    flags = ["--stall-check-warning-time-seconds=1", "--stall-check-shutdown-time-seconds=2"]
+    result = run(miss_each_other, hosts="localhost:2", flags=flags, check=False)
+    for code, text in result.values:
+        assert code == abi.FAILED and 'send "forward.x"' in text and 'e "backward.x"' in text, text
 
 
 def count_sent_bytes(lengths):

@@ -30,7 +30,8 @@ class Trainer:
 
 
 def static():
-    executor = RayExecutor(SETTINGS, num_hosts=2, num_workers_per_host=2, use_gpu=True)
+    settings = RayExecutor.create_settings(encrypt=True)
+    executor = RayExecutor(settings, num_hosts=2, num_workers_per_host=2, use_gpu=True)
     executor.start(Trainer, [0.5], extra_env_vars={"COLOUR": "red"})
     logged = []
     assert executor.run(place, ["a"], {"ending": "b"}, callbacks=[logged.append]) == [
@@ -41,6 +42,7 @@ def static():
         executor.execute(lambda trainer: (trainer.rate, os.environ["COLOUR"])) == [(2, "red")] * 4
     )
     assert executor.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == ["0,1"] * 4
+    assert executor.run(lambda: os.environ["HVD_ENCRYPT"]) == ["1"] * 4
     assert executor.execute_single(lambda _: hvd.rank()) == 0
     assert ray.get(executor.run_remote(lambda: hvd.rank())) == [0, 1, 2, 3]
     with pytest.raises(ZeroDivisionError):

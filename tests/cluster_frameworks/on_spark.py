@@ -43,6 +43,16 @@ def too_large():
         horovod.spark.run(print, num_proc=4, start_timeout=1)
 
 
+def encrypted():
+    def talk():
+        hvd.init()
+        print(allgather_object(os.environ["HVD_ENCRYPT"]))
+
+    out = io.StringIO()
+    horovod.spark.run(talk, num_proc=2, stdout=out, encrypt=True)
+    assert out.getvalue().count("['1', '1']") == 2
+
+
 def again():
     assert horovod.spark.run(lambda: (hvd.init(), hvd.size())[1], num_proc=2) == [2, 2]
 
@@ -50,6 +60,6 @@ def again():
 if __name__ == "__main__":
     settings = pyspark.SparkConf().setMaster("local[3]").set("spark.ui.enabled", "false")
     with pyspark.SparkContext(conf=settings):
-        for check in (results_and_output, failure, too_large, again):
+        for check in (results_and_output, failure, too_large, encrypted, again):
             check()
             print("passed", check.__name__)

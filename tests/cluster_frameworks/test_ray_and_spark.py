@@ -38,7 +38,9 @@ def test_ray(check):
 
 
 @pytest.mark.skipif(not find_spec("pyspark"), reason="needs Spark")
-@pytest.mark.parametrize("check", ["results_and_output", "failure", "too_large", "again"])
+@pytest.mark.parametrize(
+    "check", ["results_and_output", "failure", "too_large", "encrypted", "again"]
+)
 def test_spark(check):
     assert f"passed {check}\n" in outcome("on_spark.py").stdout, outcome("on_spark.py").output[
         -6000:

@@ -15,7 +15,17 @@ import numpy as np
 import pytest
 
 import horovod
-from harness import Cluster, abi, fake_nvidia, run, run_command, smoke, start_command, wait_until
+from harness import (
+    Cluster,
+    abi,
+    fake_nvidia,
+    messages,
+    run,
+    run_command,
+    smoke,
+    start_command,
+    wait_until,
+)
 from harness.capture import Capture, is_tls_1_3, without_ssh
 from horovod.common import basics as hvd
 from horovod.common import elastic
@@ -23,8 +33,9 @@ from horovod.common.objects import allgather_object, broadcast_object
 
 # Each fills two elements of int64.
 SMALL, LARGE, GATHERED = b"a small tensor..", b"a large tensor..", b"a gathered one.."
+PARCEL, MAIL, SHIPMENT = b"a blocking call.", b"a small message.", b"a large message."
 NAME = "the.name.of.a.layer"
-SECRETS = [SMALL, LARGE, GATHERED, NAME.encode()]
+SECRETS = [SMALL, LARGE, GATHERED, PARCEL, MAIL, SHIPMENT, NAME.encode()]
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
 ON = {"HVD_ENCRYPT": 1}
 TOKEN = secrets.token_hex(16)
@@ -58,6 +69,15 @@ def send_secrets():
         assert (total == values).all()
     rows = np.frombuffer(GATHERED * 20_000, np.int64)
     assert (job.run(abi.ALLGATHER, rows) == np.tile(rows, job.size)).all()
+    values = np.frombuffer(PARCEL * 4, np.int64)
+    assert (job.run(abi.ALLREDUCE, values * (job.rank == 0), flags=abi.WILL_WAIT) == values).all()
+    for marker, copies in [(MAIL, 4), (SHIPMENT, 50_000)]:
+        values = np.frombuffer(marker * copies, np.int64)
+        if job.rank == 0:
+            messages.send(job, values.copy(), job.size - 1).wait()
+        elif job.rank == job.size - 1:
+            assert (messages.receive(job, values * 0, 0).wait() == values).all()
+    job.value(abi.BARRIER)
     job.close()
     return os.environ["HVD_JOB_TOKEN"].encode()
 
@@ -177,6 +197,7 @@ def test_the_token_that_mpirun_has_sent_in_clear_is_not_used(cluster):
     [
         ("HOROVOD_CPU_OPERATIONS", "ccl", "oneCCL"),
         ("HVD_TRANSPORT", "gloo", "Gloo"),
+        ("HVD_TRANSPORT", "fabric", "libfabric"),
         ("HVD_GPU_ROUTE", "pinned,nccl", "NCCL"),
         ("HVD_GPU_ROUTE", "peer", "NCCL"),
     ],
@@ -219,7 +240,7 @@ def count_steps():
 
     @elastic.run
     def train(state):
-        print(f"{os.environ['HOROVOD_HOSTNAME']} trains among {hvd.size()}")
+        print("recovered" if errors else "trains", "among", hvd.size())
         while True:
             try:
                 everyone = allgather_object((state.step, Path("stop").exists(), bytes(200_000)))
@@ -242,7 +263,7 @@ def count_steps():
 )
 def test_an_elastic_job_names_a_lost_host_and_goes_on(cluster, fault):
     options = {"flags": ["--encrypt", "--min-np", 2], "env": {"HVD_TIME_SCALE": 0.4}}
-    lost = cluster.hosts[2]
+    lost, size = cluster.hosts[2], 2 if fault == "partition" else 3  # An agent is replaced.
     with Capture(cluster) as capture, cluster.start(count_steps, **options) as job:
         job.wait_for_output("trains among 3", 3)
         if fault == "partition":
@@ -250,13 +271,13 @@ def test_an_elastic_job_names_a_lost_host_and_goes_on(cluster, fault):
         else:
             os.kill(*lost.pids("hvd-agent"), signal.SIGKILL)
         try:
-            job.wait_for_output("trains among 2", 2)
+            job.wait_for_output(f"recovered among {size}", size)
         finally:
             lost.heal()
         (job.folder / "stop").touch()
         result = job.wait()
         streams = capture.streams()
-    assert [size for size, _ in result.values] == [2, 2]
+    assert [each for each, _ in result.values] == [size] * size
     assert all("host node3" in errors[0] for _, errors in result.values), result.values
     assert_all_tls(streams, connections=3 + 2 + 1)
     cluster.assert_idle()

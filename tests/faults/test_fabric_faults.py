@@ -1,6 +1,6 @@
 """The faults of test_detection.py, with libfabric between the hosts.
 
-The provider is `tcp` unless FI_PROVIDER names another, as test_soft_roce.py does.
+The provider is `tcp` unless FI_PROVIDER names another, as test_fabric_extended.py does.
 """
 
 import os

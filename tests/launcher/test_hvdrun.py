@@ -260,3 +260,12 @@ def test_questions_need_no_job():
     build = hvdrun("-cb").stdout
     assert "Available Controllers:\n    [ ] MPI\n    [X] Gloo\n" in build
     assert "[X] PyTorch" in build
+
+
+def session_and_group():
+    return os.getsid(0), os.getpgid(0) == os.getpid()
+
+
+def test_ranks_share_a_session_so_that_they_can_yield_to_each_other():
+    (first, leads), second = run(session_and_group, hosts="localhost:2").values
+    assert leads and second == (first, True)

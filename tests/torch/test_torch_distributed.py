@@ -120,6 +120,24 @@ def test_data_movement():
     assert objects == ["x" * r for r in range(size)]
 
 
+@table.case(rows=[2, 200_000])
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU refuses such overlaps")
+def test_an_output_may_overlap_its_input(rows):
+    rank, size = hvd.rank(), hvd.size()
+    everyone = samples((size * rows,))
+    mine = everyone[rank].clone()
+    dist.reduce_scatter_tensor(mine[:rows], mine)
+    assert_equal(mine[:rows], sum(everyone).chunk(size)[rank])
+    # Each rank sends all to its successor, which is not where its own rows lie.
+    mine = everyone[rank].clone()
+    sent, received = ([len(mine) * (r == (rank + d) % size) for r in range(size)] for d in (1, -1))
+    dist.all_to_all_single(mine[:], mine, received, sent)
+    assert_equal(mine, everyone[rank - 1])
+    whole = torch.cat([everyone[rank], everyone[rank]])
+    dist.all_to_all_single(shifted := whole[1 : size * rows + 1], whole[: size * rows])
+    assert_equal(shifted, torch.cat([each.chunk(size)[rank] for each in everyone]))
+
+
 @table.case
 def test_many_calls_in_flight():
     values = [tensor([float(index)]) for index in range(200)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import Cluster, run
+from harness import Cluster, abi, run, run_command
 from horovod.common import basics
 from horovod.common.constants import ALLREDUCE, Sum
 from horovod.common.runtime import runtime
@@ -44,6 +44,10 @@ def cluster():
                 host.shell(f"ip address add 10.78.{n}.{number}/24 dev eth{n}")
                 host.shell(f"ip link set eth{n} up")
         for host in cluster.hosts:
+            # The kernel takes up to a second to notice a carrier.
+            host.shell(
+                "until [ $(ip link | grep -c ' eth[12].* state UP') = 2 ]; do sleep .1; done"
+            )
             host.shell("mount -t tmpfs none /sys/class/net")  # In its own mount namespace.
         yield cluster
 
@@ -94,6 +98,31 @@ def test_an_interface_that_drops_packets_is_left_out_unless_it_was_named(cluster
     finally:
         cluster.hosts[0].heal()
     assert "its packets get no answer" in result.stderr and result.returncode == 1
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("gigabits", "env", "transport"),
+    [
+        ((10, 1, 1), {}, "gloo"),
+        ((10, 10, 1), {}, "tcp"),
+        ((0, 0, 0), {}, "gloo"),
+        ((0, 0, 0), {"HVD_LINK_MEGABITS": 100_000}, "tcp"),
+        ((25, 25, 25), {"HVD_TRANSPORT": "gloo"}, "gloo"),
+    ],
+)
+def test_gloo_is_the_default_up_to_ten_gigabits(cluster, gigabits, env, transport):
+    pretend_cards(cluster, *gigabits)
+    host = cluster.hosts[0]
+    command = [*host.enter, abi.PACKAGE / "bin/hvd-agent", "--transport", host.address]
+    assert f"transport={transport}\n" in run_command(command, env=env).stdout
+
+
+@pytest.mark.root
+def test_rank_0s_link_chooses_for_all_hosts(cluster):
+    pretend_cards(cluster, 1, 1, 1)
+    cluster.hosts[0].shell("echo 25000 > /sys/class/net/eth0/speed")
+    assert megabytes_by_interface(cluster) == [12, 0, 0]
 
 
 def test_threads_can_be_set():

@@ -254,7 +254,8 @@ HVD_API const char* hvd_op_missing_ranks(const hvd_op* op);
 HVD_API hvd_status hvd_op_order_stream(hvd_op* op, void* stream);
 /* A result that the library allocated: row-major, 64-byte aligned, valid until hvd_op_free(). */
 HVD_API hvd_status hvd_op_output(const hvd_op* op, int32_t index, hvd_tensor* output);
-/* The rows that came from each member: in an alltoall, or to the root in a gather's first tensor. */
+/* The rows that came from each member: in an alltoall, or to the root in a gather's first tensor.
+ */
 HVD_API const int64_t* hvd_op_received_splits(const hvd_op* op, int32_t* count);
 HVD_API int64_t hvd_op_value(const hvd_op* op);
 /* An unfinished operation goes on, and still uses its tensors. Results on a GPU are released

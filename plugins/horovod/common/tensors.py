@@ -53,10 +53,13 @@ def _describe_view(view: View) -> View:
     return view
 
 
+_ARRAY_DTYPES = {"B": "uint8", "i": "int32", "q": "int64", "f": "float32", "d": "float64"}
+
+
 @describe.register(array.array)
 def _describe_array(numbers: "array.array[Any]") -> View:
     address, count = numbers.buffer_info()
-    name = {"B": "uint8", "i": "int32", "q": "int64", "d": "float64"}[numbers.typecode]
+    name = _ARRAY_DTYPES[numbers.typecode]
     return View(address, (count,), None, DTYPES[name])
 
 

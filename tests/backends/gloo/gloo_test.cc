@@ -105,9 +105,7 @@ TEST_CASE("an abort ends a connect to a stopped host, which gets an error when i
         }));
 }
 
-TEST_CASE("survivors abort and clean up, whenever a host dies or stops") {
-  CheckSurvivors(Make);
-}
+TEST_CASE("survivors abort and clean up, whenever a host dies or stops") { CheckSurvivors(Make); }
 
 }  // namespace
 }  // namespace hvd

@@ -75,7 +75,8 @@ TEST_CASE("messages of every size arrive in order, though both ends send before 
           Must(transport->Connect({&peer, 1}));
           // The largest overflows the kernel's buffers. The small one after it must wake a reader
           // that has been waiting for much more.
-          const std::vector<size_t> sizes = {0, 1, 65'535, 65'536, 131'073, 12'000'001, 3, 0, 40'000};
+          const std::vector<size_t> sizes = {0,          1, 65'535, 65'536, 131'073,
+                                             12'000'001, 3, 0,      40'000};
           const auto message = [&](int from, size_t index) {
             std::vector<std::byte> bytes(sizes[index]);
             for (size_t i = 0; i < bytes.size(); i += 61) {
@@ -100,16 +101,17 @@ TEST_CASE("messages of every size arrive in order, though both ends send before 
 TEST_CASE("a host with another secret, or that does not encrypt, is refused by name") {
   const auto [secret, ours, theirs] = GENERATE(table<std::string, bool, bool>(
       {{"other", false, false}, {"other", true, true}, {"secret", true, false}}));
-  CHECK(2 == RunSites(2, Isolation::kThreads, [&, secret = secret, ours = ours,
-                                               theirs = theirs](const Site& site) {
-          TransportOptions options = OptionsOf(site);
-          options.silence = milliseconds(100);  // The acceptor can only wait for a better peer.
-          if (site.index == 1) options.secret = secret;
-          const auto backend = Must(
-              MakeTcpBackend(options, {.encrypt = site.index == 0 ? ours : theirs}, site.store));
-          ExpectError(backend->Open(site.MakeGroup("all")).status(),
-                      "to host " + options.host_names[1 - site.index] + " failed");
-        }));
+  CHECK(2 == RunSites(2, Isolation::kThreads,
+                      [&, secret = secret, ours = ours, theirs = theirs](const Site& site) {
+                        TransportOptions options = OptionsOf(site);
+                        options.silence =
+                            milliseconds(100);  // The acceptor can only wait for a better peer.
+                        if (site.index == 1) options.secret = secret;
+                        const auto backend = Must(MakeTcpBackend(
+                            options, {.encrypt = site.index == 0 ? ours : theirs}, site.store));
+                        ExpectError(backend->Open(site.MakeGroup("all")).status(),
+                                    "to host " + options.host_names[1 - site.index] + " failed");
+                      }));
 }
 
 // Lets a test act once the acceptor listens, and before the opener has heard where.
@@ -176,7 +178,8 @@ TEST_CASE("strangers on the port learn nothing and stop nobody") {
 TEST_CASE("a listener that does not know the secret is refused, and is not sent it") {
   CHECK(1 == RunSites(1, Isolation::kThreads, [](const Site& site) {
           const TcpListener listener = Must(ListenTcp("127.0.0.1"));
-          Must(site.store.Set("tcp/0/1", "127.0.0.1 " + std::to_string(listener.port) + " 0 1 1\n"));
+          Must(
+              site.store.Set("tcp/0/1", "127.0.0.1 " + std::to_string(listener.port) + " 0 1 1\n"));
           const std::jthread echo([&] {
             AwaitSocket(listener.socket, POLLIN);
             const Fd socket = AcceptTcp(listener.socket);
@@ -186,8 +189,8 @@ TEST_CASE("a listener that does not know the secret is refused, and is not sent 
             Expect(!absl::StrContains(heard, "secret"), "a proof alone");
             send(socket.get(), heard.data(), heard.size(), MSG_NOSIGNAL);
           });
-          const auto transport = Must(
-              MakeTcpTransport(OptionsOf({1, 2, site.store, site.directory}), {}, site.store));
+          const auto transport =
+              Must(MakeTcpTransport(OptionsOf({1, 2, site.store, site.directory}), {}, site.store));
           const absl::Status status = transport->Connect(std::array{0});
           Expect(absl::IsPermissionDenied(status), "a refusal, not " + status.ToString());
         }));
@@ -246,7 +249,8 @@ TEST_CASE("an address that this host does not have is named") {
   CHECK(2 == RunSites(2, Isolation::kThreads, [](const Site& site) {
           TransportOptions options = OptionsOf(site);
           options.address = "192.0.2.1";  // Reserved for examples, and only bound to.
-          ExpectError(MakeTcpBackend(options, {}, site.store).status(), "can't listen on 192.0.2.1");
+          ExpectError(MakeTcpBackend(options, {}, site.store).status(),
+                      "can't listen on 192.0.2.1");
         }));
 }
 

@@ -267,9 +267,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         size = self._size
         splits = in_elements(input_splits, source) if input_splits else None
         expected = (
-            in_elements(output_splits, output)
-            if output_splits
-            else [output.numel() // size] * size
+            in_elements(output_splits, output) if output_splits else [output.numel() // size] * size
         )
         if not getattr(opts, "asyncOp", True):
             sent, received = self._as_rows(source), self._as_rows(output)

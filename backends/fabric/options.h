@@ -21,6 +21,10 @@ struct Options {
   bool use_wait_object = true;
 };
 
+// Sets libfabric's variables that hvd needs and the user has not set. Call it before libfabric is
+// loaded, while the process has one thread.
+void PrepareEnvironment();
+
 }  // namespace hvd::fabric
 
 #endif  // HVD_BACKENDS_FABRIC_OPTIONS_H_

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "backends/fabric/options.h"
 
 namespace hvd {
 
@@ -21,6 +22,7 @@ void AdoptEnvironment(const Hello& hello, const std::string& address) {
   setenv("NCCL_HOSTID", absl::StrCat(hello.host, "/", address).c_str(), 0);
   // Between GPUs of one process NCCL would use the windows' own addresses, which only one GPU maps.
   setenv("NCCL_P2P_DIRECT_DISABLE", "1", 0);
+  fabric::PrepareEnvironment();
 }
 
 }  // namespace hvd

@@ -47,6 +47,8 @@ struct LastRank {
                     {Share(segment.memory().TakeFd()), Share(Fd(dup(segment.agent_signal()))),
                      Share(ShareHostTable(hosts).value())});
     port.SendPacket("+", {Share(SharedMemory::Create(set.bytes()).value()->TakeFd())});
+    const auto post = SharedMemory::Create(PostSegment::Bytes(1, kMaxRanks)).value();
+    port.SendPacket("+", {Share(post->TakeFd())});
     REQUIRE(port.Flush().ok());
     session = opened.get().value();
   }

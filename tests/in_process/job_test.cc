@@ -77,6 +77,52 @@ TEST_CASE("several threads of each rank submit and wait at once") {
   }));
 }
 
+TEST_CASE("blocking calls take their shortcuts, with and without other calls in flight") {
+  const Job job(EachLayout());
+  CHECK(job.layout().size() == job.Run([](Rank& rank) {
+    constexpr std::array kKinds = {HVD_ALLREDUCE, HVD_ALLGATHER, HVD_BROADCAST, HVD_ALLTOALL};
+    std::optional<Load> load;
+    for (int step = 0; step < 80; ++step) {
+      if (step == 40) load.emplace(rank, 5);
+      const Collective call{.kind = kKinds[step % 4], .rows = step % 5 ? 4 : 900, .salt = step};
+      ExpectStatus(Call(rank, GlobalSet(rank), call, Manner::kAtOnce).Finish(), HVD_OK);
+    }
+  }));
+}
+
+// Sends to the next rank, and receives from any.
+void PassOn(Rank& rank, int64_t tag, int64_t length) {
+  const int previous = (rank.number() + rank.size() - 1) % rank.size();
+  std::vector<int32_t> sent(length, rank.number()), received(length, -1);
+  const hvd_tensor from{sent.data(), &length, nullptr, 1, HVD_INT32, HVD_CPU};
+  const hvd_tensor into{received.data(), &length, nullptr, 1, HVD_INT32, HVD_CPU};
+  const int next = (rank.number() + 1) % rank.size();
+  const hvd_message send{.struct_size = sizeof(send), .tensor = &from, .peer = next, .tag = tag};
+  const hvd_message receive{
+      .struct_size = sizeof(receive), .tensor = &into, .peer = HVD_ANY_RANK, .tag = tag};
+  std::array<hvd_op*, 2> ops{};
+  ExpectStatus(hvd_send(rank.session(), &send, &ops.front()), HVD_OK);
+  ExpectStatus(hvd_receive(rank.session(), &receive, &ops.back()), HVD_OK);
+  for (hvd_op* op : ops) ExpectStatus(hvd_wait(op, 60'000), HVD_OK);
+  Expect(hvd_op_value(ops.back()) == previous && received == std::vector(length, previous),
+         "the previous rank's tensor");
+  for (hvd_op* op : ops) hvd_op_free(op);
+}
+
+TEST_CASE("two threads of each rank pass messages round, under load") {
+  const Job job(EachLayout());
+  CHECK(job.layout().size() == job.Run([](Rank& rank) {
+    {
+      const Load load(rank, 5);
+      const auto pass = [&](int64_t tag) {
+        for (const int64_t length : {0, 3, 2048, 2049, 150'000, 7}) PassOn(rank, tag, length);
+      };
+      const std::jthread first(pass, 1), second(pass, 2);
+    }
+    AwaitOthers(rank);
+  }));
+}
+
 TEST_CASE("process sets come and go under load") {
   const Job job(EachLayout());
   CHECK(job.layout().size() == job.Run([](Rank& rank) {

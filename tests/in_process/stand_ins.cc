@@ -4,12 +4,14 @@
 #include <mutex>
 
 #include "backends/algorithms/backend.h"
+#include "backends/fabric/transport.h"
 #include "backends/gloo/backend.h"
 #include "backends/oneccl/backend.h"
 #include "backends/tcp/backend.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/node_link.h"
 #include "daemon/exchange/library_environment.h"
+#include "daemon/exchange/network_report.h"
 #include "daemon/node/job_monitor.h"
 #include "platform/crypto.h"
 #include "rendezvous/link.h"
@@ -84,6 +86,15 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeTcpBackend(const TransportOptions& 
                                                         const TcpOptions&, KeyValueStore& store) {
   return MakeGlooBackend(options, store);
 }
+
+fabric::Options fabric::Options::FromEnvironment() { return {}; }
+std::unique_ptr<Backend> fabric::MakeBackend(const TransportOptions& options, const Options&,
+                                             KeyValueStore& store) {
+  return MakeGlooBackend(options, store).value();
+}
+
+Variables WithLinkSpeed(Variables variables, const std::string&) { return variables; }
+void WarnOfIdleRdma(const Generation&, int, const Settings&, const Log&) {}
 
 // Like the real monitor, this one reads the ranks' shared counters while they change.
 std::unique_ptr<JobMonitor> JobMonitor::Open(EventLoop&, const RendezvousOptions&,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run_command, smoke, start_command
+from harness import run, run_command, smoke, start_command
 from harness.job import command_line, environment
 
 TWO_HOSTS = ["-np", 3, "-H", "localhost:2,127.0.0.1:1"]

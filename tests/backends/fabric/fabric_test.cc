@@ -29,6 +29,7 @@ using Buffer = std::vector<std::byte>;
 // Before Catch2 runs anything. Short queues save memory, and are full more often.
 [[maybe_unused]] const int kEnvironmentIsSet = [] {
   setenv("FI_PROVIDER", "tcp", 0);
+  PrepareEnvironment();
   for (const char* name : {"FI_OFI_RXM_MSG_RX_SIZE", "FI_OFI_RXM_MSG_TX_SIZE"}) {
     setenv(name, "32", 0);
   }

@@ -1,4 +1,4 @@
-"""libfabric's slow cases on its tcp provider, and real verbs on Soft-RoCE in an emulated machine."""
+"""libfabric's slow cases on tcp, and real verbs on Soft-RoCE in an emulated machine."""
 
 import os
 import re

@@ -47,7 +47,15 @@ struct Job {
     for (bool more = true; std::exchange(more, false);) {
       for (int host = 0; host < agents.size(); ++host) {
         Negotiator::Actions actions = agents[host]->TakeActions();
-        for (auto& delivery : actions.deliveries) deliveries[host].push_back(std::move(delivery));
+        for (auto& delivery : actions.deliveries) {
+          const auto* overdue = std::get_if<Overdue>(&delivery.entry);
+          if (!overdue) {
+            deliveries[host].push_back(std::move(delivery));
+            continue;
+          }
+          for (const int local : delivery.concerned)
+            told_missing[2 * host + local] = overdue->missing;
+        }
         for (const std::string& warning : actions.warnings) warnings += warning + "\n";
         if (actions.failure) failures.push_back(Describe(*actions.failure));
         for (auto& [to, message] : actions.messages) {
@@ -72,6 +80,7 @@ struct Job {
   std::vector<std::unique_ptr<Negotiator>> agents;
   std::function<bool(int from, int to, Message&)> tamper;  // False drops the message.
   std::vector<std::vector<Negotiator::Delivery>> deliveries;
+  std::map<int, std::string> told_missing;  // By the rank that was told.
   std::string warnings;
   std::vector<std::string> failures;
 };
@@ -115,13 +124,13 @@ TEST_CASE("even splits travel as one count for each rank, and uneven ones in ful
     for (int to = 0; to < ranks; ++to) item.rows[to] = rows(rank, to);
     job.Submit(rank, item);
   }
-  // The root and its last child are enough: every host would hold all the uneven splits.
-  if (uneven) job.tamper = [](int from, int to, const Message&) { return to < from || to == 8; };
+  // The root and its first child are enough: every host would hold all the uneven splits.
+  if (uneven) job.tamper = [](int from, int to, const Message&) { return to < from || to == 1; };
   job.Settle();
   REQUIRE(job.failures.empty());
   CHECK(largest_message <= ranks + 100);
   const Item& item =
-      std::get<Batch>(job.deliveries[uneven ? 8 : ranks / 2 - 1].at(0).entry).items[0];
+      std::get<Batch>(job.deliveries[uneven ? 1 : ranks / 2 - 1].at(0).entry).items[0];
   REQUIRE(item.rows.size() == ranks * (uneven ? ranks : 1));
   const Splits splits(item.rows, ranks);
   bool right = true;
@@ -220,6 +229,8 @@ TEST_CASE("ranks that are all blocked get one warning within two seconds") {
                         Contains("rank 21 on host h10 waits for allreduce.b at x.py:9"));
   job.Tick(40);
   CHECK(job.warnings == first);
+  CHECK(job.told_missing.at(20) == "rank 21 on host h10");
+  CHECK(job.told_missing.at(21) == "ranks 0-20 on 11 hosts");
 }
 
 TEST_CASE("a request that crosses a clash of kinds is refused once, and leaves nothing") {

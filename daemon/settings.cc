@@ -135,7 +135,7 @@ void ReadAutotune(Reader& read, Settings& settings) {
 
 }  // namespace
 
-absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
+absl::StatusOr<Settings> Settings::Parse(const Variables& variables, size_t hosts) {
   Settings settings;
   Reader read(variables);
 
@@ -152,6 +152,8 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables) {
   Geometry& geometry = settings.geometry;
   read.Bytes("HVD_SLICE_BYTES", geometry.slice_bytes, 16 << 20);
   read.Integer("HVD_WINDOW_DEPTH", geometry.depth, 2, 64);
+  // A ring of two has few steps to spread a chunk over, and a smaller one keeps the link busier.
+  if (hosts == 2) geometry.chunk_bytes = 1 << 20;
   read.Bytes("HVD_CHUNK_BYTES", geometry.chunk_bytes, 1 << 30);
   read.Bytes("HVD_GPU_CHUNK_BYTES", geometry.device_chunk_bytes, int64_t{1} << 40);
   geometry.always_exchange = read.Switch("HVD_FORCE_EXCHANGE");

@@ -44,8 +44,8 @@ struct Settings {
   LogLevel log_level = LogLevel::kWarning;
   bool log_time = true;
 
-  // An error names the variable.
-  static absl::StatusOr<Settings> Parse(const Variables& variables);
+  // An error names the variable. `hosts` changes only defaults, and is 0 if it is not yet known.
+  static absl::StatusOr<Settings> Parse(const Variables& variables, size_t hosts = 0);
 };
 
 }  // namespace hvd

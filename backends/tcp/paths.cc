@@ -7,9 +7,9 @@
 namespace hvd {
 namespace {
 
-// What one thread fills with room to spare, in Mbit/s each way. See docs/performance.md.
-constexpr int kMegabitsPerThread = 20'000;
-constexpr int kEncryptedMegabitsPerThread = 10'000;
+// What one thread fills, in Mbit/s each way. See docs/performance.md.
+constexpr int kMegabitsPerThread = 15'000;
+constexpr int kEncryptedMegabitsPerThread = 7'000;
 // The kernel receives each connection on one processor.
 constexpr int kMegabitsPerConnection = 10'000;
 constexpr int kMostChosenConnections = 16;  // To one peer, on all paths together.

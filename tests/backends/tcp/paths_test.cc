@@ -82,8 +82,8 @@ TEST_CASE("only the fastest paths that connect are kept, unless they were named"
 TEST_CASE("threads follow the speed, and leave most processors to training") {
   const std::vector fast = {Card("a", 0, 1, 50), Card("b", 1, 1, 50)};
   CHECK(ThreadsFor(std::vector{Card("a", 0, 1, 0)}, 64, {}) == 1);
-  CHECK(ThreadsFor(fast, 64, {}) == 5);
-  CHECK(ThreadsFor(fast, 64, {.encrypt = true}) == 10);
+  CHECK(ThreadsFor(fast, 64, {}) == 7);
+  CHECK(ThreadsFor(fast, 64, {.encrypt = true}) == 15);
   CHECK(ThreadsFor(fast, 8, {}) == 2);
   CHECK(ThreadsFor(fast, 2, {}) == 1);
   CHECK(ThreadsFor(fast, 2, {.threads = 3}) == 3);

@@ -33,7 +33,8 @@ LiveGeneration::LiveGeneration(const Context& context, const Generation& generat
 absl::StatusOr<std::unique_ptr<LiveGeneration>> LiveGeneration::Start(
     const Context& context, const Generation& generation, int host,
     std::vector<Applicant>& applicants) {
-  HVD_ASSIGN_OR_RETURN(Settings settings, Settings::Parse(generation.settings, generation.hosts.size()));
+  HVD_ASSIGN_OR_RETURN(Settings settings,
+                       Settings::Parse(generation.settings, generation.hosts.size()));
   std::unique_ptr<LiveGeneration> self(
       new LiveGeneration(context, generation, host, std::move(settings)));
   HVD_ASSIGN_OR_RETURN(auto memory, SharedMemory::Create(HostSegment::Bytes(applicants.size())));

@@ -271,9 +271,9 @@ class Server final : public RendezvousServer {
     }
     JobEntry& job = found->second;
     if (!IsProof(hello.proof(), job.served.token, AgentClaim(call.challenge))) {
-      return {
-          grpc::UNAUTHENTICATED,
-          "the job token is wrong; HVD_JOB_TOKEN and HVD_ENCRYPT must be the same for all ranks"};
+      return {grpc::UNAUTHENTICATED,
+              "the job token is wrong; HVD_JOB_TOKEN must be the same for all ranks, and so must "
+              "HVD_ENCRYPT"};
     }
     ++job.agents;
     job.spent = false;

@@ -74,8 +74,8 @@ absl::StatusOr<Offers> UsableOffers(const Library& library, const fi_info* list)
     if ((named || IsRdmaProvider(*info)) && !IsDown(*info)) offers.push_back(info);
   }
   // IPv6 last, since an interface always has a link-local address, which may lead nowhere.
-  std::ranges::stable_partition(
-      offers, [](const fi_info* info) { return info->addr_format != FI_SOCKADDR_IN6; });
+  std::stable_partition(offers.begin(), offers.end(),
+                        [](const fi_info* info) { return info->addr_format != FI_SOCKADDR_IN6; });
   if (!offers.empty()) return offers;
   return absl::FailedPreconditionError(absl::StrCat(
       "libfabric ", library.Version(), " finds no ",

@@ -72,10 +72,11 @@ bool SettleHuddle(ProcessSet& set, HuddlePatience patience, Ledger& ledger, Comp
   Op& op = *set.huddling;
   const Placement& placement = set.placement();
   std::optional<std::vector<int64_t>> rows = huddle.CompareCards();
+  const bool agree = rows.has_value();
   // The item borrows the request, from an operation that is kept for as long.
   Item item{RequestPtr(RequestPtr(), &op.request),
             std::move(rows).value_or(std::vector<int64_t>())};
-  if (!rows.has_value() || HasLargeGatheredResult(item, placement.size())) {
+  if (!agree || HasLargeGatheredResult(item, placement.size())) {
     huddle.Leave();
     AskAgentInstead(ReleaseHuddle(set), ledger, completer);
     return true;

@@ -277,7 +277,9 @@ void CheckConformance(const Subject& subject) {
   for (const int count : subject.site_counts) {
     INFO("results on " << count << " sites");
     REQUIRE(count == RunSites(count, subject.isolation, [&](const Site& site) {
-              CheckResults(site, *subject.make(site), subject.large_bytes);
+              const auto backend = subject.make(site);
+              CheckResults(site, *backend, subject.large_bytes);
+              site.Meet("checked");  // As in a job, where no agent leaves before all have finished.
             }));
   }
   for (const int64_t bytes : {8L, subject.large_bytes}) {

@@ -220,5 +220,5 @@ def test_bad_calls_are_refused_and_the_job_goes_on():
         refused("invalid", "splits", "alltoall", values(0), modes[:1], splits=splits)
     refused("invalid", "bool", "allreduce", values(0, "bool"))
     refused("unsupported", "power of two", "allreduce", values(0), op=Adasum)
-    refused("wrong op", "Sum", "reducescatter", values(0), op=Max)
+    refused("wrong op", "Sum|Adasum", "reducescatter", values(0), op=Adasum)
     check("allreduce", np.ones(1), np.full(1, 3.0), op=Sum)

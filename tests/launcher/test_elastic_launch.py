@@ -13,6 +13,8 @@ from harness.keeper import descendants
 TWO_HOSTS = "localhost:1,127.0.0.1:1"
 # For jobs in which no rank needs a grace. The discovery script also runs more often.
 QUICK = {"HVD_TIME_SCALE": 0.2}
+# Sends even the smallest tensors through the back end, and so over all of its connections.
+NO_PARCELS = {"HVD_PARCEL_BYTES": 0}
 # Counts steps until the file `stop` exists, and says so whenever it starts or resumes.
 COUNTER = """
     import os, time
@@ -202,7 +204,7 @@ def reject_connections(cluster, bad, direction):
 def test_only_the_host_that_rejects_connections_is_dropped(direction, bad):
     with Cluster(4) as cluster:
         reject_connections(cluster, bad, direction)
-        with cluster.start(COUNTER, flags=["--min-np", 1]) as job:
+        with cluster.start(COUNTER, flags=["--min-np", 1], env=NO_PARCELS) as job:
             job.wait_for_output(r"is 0 of \d pid")
             result = finish(job)
     healthy = {host.name for host in cluster.hosts} - {cluster.hosts[bad].name}
@@ -215,7 +217,7 @@ def test_only_the_host_that_rejects_connections_is_dropped(direction, bad):
 @pytest.mark.skipif("CCL_ROOT" not in os.environ, reason="needs oneCCL")
 def test_an_error_that_names_no_peer_is_not_held_against_its_reporter():
     """The first host's oneCCL fails three times, and the agents' probes find the firewall."""
-    env = {"HOROVOD_CPU_OPERATIONS": "CCL", "FI_PROVIDER": "tcp"}
+    env = NO_PARCELS | {"HOROVOD_CPU_OPERATIONS": "CCL", "FI_PROVIDER": "tcp"}
     with Cluster(4) as cluster, cluster.start(COUNTER, flags=["--min-np", 1], env=env) as job:
         for generation in (1, 2, 3):
             supervisor = job.wait_for_output(r"is 0 of 4 pid \d+ up (\d+)", generation)[-1]

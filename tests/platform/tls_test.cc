@@ -137,7 +137,8 @@ TEST_CASE("a client starts with the byte that shows TLS") {
   auto [one, other] = SocketPair();
   TlsStream client = StreamOn(std::move(one), Role::kClient);
   REQUIRE(client.Handshake().ok());
-  CHECK(Intercept(StreamOn(std::move(other), Role::kServer))[0] == kTlsFirstByte);
+  const auto answer = Intercept(StreamOn(std::move(other), Role::kServer));
+  CHECK(answer[0] == kTlsFirstByte);
 }
 
 TEST_CASE("an empty secret makes no key") { CHECK_FALSE(TlsKey::Derive("", "tests").ok()); }

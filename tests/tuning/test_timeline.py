@@ -62,12 +62,12 @@ def traced(work, **options):
         assert not file.read()
 
 
-@table.case(mark_cycles=[False, True])
-def test_every_use_has_every_rank(mark_cycles):
+@table.case(mark_cycles=[False, True], columns=[3, 3000])
+def test_every_use_has_every_rank(mark_cycles, columns):
     hvd.allreduce(torch.ones(1), name="before")
     hvd.barrier()
-    uses = 30  # Within one host, most of them are met at a standing plan.
-    work = lambda: [hvd.allreduce(torch.ones(2, 3), name="x") for _ in range(uses)]  # noqa: E731
+    uses, x = 30, torch.ones(2, columns)  # Within one host, they meet without the agent.
+    work = lambda: [hvd.allreduce(x, name="x") for _ in range(uses)]  # noqa: E731
     if rows := traced(work, mark_cycles=mark_cycles):
         events = rows["allreduce.x"]
         assert "allreduce.before" not in rows
@@ -75,9 +75,10 @@ def test_every_use_has_every_rank(mark_cycles):
         hosts = hvd.cross_size()
         begun = names_in(events, "B")
         assert begun.count("NEGOTIATE_ALLREDUCE") == begun.count("ALLREDUCE") == uses * hosts
-        assert begun.count("GLOO_ALLREDUCE" if hosts > 1 else "SHM_ALLREDUCE") == uses * hosts
+        way = "SHM" if hosts == 1 else "AGENT" if columns == 3 else "GLOO"
+        assert begun.count(f"{way}_ALLREDUCE") == uses * hosts
         assert names_in(events, "i") == ["CYCLE_START"] * uses * mark_cycles
-        assert events[-1]["args"] == {"dtype": "float32", "shape": "[2, 3]", "tensors": 1}
+        assert events[-1]["args"] == {"dtype": "float32", "shape": f"[2, {columns}]", "tensors": 1}
 
 
 @table.case

@@ -37,7 +37,8 @@ class _NoSession:
     def _refuse(self, *_: Any) -> NoReturn:
         raise self._error(self._message)
 
-    submit = begin = run = as_rows = wait_all = check = host_updates = address = _refuse
+    submit = begin = run = send = receive = as_rows = wait_all = _refuse
+    check = host_updates = address = _refuse
 
 
 class _ChildSession(_NoSession):

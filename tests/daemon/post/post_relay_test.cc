@@ -49,7 +49,8 @@ struct Network {
       Mail mail = std::move(link->second.front());
       link->second.pop_front();
       if (link->second.empty()) links.erase(link);
-      REQUIRE(relays[to].FromNeighbour(from, std::move(mail)).ok());
+      const absl::Status status = relays[to].FromNeighbour(from, std::move(mail));
+      REQUIRE(status.ok());
     }
   }
 

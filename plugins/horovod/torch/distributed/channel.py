@@ -157,6 +157,7 @@ class Channel:
         with track.lock:
             _check_threads(track)
             _make_room(track)
+            call: tuple[Any, ...]
             call = kind, inputs, outputs, self._next_name(track), self.set_id, *settings
             submit = self._session.begin if blocks else self._session.submit
             others = [] if outputs is inputs else _listed(outputs)

@@ -18,8 +18,9 @@ Options Options::FromEnvironment() {
 
 void PrepareEnvironment() {
   // The tcp provider of libfabric 1.17 crashes if it is closed in the middle of a remote read,
-  // which is how it would carry a large message. A remote write is safe.
-  if (absl::StartsWith(Setting("FI_PROVIDER"), "tcp")) setenv("FI_OFI_RXM_USE_RNDV_WRITE", "1", 0);
+  // which is how it carries a message above this limit. Its remote writes have a race of their own.
+  if (!absl::StartsWith(Setting("FI_PROVIDER"), "tcp")) return;
+  setenv("FI_OFI_RXM_EAGER_LIMIT", std::to_string(Options().piece_bytes).c_str(), 0);
 }
 
 }  // namespace hvd::fabric

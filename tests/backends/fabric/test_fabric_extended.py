@@ -24,7 +24,10 @@ STEPS = {
     "doctor": "env -u FI_PROVIDER HVD_TRANSPORT=fabric hvdctl doctor " + shlex.join(TWO_HOSTS),
 }
 if CCL_ROOT:
-    STEPS["oneccl"] = f"CCL_ROOT={CCL_ROOT} HOROVOD_CPU_OPERATIONS=CCL CCL_LOG_LEVEL=info {JOB}"
+    # The libfabric that comes with oneCCL can't connect on this device, so it gets the host's.
+    LIBFABRIC = "CCL_OFI_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu/libfabric.so.1"
+    ONECCL = f"CCL_ROOT={CCL_ROOT} HOROVOD_CPU_OPERATIONS=CCL CCL_LOG_LEVEL=info {LIBFABRIC}"
+    STEPS["oneccl"] = f"{ONECCL} {JOB}"
 
 
 def test_the_slow_cases_on_tcp():

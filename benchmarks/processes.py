@@ -1,17 +1,23 @@
 """What /proc says about processes."""
 
+import contextlib
 from pathlib import Path
 
 
+def of_each_thread(pid, name):
+    """The words of that file, for each thread that lasts until it is read."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield (thread / name).read_text().split()
+
+
 def process_tree(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
+    children = [int(child) for words in of_each_thread(pid, "children") for child in words]
     return [pid, *(below for child in children for below in process_tree(child))]
 
 
 def cpu_seconds(pids):
-    files = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
-    return sum(int(path.read_text().split()[0]) for path in files) / 1e9
+    return sum(int(words[0]) for pid in pids for words in of_each_thread(pid, "schedstat")) / 1e9
 
 
 def memory_mib(pids):

@@ -31,6 +31,11 @@ MPI_SETTINGS = [
     {"MPI4PY_RC_THREAD_LEVEL": "single", "OMPI_MCA_btl_vader_single_copy_mechanism": mechanism}
     for mechanism in ("cma", "none")
 ]
+# For all sides. Otherwise glibc may map a large result afresh in each call, whose page faults take
+# several times as long as the collective.
+KEEP_FREED_MEMORY = dict.fromkeys(
+    ["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 30)
+)
 TRANSPORTS = {
     "Gloo": {"HVD_TRANSPORT": "gloo"},
     "direct TCP": {"HVD_TRANSPORT": "tcp"},
@@ -67,7 +72,7 @@ def measure(side, options):
     hosts = two_hosts(options.ranks) if side.startswith("hosts") else None
     arguments = "collectives.py", library, "--kinds", *kinds_of(options), "--sizes", *options.sizes
     return [
-        under(launcher, options.ranks, *arguments, hosts=hosts, **env)
+        under(launcher, options.ranks, *arguments, hosts=hosts, **KEEP_FREED_MEMORY, **env)
         for env in {"mpi": MPI_SETTINGS, "hosts-gloo": [TRANSPORTS["Gloo"]]}.get(side, [{}])
     ]
 

@@ -167,7 +167,7 @@ absl::StatusOr<Settings> Settings::Parse(const Variables& variables, size_t host
   int operations = 0;  // Programs that ask for MPI get Gloo.
   read.Choice("HOROVOD_CPU_OPERATIONS", operations, {"gloo", "ccl", "mpi"});
   settings.use_oneccl = operations == 1;
-  settings.encrypt = read.Switch("HVD_ENCRYPT");
+  settings.encrypt = settings.tcp.encrypt = read.Switch("HVD_ENCRYPT");
   ReadTcp(read, settings.tcp);
   if (settings.encrypt || NeedsDirectTcp(settings.tcp)) settings.transport = TransportKind::kTcp;
   read.Choice("HVD_TRANSPORT", settings.transport, {"gloo", "tcp", "fabric"});

@@ -3,7 +3,6 @@
 #include "backends/tcp/backend.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -17,6 +16,7 @@
 #include "backends/tcp/connector.h"
 #include "backends/tcp/pump.h"
 #include "platform/event_loop.h"
+#include "platform/process.h"
 #include "platform/status_macros.h"
 #include "platform/tcp.h"
 
@@ -26,12 +26,6 @@ namespace {
 // A smaller message takes the first connection, and so involves no other thread. No piece is
 // smaller either, since it would fill less than one of the kernel's largest packets.
 constexpr size_t kLeastPieceBytes = 64 << 10;
-
-int UsableProcessors() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-  return static_cast<int>(std::thread::hardware_concurrency());
-}
 
 class TcpTransport final : public Transport {
  public:
@@ -56,7 +50,7 @@ class TcpTransport final : public Transport {
     }
     // Better now than at the first connection, which only some hosts listen for.
     HVD_RETURN_IF_ERROR(ListenTcp(offer.front().address).status());
-    for (int n = ThreadsFor(offer, UsableProcessors(), tcp_); n > 1; --n) {
+    for (int n = ThreadsFor(offer, static_cast<int>(AllowedCpus().size()), tcp_); n > 1; --n) {
       HVD_RETURN_IF_ERROR(AddPump());
     }
     std::optional<TlsKey> key;

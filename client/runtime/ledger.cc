@@ -96,7 +96,7 @@ absl::Status Ledger::Enter(const OpPtr& op) {
 absl::Status Ledger::Submit(const OpPtr& op, Manner manner) {
   const std::lock_guard lock(mutex_);
   HVD_RETURN_IF_ERROR(Enter(op));
-  if (in_flight_.fetch_add(1) == 0) link_.own_block().busy.store(true);
+  CountInFlightLocked(1);
   if (op->signature().kind == Kind::kJoin) joined_ = true;
   NoteRecent(*op);
   if (timeline() != TimelineState::kOff) op->submitted_at = SteadyNanos();
@@ -244,6 +244,11 @@ std::shared_ptr<const ProcessSet> Ledger::FindSet(int id) const {
 
 OpPtr Ledger::Find(int set, const std::string& name) const {
   const std::lock_guard lock(mutex_);
+  return FindLocked(set, name);
+}
+
+OpPtr Ledger::FindLocked(int set, const std::string& name) const {
+  mutex_.CheckHeld();
   const auto found_set = sets_.find(set);
   if (found_set == sets_.end() || !found_set->second) return nullptr;
   const auto found = found_set->second->names.find(name);
@@ -252,11 +257,7 @@ OpPtr Ledger::Find(int set, const std::string& name) const {
 
 OpPtr Ledger::Claim(int set, const std::string& name) {
   const std::lock_guard lock(mutex_);
-  const auto found_set = sets_.find(set);
-  if (found_set == sets_.end() || !found_set->second) return nullptr;
-  const auto found = found_set->second->names.find(name);
-  if (found == found_set->second->names.end()) return nullptr;
-  const OpPtr& op = found->second.in_flight;
+  OpPtr op = FindLocked(set, name);
   if (!op || op->stage != Op::Stage::kSubmitted) return nullptr;
   MarkScheduled(*op);
   return op;
@@ -288,14 +289,16 @@ void Ledger::Retire(Op& op) {
   if (!op.signature().needs_every_rank) --callers_in_flight_;
   op.entry->in_flight = nullptr;
   if (!op.entry->plan_item) set->names.erase(op.request.name);
-  if (in_flight_.fetch_sub(1) == 1) {
-    link_.own_block().busy.store(false, std::memory_order_relaxed);
-    removed_sets_.clear();
-  }
+  CountInFlightLocked(-1);
 }
 
 void Ledger::CountInFlight(int change) {
   const std::lock_guard lock(mutex_);
+  CountInFlightLocked(change);
+}
+
+void Ledger::CountInFlightLocked(int change) {
+  mutex_.CheckHeld();
   const int before = in_flight_.fetch_add(change);
   if (before == 0) link_.own_block().busy.store(true);
   if (before + change > 0) return;

@@ -71,6 +71,8 @@ class Ledger {
   // For tensors in host memory. Returns whether the agent has been told.
   bool SubmitElsewhere(const OpPtr& op, bool will_wait);
   bool TryPlan(const OpPtr& op, bool will_wait);
+  OpPtr FindLocked(int set, const std::string& name) const;
+  void CountInFlightLocked(int change);
   void ReleaseLocked();
   void FlushLocked();
   void NoteRecent(const Op& op);

@@ -9,15 +9,6 @@
 #include "platform/process.h"
 
 namespace hvd {
-namespace {
-
-TcpOptions TcpOptionsOf(const Settings& settings) {
-  TcpOptions tcp = settings.tcp;
-  tcp.encrypt = settings.encrypt;
-  return tcp;
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& settings,
                                                          TransportOptions options,
@@ -35,7 +26,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeHostBackend(const Settings& setting
     case TransportKind::kGloo:
       return MakeGlooBackend(options, store);
     case TransportKind::kTcp:
-      return MakeTcpBackend(options, TcpOptionsOf(settings), store);
+      return MakeTcpBackend(options, settings.tcp, store);
   }
   return absl::InternalError("an unknown transport");
 }

@@ -64,4 +64,4 @@ def _system_libraries(ctx):
         _library("ssl", [_static_link_flag(ctx, ["libssl"])]),
     ]))
 
-system_libraries = repository_rule(_system_libraries, local = True)
+system_libraries = repository_rule(_system_libraries, environ = ["PKG_CONFIG_LIBDIR"], local = True)

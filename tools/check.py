@@ -18,7 +18,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import lint
-from stage import ROOT
+from machines import ROOT
 
 NICE = ["nice", "-n", "10"]
 

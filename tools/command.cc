@@ -1,46 +1,46 @@
 // The wheel puts a copy of this on PATH for each command. It executes the program of its own name
 // in horovod/bin. A Python entry point would add to every launch, and a shell script would drop
 // environment variables whose names are not identifiers.
+//
+// It lies outside the package and can't find libhvd_compat.so, so it must do without std::filesystem.
 #include <glob.h>
 #include <unistd.h>
 
+#include <array>
+#include <climits>
 #include <cstdio>
-#include <filesystem>
 #include <string>
-#include <vector>
 
 #include "proto/types.h"
 
 namespace {
 
-namespace fs = std::filesystem;
+std::string ParentOf(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
-std::vector<fs::path> Glob(const char* pattern, const fs::path& folder) {
+std::string EscapedForGlob(const std::string& path) {
   std::string escaped;
-  for (const char letter : folder.string()) {
+  for (const char letter : path) {
     if (letter != '/') escaped += '\\';
     escaped += letter;
   }
-  glob_t found{};
-  glob((escaped + pattern).c_str(), 0, nullptr, &found);
-  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  return paths;
+  return escaped;
 }
 
 }  // namespace
 
 int main(int, char** argv) {
-  const fs::path self = fs::read_symlink("/proc/self/exe");
-  const fs::path prefix = self.parent_path().parent_path();
-  const fs::path program = self.filename() == "horovodrun" ? "hvdrun" : self.filename();
-  std::vector<fs::path> sites = Glob("/lib*/python3*/*-packages", prefix);
-  sites.push_back(prefix);  // pip install --target
-  for (const fs::path& site : sites) {
-    // Several Pythons may share a prefix, each with its own version of hvd.
-    const fs::path record = site / ("hvd-" + std::string(hvd::kVersion) + ".dist-info");
-    if (access(record.c_str(), F_OK) != 0) continue;
-    const fs::path path = site / "horovod/bin" / program;
+  std::array<char, PATH_MAX + 1> link{};
+  const std::string self = readlink("/proc/self/exe", link.data(), PATH_MAX) > 0 ? link.data() : "";
+  const std::string prefix = ParentOf(ParentOf(self));
+  const std::string name = self.substr(self.rfind('/') + 1);
+  // Several Pythons may share a prefix, each with its own version of hvd. The second pattern is for
+  // pip install --target.
+  for (const char* site : {"/lib*/python3*/*-packages", ""}) {
+    const std::string record = EscapedForGlob(prefix) + site + "/hvd-" + hvd::kVersion + ".dist-info";
+    glob_t found{};
+    if (glob(record.c_str(), 0, nullptr, &found) != 0) continue;
+    const std::string path =
+        ParentOf(found.gl_pathv[0]) + "/horovod/bin/" + (name == "horovodrun" ? "hvdrun" : name);
     execv(path.c_str(), argv);
     std::perror(path.c_str());
     return 126;

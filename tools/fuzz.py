@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stage import ROOT
+from machines import ROOT
 
 CORPORA = ROOT / ".fuzz_cache"
 # Without the links, bazel-bin goes on naming the ordinary build.

@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from stage import ROOT
+from machines import ROOT
 
 PYTHON = [sys.executable, "-m"]
 

@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from machines import ROOT, Machine
+
 PACKAGE = ROOT / "plugins/horovod"
-BAZEL_BIN = ROOT / "bazel-bin"
 USER_SETTINGS = ROOT / "user.bazelrc"
 
 # Each Bazel target's folder in the package.
@@ -40,13 +40,9 @@ SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s|c
 VERBS_LIBRARY = re.compile(r"lib(ibverbs|nl-.*)\.so")
 
 
-def output_of(target: str) -> Path:
-    return BAZEL_BIN / target.removeprefix("//").replace(":", "/")
-
-
-def wanted_binaries() -> dict[str, str]:
+def wanted_binaries(machine: Machine) -> dict[str, str]:
     """A back end's binary is a target only where Bazel finds its toolkit."""
-    query = ["bazel", "query", "--noshow_progress", "kind(cc_binary, //backends/...)"]
+    query = machine.bazel("query", "--noshow_progress", "kind(cc_binary, //backends/...)")
     result = subprocess.run(query, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         sys.exit("The build failed.")
@@ -57,17 +53,21 @@ def wanted_binaries() -> dict[str, str]:
     }
 
 
-def bundled_libraries(binary: Path) -> dict[str, Path]:
-    """The shared libraries that must travel with a binary, by the name that it asks for."""
-    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, check=True).stdout
-    ours = {output_of(target).name for target in BINARIES}
-    return {
-        name: Path(path)
-        for name, path in re.findall(r"(\S+) => (/.*) \(0x", listing)
-        if not SYSTEM_LIBRARY.match(Path(name).name)
-        and not VERBS_LIBRARY.match(name)
-        and name not in ours
-    }
+def bundled_libraries(machine: Machine, binaries: Iterable[Path]) -> dict[str, Path]:
+    """The shared libraries that must travel with the binaries, by the names that they ask for."""
+    ours = {target.rpartition(":")[2] for target in BINARIES}
+    found: dict[str, Path] = {}
+    while binaries:
+        listing = subprocess.check_output(["readelf", "--dynamic", *binaries], text=True)
+        names = set(re.findall(r"\(NEEDED\).*\[(.+)\]", listing)) - ours - set(found)
+        new = {
+            name: machine.library(name)
+            for name in names
+            if not SYSTEM_LIBRARY.match(name) and not VERBS_LIBRARY.match(name)
+        }
+        found |= new
+        binaries = list(new.values())
+    return found
 
 
 def replace(destination: Path, write: Callable[[Path], object]) -> None:
@@ -79,11 +79,6 @@ def replace(destination: Path, write: Callable[[Path], object]) -> None:
         draft.replace(destination)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def is_binary(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
 
 
 def detach_verbs(binary: Path) -> None:
@@ -107,14 +102,16 @@ def detach_verbs(binary: Path) -> None:
     subprocess.run(["patchelf", *replacement, binary], check=True)
 
 
-def copy_binary(source: Path, destination: Path, *, strip: bool = False) -> None:
+def copy_binary(source: Path, destination: Path, *, strip: str | None = None) -> None:
     """The copy finds its libraries in the package's lib folder."""
     shutil.copyfile(source, destination)
     destination.chmod(0o755)
     if strip:  # First, because strip can damage what patchelf has rearranged.
-        subprocess.run(["strip", "--strip-unneeded", destination], check=True)
+        subprocess.run([strip, "--strip-unneeded", destination], check=True)
     detach_verbs(destination)
-    subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", destination], check=True)
+    # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, where conda may have namesakes.
+    rpath = ["--force-rpath", "--set-rpath", "$ORIGIN/../lib"]
+    subprocess.run(["patchelf", *rpath, destination], check=True)
 
 
 def install_binary(source: Path, destination: Path) -> None:
@@ -134,31 +131,44 @@ def install_text(source: Path, destination: Path) -> None:
         replace(destination, lambda draft: draft.write_bytes(text))
 
 
-def stage(*more_targets: str) -> dict[Path, Path]:
-    """Returns the source of each staged file, by its path in the package."""
+def build(machine: Machine, *more_targets: str) -> dict[Path, Path]:
+    """Returns the source of each binary of the package, by its path there."""
     if not shutil.which("bazel"):
         sys.exit("Building hvd needs Bazel and some libraries: run ./dev setup in a checkout.")
     if not USER_SETTINGS.exists():  # So that pip's temporary clones reuse earlier work.
         USER_SETTINGS.write_text("build --disk_cache=~/.cache/hvd/bazel\n")
-    binaries = wanted_binaries()
+    wanted = wanted_binaries(machine)
     quiet = ["--show_result=0", "--ui_event_filters=-info", "--show_progress_rate_limit=5"]
-    if subprocess.run(["bazel", "build", *quiet, *binaries, *more_targets], cwd=ROOT).returncode:
+    if subprocess.run(machine.bazel("build", *quiet, *wanted, *more_targets), cwd=ROOT).returncode:
         sys.exit("The build failed.")
-    staged = {}
-    for target, folder in binaries.items():
-        binary = output_of(target)
-        staged[Path(folder, binary.name)] = binary
-        staged |= {Path("lib", name): path for name, path in bundled_libraries(binary).items()}
+    outputs = {machine.output_of(target): folder for target, folder in wanted.items()}
+    libraries = bundled_libraries(machine, outputs)
+    ours = {Path(folder, binary.name): binary for binary, folder in outputs.items()}
+    return ours | {Path("lib", name): path for name, path in libraries.items()}
+
+
+def stage_text() -> list[Path]:
+    """Returns the files' paths in the package."""
+    sources = {
+        Path(folder, source.name): source
+        for pattern, folder in TEXT_FILES.items()
+        for source in (ROOT / "client").glob(pattern)
+    }
+    for path, source in sources.items():
+        install_text(source, PACKAGE / path)
+    return list(sources)
+
+
+def stage(*more_targets: str) -> dict[Path, Path]:
+    """Like build() for this machine, and puts the files in place."""
+    staged = build(Machine(), *more_targets)
     for path, source in staged.items():
         install_binary(source, PACKAGE / path)
     # What an earlier build needed could still be found.
     for library in PACKAGE.glob("lib/lib*.so*"):
         if library.relative_to(PACKAGE) not in staged:
             library.unlink()
-    for pattern, folder in TEXT_FILES.items():
-        for source in (ROOT / "client").glob(pattern):
-            install_text(source, PACKAGE / folder / source.name)
-            staged[Path(folder, source.name)] = source
+    stage_text()
     return staged
 
 

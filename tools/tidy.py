@@ -13,7 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from stage import ROOT
+from machines import ROOT
 
 Flags = tuple[str, ...]
 

@@ -129,4 +129,7 @@ class Worker {
 }  // namespace
 }  // namespace hvd::oneccl
 
-int main() { hvd::oneccl::Serve(); }
+int main() {
+  closefrom(STDERR_FILENO + 1);  // The agent's connections must end with the agent.
+  hvd::oneccl::Serve();
+}

@@ -58,7 +58,7 @@ Agent::Agent(Fd listener, Fd lifeline)
   fcntl(listener_.get(), F_SETFL, O_NONBLOCK);
   fcntl(listener_.get(), F_SETFD, FD_CLOEXEC);
   if (lifeline_.valid()) {
-    lifeline_watch_.emplace(loop_, lifeline_.get(), [this] { launcher_gone_ = true; });
+    lifeline_watch_.emplace(loop_, lifeline_.get(), [this] { HearSupervisor(); });
   }
 }
 
@@ -89,7 +89,14 @@ void Agent::Run() {
   }
 }
 
+void Agent::HearSupervisor() {
+  char state = 0;
+  launcher_gone_ = read(lifeline_.get(), &state, 1) <= 0;
+  debugging_ = state == '1';
+}
+
 void Agent::Tick() {
+  if (generation_ && debugging_) generation_->ExcuseStalls();
   if (generation_) generation_->Tick();
   if (doorway_) doorway_->Tick();
   if (monitor_) monitor_->Tick();

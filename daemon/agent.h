@@ -18,7 +18,7 @@ namespace hvd {
 class Agent {
  public:
   // With a valid `lifeline`, the agent runs until that pipe is closed, and otherwise until its last
-  // rank ends.
+  // rank ends. A '1' on the pipe says that a rank of the job is at a breakpoint, until a '0' comes.
   Agent(Fd listener, Fd lifeline);
   ~Agent();
 
@@ -41,6 +41,7 @@ class Agent {
   };
 
   bool Done() const;
+  void HearSupervisor();
   void Tick();
   void NoticeEndedProcesses(bool watched_too);
   void Accept();
@@ -63,6 +64,7 @@ class Agent {
   EventLoop::Watch listener_watch_;
   std::optional<EventLoop::Watch> lifeline_watch_;
   bool launcher_gone_ = false;
+  bool debugging_ = false;
 
   Callers callers_;
   std::map<pid_t, Process> processes_;

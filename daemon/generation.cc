@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/exchange/network_report.h"
+#include "daemon/ranks/histories.h"
 #include "platform/crypto.h"
 #include "platform/status_macros.h"
 
@@ -308,9 +309,7 @@ void LiveGeneration::Report(Ending ending, const Failure& cause) {
   // A rank that dies of an exception shuts down in good order, so the launcher needs the departure.
   rendezvous::Report report{.generation = number_, .departure = negotiator_.departure()};
   if (ending == Ending::kFailed) report.failure = cause;
-  for (const RankSnapshot& rank : ranks_->Snapshot()) {
-    absl::StrAppend(&report.details, "rank ", rank.rank, " ", rank.recent, "\n");
-  }
+  report.details = DescribeHistories(ranks_->Snapshot());
   lost_unknown_peer_ = cause.kind == Failure::Kind::kConnectionBroken && cause.suspects.empty();
   if (cause.IsAboutConnection() || lost_unknown_peer_) {
     neighbours_.Testify();

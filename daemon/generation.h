@@ -56,6 +56,7 @@ class LiveGeneration {
   // it.
   bool Work();
   void Tick();
+  void ExcuseStalls() { negotiator_.ExcuseStalls(); }
   void Adopt(const Greeting& greeting, TreeSocket socket) {
     neighbours_.Adopt(greeting, std::move(socket));
   }

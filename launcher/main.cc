@@ -12,6 +12,7 @@
 
 #include "launcher/job/discovery.h"
 #include "launcher/job/launch.h"
+#include "launcher/job/mpirun.h"
 #include "launcher/job/outcome.h"
 #include "launcher/job/steer.h"
 #include "launcher/options/flags.h"
@@ -51,7 +52,9 @@ class LastWord {
     if (pid_ > 0) life_ = std::move(life->writer);
     if (pid_ != 0) return;
     setsid();
-    for (const int number : {SIGHUP, SIGINT, SIGTERM}) signal(number, SIG_IGN);
+    for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
+      signal(number, SIG_IGN);
+    }
     life->writer.Close();
     for (pollfd end{.fd = life->reader.get(), .events = POLLIN}; poll(&end, 1, -1) <= 0;) {
     }
@@ -89,6 +92,7 @@ int RunCommandLine(const std::vector<std::string>& words, wire::JobOutcome& outc
   const absl::StatusOr<Options> options = MakeOptions(*arguments, OwnEnvironment());
   if (!options.ok()) return Misused(options.status(), outcome);
   if (arguments->values.contains("list-hosts")) return ListHosts(*options, outcome);
+  if (options->through_mpirun) return ExitCodeOf(BecomeMpirun(*options));
   const absl::StatusOr<double> time_scale = TimeScale(options->environment);
   if (!time_scale.ok()) return Misused(time_scale.status(), outcome);
   // Each host takes three pipes and a connection. gRPC would wait for ever to accept that

@@ -1,5 +1,5 @@
-// Makes a program's constructors run under every glibc. Before 2.34, __libc_start_main() left them to
-// a function that the program passed in, and the start-up code of later versions passes none.
+// Makes a program's constructors run under every glibc. Before 2.34, __libc_start_main() left them
+// to a function that the program passed in, and the start-up code of later versions passes none.
 #include <span>
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker's names.

@@ -2,7 +2,8 @@
 // in horovod/bin. A Python entry point would add to every launch, and a shell script would drop
 // environment variables whose names are not identifiers.
 //
-// It lies outside the package and can't find libhvd_compat.so, so it must do without std::filesystem.
+// It lies outside the package and can't find libhvd_compat.so, so it must do without
+// std::filesystem.
 #include <glob.h>
 #include <unistd.h>
 
@@ -36,7 +37,8 @@ int main(int, char** argv) {
   // Several Pythons may share a prefix, each with its own version of hvd. The second pattern is for
   // pip install --target.
   for (const char* site : {"/lib*/python3*/*-packages", ""}) {
-    const std::string record = EscapedForGlob(prefix) + site + "/hvd-" + hvd::kVersion + ".dist-info";
+    const std::string record =
+        EscapedForGlob(prefix) + site + "/hvd-" + hvd::kVersion + ".dist-info";
     glob_t found{};
     if (glob(record.c_str(), 0, nullptr, &found) != 0) continue;
     const std::string path =

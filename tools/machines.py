@@ -64,10 +64,11 @@ def _cross_to_aarch64() -> Machine:
     compiler = CROSS_FOLDER / "gcc"
     compiler.write_text(f'#!/bin/sh\nexec {prefix}gcc --sysroot="{system}" "$@"\n')
     compiler.chmod(0o755)
+    folders = ["lib/aarch64-linux-gnu", "share"]
     variables = {
         "CC": compiler,
         "CCL_ROOT": "",
-        "PKG_CONFIG_LIBDIR": f"{system}/usr/lib/{prefix[:-1]}/pkgconfig:{system}/usr/share/pkgconfig",
+        "PKG_CONFIG_LIBDIR": ":".join(f"{system}/usr/{folder}/pkgconfig" for folder in folders),
         "PKG_CONFIG_SYSROOT_DIR": system,
     }
     base = CROSS_FOLDER / "bazel"

@@ -1,5 +1,5 @@
-// What the wheel's binaries use of glibc 2.29 to 2.36, for systems that have 2.28. This becomes part
-// of libhvd_compat.so, which the loader searches last, so a newer glibc's own functions win.
+// What the wheel's binaries use of glibc 2.29 to 2.36, for systems that have 2.28. This becomes
+// part of libhvd_compat.so, which the loader searches last, so a newer glibc's own functions win.
 // See old_systems.py.
 #include <dirent.h>
 #include <fcntl.h>
@@ -66,9 +66,9 @@ void closefrom(int lowest) noexcept {
 
 const char* sigabbrev_np(int number) noexcept {
   static constexpr std::array kNames = {
-      "HUP",  "INT",  "QUIT", "ILL",  "TRAP", "ABRT",   "BUS",  "FPE",   "KILL", "USR1", "SEGV",
-      "USR2", "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP",  "TSTP", "TTIN", "TTOU",
-      "URG",  "XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "POLL", "PWR",  "SYS"};
+      "HUP",  "INT",  "QUIT", "ILL",    "TRAP",   "ABRT",  "BUS",  "FPE",  "KILL", "USR1", "SEGV",
+      "USR2", "PIPE", "ALRM", "TERM",   "STKFLT", "CHLD",  "CONT", "STOP", "TSTP", "TTIN", "TTOU",
+      "URG",  "XCPU", "XFSZ", "VTALRM", "PROF",   "WINCH", "POLL", "PWR",  "SYS"};
   return number >= 1 && number <= kNames.size() ? kNames[number - 1] : nullptr;
 }
 

@@ -78,7 +78,9 @@ def link_compat(machine: Machine, binaries: Iterable[Path], library: Path) -> se
         lacking = wanted
         while True:
             members |= {member_of[name] for name in lacking if name in member_of}
-            subprocess.run([*link, "-Wl,--no-whole-archive", *sorted(members)], cwd=folder, check=True)
+            subprocess.run(
+                [*link, "-Wl,--no-whole-archive", *sorted(members)], cwd=folder, check=True
+            )
             imports = _imports(machine, library)
             lacking = {name for name, version in imports.items() if _is_too_new(version or "any_0")}
             lacking |= {name for name in imports if not imports[name] and name in member_of}

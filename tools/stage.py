@@ -109,6 +109,8 @@ def copy_binary(source: Path, destination: Path, *, strip: str | None = None) ->
     if strip:  # First, because strip can damage what patchelf has rearranged.
         subprocess.run([strip, "--strip-unneeded", destination], check=True)
     detach_verbs(destination)
+    # The agent has the loader add the user's own oneCCL to its worker.
+    subprocess.run(["patchelf", "--remove-needed", "libccl.so.1", destination], check=True)
     # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, where conda may have namesakes.
     rpath = ["--force-rpath", "--set-rpath", "$ORIGIN/../lib"]
     subprocess.run(["patchelf", *rpath, destination], check=True)

@@ -63,6 +63,8 @@ absl::StatusOr<std::vector<std::string>> WorkerEnvironment(const OneCclOptions& 
   variables["CCL_ROOT"] = root;
   std::string& search = variables["LD_LIBRARY_PATH"];
   search = absl::StrCat(root, "/lib", search.empty() ? "" : ":", search);
+  // The worker does not name the library, which a manylinux wheel may not do. See tools/stage.py.
+  absl::StrAppend(&variables["LD_PRELOAD"], " libccl.so.1");
   std::vector<std::string> environment;
   environment.reserve(variables.size());
   for (const auto& [name, value] : variables) environment.push_back(absl::StrCat(name, "=", value));

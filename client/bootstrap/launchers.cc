@@ -5,13 +5,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/bootstrap/hydra.h"
 #include "client/bootstrap/node_lists.h"
+#include "client/bootstrap/pmix.h"
 #include "platform/routes.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
@@ -32,9 +35,40 @@ absl::StatusOr<Launch> Place(const char* rank, const char* size, const char* loc
 
 absl::StatusOr<Launch> FromTorchrun() {
   HVD_ASSIGN_OR_RETURN(Launch launch, Place("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"));
+  if (!IsSet("MASTER_ADDR")) return launch;
   launch.meeting_places = {Setting("MASTER_ADDR")};
   launch.job = absl::StrCat("torchrun.", Setting("MASTER_ADDR"), ":", Setting("MASTER_PORT"));
   return launch;
+}
+
+// The ranks meet on the machine of the first to get here, which also draws the token.
+void MeetThroughPmix(const Pmix& pmix, Launch& launch) {
+  const std::vector<std::string> agreed = absl::StrSplit(
+      pmix.Agree(absl::StrCat(DrawSecret(), ",", absl::StrJoin(OutwardAddresses(), ",")))
+          .value_or(""),
+      ',', absl::SkipEmpty());
+  launch.rank_zero_serves = agreed.size() < 2;
+  if (launch.rank_zero_serves) {
+    if (std::string host = pmix.HostOfRankZero(); !host.empty()) launch.meeting_places = {host};
+    return;
+  }
+  launch.token = agreed[0];
+  launch.meeting_places.assign(agreed.begin() + 1, agreed.end());
+  // Other machines may have one of its addresses too, such as that of Docker's bridge.
+  if (!std::ranges::all_of(launch.meeting_places, IsThisMachine)) {
+    std::erase_if(launch.meeting_places, IsThisMachine);
+  }
+}
+
+// Rank 0's machine, for a rank of Open MPI 4 that is not on mpirun's. Empty for the others.
+std::string NodeAfterMpiruns() {
+  // mpirun leaves out a list that is longer than 1,024 characters.
+  if (IsSet("OMPI_MCA_orte_node_regex")) {
+    return SecondOpenMpiNode(Setting("OMPI_MCA_orte_node_regex"));
+  }
+  if (Setting("OMPI_MCA_orte_local_daemon_uri") == Setting("OMPI_MCA_orte_hnp_uri")) return "";
+  const std::unique_ptr<Pmix> pmix = Pmix::Connect();
+  return pmix ? pmix->HostOfRankZero() : "";
 }
 
 absl::StatusOr<Launch> FromOpenMpi() {
@@ -54,15 +88,16 @@ absl::StatusOr<Launch> FromOpenMpi() {
              start > 0 && end > start) {
     launch.meeting_places = {name.substr(start, end - start)};  // "prterun-HOST-PID@1"
   }
-  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the second node of the list.
-  // Only machines other than mpirun's get the list. They must skip any address of mpirun's that
-  // they have themselves, such as that of Docker's bridge.
-  if (const std::string next = SecondOpenMpiNode(Setting("OMPI_MCA_orte_node_regex"));
-      !next.empty()) {
+  launch.rank_zero_serves = true;
+  if (launch.one_machine) return launch;
+  // Rank 0 is on mpirun's machine if any rank is, and otherwise on the next. Other machines must
+  // skip any address of mpirun's that they have themselves, such as that of Docker's bridge.
+  if (const std::string next = NodeAfterMpiruns(); !next.empty()) {
     std::erase_if(launch.meeting_places, IsThisMachine);
     launch.meeting_places.push_back(next);
+  } else if (const auto pmix = uri.second.empty() ? Pmix::Connect() : nullptr) {
+    MeetThroughPmix(*pmix, launch);
   }
-  launch.rank_zero_serves = true;
   return launch;
 }
 
@@ -93,6 +128,70 @@ absl::StatusOr<Launch> FromSrun() {
   return launch;
 }
 
+// After `srun --pty bash`, a command is one process, though the step has more tasks. Unlike a task
+// or its wrapper, an interactive shell gives each command a process group of its own.
+bool IsTypedIntoSrunShell() {
+  const pid_t task = NumberSetting("SLURM_TASK_PID", 1, INT_MAX).value_or(0);
+  return IsSet("SLURM_PTY_PORT") && Setting("SLURM_PROCID") == "0" &&
+         (task == 0 || getpgid(task) != getpgrp());
+}
+
+// A launcher that is known by its variables alone.
+struct OtherLauncher {
+  const char* rank;
+  const char* size;
+  const char* local_size;
+  const char* job;
+};
+// horovod/common/launchers.py has the same list.
+constexpr std::array<OtherLauncher, 7> kOtherLaunchers = {{
+    {"PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_SIZE", "PALS_APID"},
+    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", ""},
+    {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_SIZE", "PMIX_NAMESPACE"},
+    {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "", "FLUX_JOB_ID"},
+    {"PMIX_RANK", "", "", "PMIX_NAMESPACE"},
+    {"ALPS_APP_PE", "", "", ""},
+    {"PMI_ID", "", "", ""},
+}};
+
+absl::StatusOr<Launch> FromOther(const OtherLauncher& launcher) {
+  Launch launch;
+  const std::unique_ptr<Pmix> pmix = Pmix::Connect();
+  if (IsSet(launcher.size)) {
+    HVD_ASSIGN_OR_RETURN(launch, Place(launcher.rank, launcher.size, launcher.local_size));
+  } else if (launch.size = pmix ? pmix->JobSize() : 0; launch.size > 0) {
+    HVD_ASSIGN_OR_RETURN(launch.rank, NumberSetting(launcher.rank, 0, launch.size - 1));
+    launch.one_machine = pmix->LocalSize() == launch.size;
+  } else {
+    return absl::InvalidArgumentError(absl::StrCat(
+        launcher.rank, " shows that a launcher has started this process, but it does not say how ",
+        "many ranks there are. Set HOROVOD_SIZE, and HOROVOD_RANK=$", launcher.rank,
+        " in each rank; for a process on its own, HOROVOD_RANK=0 HOROVOD_SIZE=1"));
+  }
+  if (IsSet(launcher.job)) launch.job = "mpiexec." + Setting(launcher.job);
+  if (launch.one_machine) return launch;
+  if (pmix) MeetThroughPmix(*pmix, launch);
+  if (const std::string nodes = ReadFile(Setting("PBS_NODEFILE")).value_or("");
+      launch.meeting_places.empty() && !nodes.empty()) {
+    launch.meeting_places = {nodes.substr(0, nodes.find('\n'))};
+    launch.rank_zero_serves = false;
+  }
+  return launch;
+}
+
+absl::StatusOr<Launch> FromSchedulerOrMpi() {
+  if (IsSet("OMPI_COMM_WORLD_RANK")) return FromOpenMpi();
+  // A batch script has SLURM_PROCID too, but is no step. `srun --mpi=pmi2` also sets PMI_RANK.
+  const bool in_step = IsSet("SLURM_STEP_NUM_TASKS");
+  if (IsSet("PMI_RANK") && IsSet("MPI_LOCALNRANKS")) return FromHydra();
+  for (const OtherLauncher& launcher : kOtherLaunchers) {
+    // srun may set PMIX_RANK itself. Those with a size of their own have been started within it.
+    if (IsSet(launcher.rank) && (!in_step || *launcher.size)) return FromOther(launcher);
+  }
+  if (in_step) return IsTypedIntoSrunShell() ? Launch{} : FromSrun();
+  return IsSet("PMI_RANK") ? FromHydra() : Launch{};
+}
+
 }  // namespace
 
 // Containers may share a network namespace, and so socket names, while their pids repeat.
@@ -113,13 +212,12 @@ absl::StatusOr<Launch> DetectLaunch() {
   if (IsSet("HOROVOD_RANK") || IsSet("HOROVOD_SIZE")) {
     return Place("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE");
   }
-  if (IsSet("RANK") && IsSet("WORLD_SIZE") && IsSet("MASTER_ADDR")) return FromTorchrun();
-  if (IsSet("OMPI_COMM_WORLD_RANK")) return FromOpenMpi();
-  // A batch script has SLURM_PROCID too, but is no step. `srun --mpi=pmi2` also sets PMI_RANK.
-  const bool in_step = IsSet("SLURM_STEP_NUM_TASKS");
-  if (IsSet("PMI_RANK") && (IsSet("MPI_LOCALNRANKS") || !in_step)) return FromHydra();
-  if (in_step) return FromSrun();
-  return Launch{};
+  const bool has_rank = IsSet("RANK") && IsSet("WORLD_SIZE");
+  // Images and Kubernetes's operators set a size of 1 for a whole container, whatever runs in it.
+  const bool is_default = Setting("WORLD_SIZE") == "1" && !IsSet("TORCHELASTIC_RUN_ID");
+  if (has_rank && IsSet("MASTER_ADDR") && !is_default) return FromTorchrun();
+  HVD_ASSIGN_OR_RETURN(Launch launch, FromSchedulerOrMpi());
+  return has_rank && launch.size == 1 ? FromTorchrun() : launch;
 }
 
 }  // namespace hvd

@@ -373,8 +373,9 @@ Pulse Negotiator::Survey() const {
   return all;
 }
 
-void Negotiator::Judge(const Pulse& pulse) {
+void Negotiator::Judge(Pulse& pulse) {
   if (tick_ < stale_until_) return;
+  for (Stall& stall : pulse.stalls) stall.ticks = std::min(stall.ticks, tick_ - excused_until_);
   StallWatch::Verdict verdict = stall_watch_.Judge(pulse, tick_);
   for (std::string& warning : verdict.warnings) actions_.warnings.push_back(std::move(warning));
   if (verdict.failure) return Blame(*verdict.failure);

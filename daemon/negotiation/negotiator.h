@@ -68,6 +68,8 @@ class Negotiator {
   void Hear(int host) { neighbours_.at(host).silent_ticks = 0; }
 
   void Tick();
+  // The waiting so far does not count towards a warning or a failure.
+  void ExcuseStalls() { excused_until_ = tick_ + 1; }
   // Ends the generation with a failure that was found on this host.
   void Blame(Failure failure);
   // Ends the generation with a failure that already has its reporter. Only the first one counts.
@@ -94,7 +96,7 @@ class Negotiator {
   absl::Status Admit(const Batch& batch, bool& was_swapped);
   absl::Status Refuse(const Refusal& refusal, Delivery& delivery);
   Pulse Survey() const;
-  void Judge(const Pulse& pulse);
+  void Judge(Pulse& pulse);
 
   const std::shared_ptr<const HostTree> tree_;
   const int host_, parent_;
@@ -111,6 +113,7 @@ class Negotiator {
   std::map<std::pair<int, std::string>, int64_t> clashed_;
   int64_t clashes_ = 0;
   int64_t tick_ = 0;
+  int64_t excused_until_ = 0;
   int64_t stale_until_ = 0;  // The tick by which findings will reflect the last clash.
   std::optional<Failure> departure_;
   bool ended_ = false;

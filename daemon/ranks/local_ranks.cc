@@ -359,7 +359,7 @@ std::vector<RankSnapshot> LocalRanks::Snapshot() const {
                          .waited_nanos = block.waited_nanos,
                          .waits_for = wait.on,
                          .waited = (context_.negotiator.tick() - wait.since) * kTick,
-                         .recent = rank.port.DescribeRecent()});
+                         .recent = rank.port.RecentNames()});
   }
   return snapshots;
 }

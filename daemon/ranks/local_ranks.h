@@ -34,7 +34,7 @@ struct RankSnapshot {
   uint64_t collectives = 0, bytes = 0, waited_nanos = 0;  // Since the generation began.
   Blocked waits_for;  // Its name is empty if the rank is not blocked.
   std::chrono::milliseconds waited{};
-  std::string recent;
+  std::vector<std::string> recent;  // The names of its last collectives, oldest first.
 };
 
 // A generation's ranks on this host. Passes what they write on to the negotiator and the schedule

@@ -65,21 +65,20 @@ void RankPort::FlushRecords() {
   urgent_ &= !output_.unread().empty() || !unsent_packets_.empty();
 }
 
-std::string RankPort::DescribeRecent() const {
+std::vector<std::string> RankPort::RecentNames() const {
   const uint64_t count = block().submitted.load();
-  if (count == 0) return "has submitted no collective";
-  std::string text = "last submitted";
+  std::vector<std::string> names;
   const uint64_t first = count - std::min<uint64_t>(count, RankBlock::kRecentNames);
   for (uint64_t index = first; index != count; ++index) {
-    text += index == first ? " " : ", ";
+    std::string& name = names.emplace_back();
     // The rank may be overwriting the entry, which at worst mixes two names in a report.
     for (char& shared : block().recent[index % RankBlock::kRecentNames]) {
       const char letter = std::atomic_ref(shared).load(std::memory_order_relaxed);
       if (letter == '\0') break;
-      text += letter;
+      name += letter;
     }
   }
-  return text;
+  return names;
 }
 
 }  // namespace hvd

@@ -43,7 +43,7 @@ class RankPort {
   bool kernel_has_no_room() const { return kernel_has_no_room_; }
 
   // The names that the rank has last submitted, oldest first.
-  std::string DescribeRecent() const;
+  std::vector<std::string> RecentNames() const;
 
  private:
   struct UnsentPacket {

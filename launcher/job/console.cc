@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <poll.h>
 
+#include <algorithm>
 #include <climits>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -19,6 +21,7 @@ constexpr size_t kMaxLineBytes = 1 << 20;
 constexpr size_t kLastLines = 12;
 constexpr size_t kLastLineBytes = 400;
 constexpr int kPatienceMs = 1000;
+constexpr int kFewestColumns = 20;
 
 const char* StreamName(bool is_stderr) { return is_stderr ? "stderr" : "stdout"; }
 
@@ -30,7 +33,8 @@ bool IsInterruptPending() {
 
 }  // namespace
 
-Console::Console(const Options& options) : options_(options) {}
+Console::Console(const Options& options)
+    : options_(options), screen_(options.terminals ? Screen::Find() : std::nullopt) {}
 
 Console::~Console() {
   if (lost_bytes_[0] > 0) Say(absl::StrCat(lost_bytes_[0], " bytes of stdout were lost"));
@@ -45,14 +49,40 @@ absl::Status Console::MakeOutputFolder() const {
                : absl::OkStatus();
 }
 
-void Console::Relay(int64_t worker, int rank, bool is_stderr, absl::string_view text) {
-  Source& source = sources_[worker];
-  Stream& stream = source.streams[is_stderr];
-  const std::string prefix = absl::StrCat(
+wire::Order::Start Console::Terminals() const {
+  wire::Order::Start start;
+  if (!screen_) return start;
+  start.set_stdout_is_terminal(screen_->Shows(false));
+  start.set_stderr_is_terminal(screen_->Shows(true));
+  wire::WindowSize& window = *start.mutable_window() = screen_->Size();
+  const int prefix = static_cast<int>(Prefix(options_.size - 1, true).size());
+  window.set_columns(std::max(window.columns() - prefix, kFewestColumns));
+  return start;
+}
+
+bool Console::IsShown(int64_t worker, int rank) const {
+  const auto has_rank = [&](auto range) { return range.first <= rank && rank <= range.second; };
+  return options_.shown_ranks.empty() || holder_ == worker ||
+         std::ranges::any_of(options_.shown_ranks, has_rank);
+}
+
+std::string Console::Prefix(int rank, bool is_stderr) const {
+  const std::string time =
       options_.timestamps
           ? absl::FormatTime("%a %b %e %H:%M:%S %Y", absl::Now(), absl::LocalTimeZone())
-          : "",
-      "[", rank, "]<", StreamName(is_stderr), ">:");
+          : "";
+  if (!options_.prefixes) return time.empty() ? "" : time + " ";
+  return absl::StrCat(time, "[", rank, "]<", StreamName(is_stderr), ">:");
+}
+
+void Console::Relay(int64_t worker, int rank, bool is_stderr, absl::string_view text) {
+  if (!OnScreen(is_stderr)) return RelayLines(worker, rank, is_stderr, text);
+  RelayToScreen(worker, rank, is_stderr, sources_[worker].streams[is_stderr].pane.Write(text));
+}
+
+void Console::RelayLines(int64_t worker, int rank, bool is_stderr, absl::string_view text) {
+  Stream& stream = sources_[worker].streams[is_stderr];
+  const std::string prefix = Prefix(rank, is_stderr);
   std::string lines;
   for (const char letter : text) {
     const bool after_return = std::exchange(stream.after_return, letter == '\r');
@@ -64,20 +94,65 @@ void Console::Relay(int64_t worker, int rank, bool is_stderr, absl::string_view 
     if (!ends) stream.line += letter;
     if (!ends && stream.line.size() < kMaxLineBytes) continue;
     absl::StrAppend(&lines, prefix, stream.line, letter == '\r' ? "\r" : "\n");
-    if (!absl::StripAsciiWhitespace(stream.line).empty()) {
-      source.last_lines.push_back(stream.line.substr(0, kLastLineBytes));
-      if (source.last_lines.size() > kLastLines) source.last_lines.pop_front();
-    }
+    Remember(worker, stream.line);
     stream.line.clear();
   }
-  Print(is_stderr, lines);
   if (!options_.output_folder.empty()) Copy(rank, is_stderr, lines);
+  if (!IsShown(worker, rank)) return;
+  const StreamId id(worker, is_stderr);
+  const bool prompts = holder_ == worker && !stream.line.empty();
+  if (prompts) lines += prefix + stream.line;
+  if (lines.empty()) return;
+  const bool goes_on = prompt_ == id;
+  if (goes_on) prompt_.reset();
+  Print(is_stderr, absl::string_view(lines).substr(goes_on ? prefix.size() + prompt_bytes_ : 0));
+  if (!prompts) return;
+  prompt_ = id;
+  prompt_bytes_ = stream.line.size();
+}
+
+void Console::RelayToScreen(int64_t worker, int rank, bool is_stderr,
+                            const std::vector<Pane::Line>& lines) {
+  const std::string prefix = Prefix(rank, is_stderr);
+  std::string styled;
+  std::string plain;
+  for (const Pane::Line& line : lines) {
+    absl::StrAppend(&styled, prefix, line.styled, "\n");
+    absl::StrAppend(&plain, prefix, line.plain, "\n");
+    Remember(worker, line.plain);
+  }
+  if (!options_.output_folder.empty()) Copy(rank, is_stderr, plain);
+  const bool had_rows = live_rows_.erase({worker, is_stderr}) > 0;
+  if (!IsShown(worker, rank)) return had_rows ? Print(is_stderr, "") : void();
+  for (const std::string& row : sources_[worker].streams[is_stderr].pane.LiveRows()) {
+    live_rows_[{worker, is_stderr}].push_back(prefix + row);
+  }
+  Print(is_stderr, styled);
+}
+
+void Console::Remember(int64_t worker, const std::string& line) {
+  if (absl::StripAsciiWhitespace(line).empty()) return;
+  std::deque<std::string>& last_lines = sources_[worker].last_lines;
+  last_lines.push_back(line.substr(0, kLastLineBytes));
+  if (last_lines.size() > kLastLines) last_lines.pop_front();
 }
 
 void Console::Flush(int64_t worker, int rank) {
   for (const bool is_stderr : {false, true}) {
-    Relay(worker, rank, is_stderr, sources_[worker].streams[is_stderr].line.empty() ? "" : "\n");
+    Stream& stream = sources_[worker].streams[is_stderr];
+    OnScreen(is_stderr) ? RelayToScreen(worker, rank, is_stderr, stream.pane.Finish())
+                        : RelayLines(worker, rank, is_stderr, stream.line.empty() ? "" : "\n");
   }
+}
+
+void Console::Echo(int64_t worker, int rank, absl::string_view text) {
+  if (!isatty(STDIN_FILENO) || !absl::EndsWith(text, "\n")) return;
+  if (screen_) screen_->NoteEnter();
+  if (OnScreen(false)) return Relay(worker, rank, false, text);
+  if (screen_) return Print(true, "");
+  if (!prompt_ || !isatty(prompt_->second ? STDERR_FILENO : STDOUT_FILENO)) return;
+  sources_[prompt_->first].streams[prompt_->second].line.clear();
+  prompt_.reset();
 }
 
 std::vector<std::string> Console::LastLines(int64_t worker) const {
@@ -94,8 +169,22 @@ void Console::Trace(absl::string_view message) {
   if (options_.verbose) Say(message);
 }
 
-// A slow reader slows the ranks, but must not keep hvdrun from its signals.
 void Console::Print(bool is_stderr, absl::string_view text) {
+  // The prompt is printed again, whole, when its line goes on.
+  if (prompt_ && !text.empty()) Write(std::exchange(prompt_, std::nullopt)->second, "\n");
+  if (!OnScreen(is_stderr)) return Write(is_stderr, text);
+  std::vector<std::string> live;
+  for (const bool last : {false, true}) {  // The cursor belongs behind a prompt.
+    for (const auto& [id, rows] : live_rows_) {
+      const bool may_prompt = holder_ == id.first && !id.second;
+      if (may_prompt == last) live.insert(live.end(), rows.begin(), rows.end());
+    }
+  }
+  Write(is_stderr, screen_->Update(text, std::move(live)));
+}
+
+// A slow reader slows the ranks, but must not keep hvdrun from its signals.
+void Console::Write(bool is_stderr, absl::string_view text) {
   pollfd room{.fd = is_stderr ? STDERR_FILENO : STDOUT_FILENO, .events = POLLOUT};
   while (!text.empty() && !closed_[is_stderr]) {
     if (poll(&room, 1, kPatienceMs) == 0) {
@@ -120,7 +209,7 @@ void Console::NoteLoss(bool is_stderr, size_t bytes, int error) {
   if (!is_first) return;
   const std::string what = absl::StrCat("can't write to ", StreamName(is_stderr));
   // The other stream may be on another disk.
-  Print(!is_stderr, absl::StrCat("hvdrun: ", SystemError(what, error).message(),
+  Write(!is_stderr, absl::StrCat("hvdrun: ", SystemError(what, error).message(),
                                  "; the job goes on, and this output is lost\n"));
 }
 

@@ -6,12 +6,15 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "launcher/job/pane.h"
+#include "launcher/job/screen.h"
 #include "launcher/options/options.h"
 
 namespace hvd::launcher {
@@ -28,6 +31,13 @@ class Console {
   void Flush(int64_t worker, int rank);
   std::vector<std::string> LastLines(int64_t worker) const;
 
+  // The part of each worker's order that asks for terminals.
+  wire::Order::Start Terminals() const;
+  // That worker's output is shown in any case, and its prompts at once.
+  void GiveInputTo(std::optional<int64_t> worker) { holder_ = worker; }
+  // The worker has been sent this input, which a terminal has shown as it was typed.
+  void Echo(int64_t worker, int rank, absl::string_view text);
+
   void Say(absl::string_view message);
   void Trace(absl::string_view message);
   // Writes text as it is, with no prefix.
@@ -42,18 +52,35 @@ class Console {
   struct Stream {
     std::string line;
     bool after_return = false;
+    Pane pane;  // On a terminal, in place of the two above.
   };
   struct Source {
     std::array<Stream, 2> streams;
     std::deque<std::string> last_lines;
   };
 
+  using StreamId = std::pair<int64_t, bool>;  // The worker, and whether it is standard error.
+
+  bool OnScreen(bool is_stderr) const { return screen_ && screen_->Shows(is_stderr); }
+  bool IsShown(int64_t worker, int rank) const;
+  std::string Prefix(int rank, bool is_stderr) const;
+  void RelayLines(int64_t worker, int rank, bool is_stderr, absl::string_view text);
+  void RelayToScreen(int64_t worker, int rank, bool is_stderr,
+                     const std::vector<Pane::Line>& lines);
+  void Remember(int64_t worker, const std::string& line);
+  void Write(bool is_stderr, absl::string_view text);
   void NoteLoss(bool is_stderr, size_t bytes, int error);
   // Appends to the rank's file under --output-filename.
   void Copy(int rank, bool is_stderr, absl::string_view text);
 
   const Options& options_;
+  std::optional<Screen> screen_;
   std::map<int64_t, Source> sources_;
+  std::map<StreamId, std::vector<std::string>> live_rows_;
+  std::optional<int64_t> holder_;
+  // Without a screen: the stream whose unfinished line has been printed, and how much of it.
+  std::optional<StreamId> prompt_;
+  size_t prompt_bytes_ = 0;
   std::map<std::pair<int, bool>, bool> copies_;  // Whether each file that was begun still works.
   std::array<bool, 2> closed_ = {};              // For stdout and stderr, as is the next.
   std::array<size_t, 2> lost_bytes_ = {};

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "launcher/supervisor/supervisor.h"
 #include "launcher/system/environment.h"
@@ -21,14 +20,6 @@ namespace hvd::launcher {
 namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
-
-// These variables describe one machine or one shell, so they are not sent to other hosts. Local
-// workers still inherit them.
-bool StaysHere(const std::string& name) {
-  return absl::StartsWith(name, "BASH_FUNC_") || absl::EndsWith(name, "CUDA_VISIBLE_DEVICES") ||
-         name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" || name == "SLURMD_NODENAME" ||
-         name == "SLURM_NODEID";
-}
 
 }  // namespace
 
@@ -49,6 +40,7 @@ absl::Status Fleet::Serve(const Workers& workers, const rendezvous::Policy& poli
       std::ranges::all_of(workers,
                           [&](const auto& entry) { return confines(entry.second.slot.host); }) &&
       (!options_.elastic || std::ranges::all_of(options_.hosts, confines, &HostSlots::name));
+  if (!options_.elastic) first_host_ = workers.begin()->second.slot.host;
   // Each host takes three descriptors.
   if (rlimit files{}; !one_machine_ && getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -78,11 +70,40 @@ void Fleet::Edit(const action::Edit& edit) {
 
 void Fleet::Close(const std::string& host) {
   unannounced_.erase(host);
-  if (const auto link = links_.find(host); link != links_.end()) link->second->Stop();
   loop_.Post([] {});  // A link that has yet to connect is over at the next Poll().
+  if (host == first_host_ && torchrun_.master.port != 0 && running_on_first_host_ == 0) {
+    first_host_is_done_ = true;
+  } else if (const auto link = links_.find(host); link != links_.end()) {
+    link->second->Stop();
+  }
+  CloseStoreHostIfLast();
+}
+
+// Other hosts' ranks may use the store after rank 0 has ended.
+void Fleet::CloseStoreHostIfLast() {
+  const auto needs_store = [&](const auto& entry) {
+    return entry.first != first_host_ && !entry.second->stopping();
+  };
+  if (!first_host_is_done_ || std::ranges::any_of(links_, needs_store)) return;
+  first_host_is_done_ = false;
+  if (const auto link = links_.find(first_host_); link != links_.end()) link->second->Stop();
+}
+
+void Fleet::Interrupt(int signal) {
+  for (const auto& [host, link] : links_) link->Stop(signal);
+}
+
+void Fleet::Send(const std::string& host, const wire::Order& order) {
+  const auto link = links_.find(host);
+  if (link != links_.end() && link->second->route()) link->second->Send(order);
+}
+
+void Fleet::Broadcast(const wire::Order& order) {
+  for (const auto& [host, link] : links_) Send(host, order);
 }
 
 void Fleet::Poll(Clock::time_point now) {
+  CloseStoreHostIfLast();
   for (auto next = links_.begin(); next != links_.end();) {
     const auto entry = next++;
     entry->second->Poll(now);
@@ -126,7 +147,8 @@ void Fleet::Open(const std::string& host) {
     return;
   }
   Variables variables = options_.environment;
-  std::erase_if(variables, [](const auto& entry) { return StaysHere(entry.first); });
+  // Local workers still inherit these.
+  std::erase_if(variables, [](const auto& entry) { return StaysOnThisMachine(entry.first); });
   variables["HVD_JOB_ID"] = job_;
   variables["HVD_JOB_TOKEN"] = token_;
   variables["HOROVOD_GLOO_RENDEZVOUS_PORT"] = absl::StrCat(server_->port());
@@ -147,6 +169,8 @@ void Fleet::Open(const std::string& host) {
   setup.set_interfaces(options_.interfaces);
   setup.set_mps(options_.mps);
   setup.set_elastic(options_.elastic);
+  setup.set_serves_store(host == first_host_ && ServesStore(options_));
+  setup.set_grace_seconds(options_.grace.count());
   if (input_) setup.set_input(*input_);
   links_[host] = std::make_unique<HostLink>(
       loop_, options_, host, local,
@@ -158,7 +182,12 @@ void Fleet::Open(const std::string& host) {
 void Fleet::OnSupervisorEvent(const std::string& host, const wire::Event& event) {
   if (event.has_output()) {
     handlers_.on_output(event.output());
+  } else if (event.has_request()) {
+    handlers_.on_request(event.request());
+  } else if (event.has_ready() && host == first_host_) {
+    torchrun_.master = {event.address(), event.store_port()};
   } else if (event.has_exit()) {
+    running_on_first_host_ -= host == first_host_;
     handlers_.on_event(event::Exited{event.exit().worker(), event.exit().wait_status()});
   } else if (event.has_leaving()) {
     handlers_.on_event(event::HostPreempted{host});
@@ -187,18 +216,27 @@ void Fleet::AnnounceReadyHosts() {
   });
 }
 
-void Fleet::Start(const WorkerIds& ids, const Workers& workers) {
+void Fleet::Start(const WorkerIds& ids, const Workers& workers, const wire::Order::Start& common) {
   std::map<std::string, int> ranks_on_machine;  // This machine is "".
+  std::map<std::string, int> host_numbers;
   for (const auto& [id, worker] : workers) {
     if (worker.active()) ++ranks_on_machine[IsLocal(worker.slot.host) ? "" : worker.slot.host];
+    host_numbers.try_emplace(worker.slot.host, host_numbers.size());
   }
+  torchrun_.host_count = static_cast<int>(host_numbers.size());
+  if (!options_.elastic && IsLocal(first_host_)) torchrun_.master.host = local_route_;
   for (const int64_t id : ids) {
     const Worker& worker = workers.at(id);
     HostLink& link = *links_.at(worker.slot.host);
+    running_on_first_host_ += worker.slot.host == first_host_;
+    Variables variables =
+        TorchrunVariables(options_, torchrun_, worker.placement, host_numbers[worker.slot.host]);
+    variables.insert(worker.placement.begin(), worker.placement.end());
     wire::Order order;
-    wire::Order::Start& start = *order.mutable_start();
+    wire::Order::Start& start = *order.mutable_start() = common;
     start.set_worker(id);
-    for (const std::string& entry : Assignments(worker.placement)) start.add_environment(entry);
+    start.set_reads_input(options_.stdin_rank == id);
+    for (const std::string& entry : Assignments(variables)) start.add_environment(entry);
     start.set_rendezvous_address(link.local() ? local_route_ : link.route().value_or(""));
     start.set_ranks_on_machine(ranks_on_machine[link.local() ? "" : worker.slot.host]);
     link.Send(order);

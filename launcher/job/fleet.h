@@ -10,6 +10,7 @@
 
 #include "launcher/job/host_link.h"
 #include "launcher/job/policy_messages.h"
+#include "launcher/job/torchrun.h"
 #include "rendezvous/server.h"
 #include "rendezvous/status/sockets.h"
 
@@ -22,6 +23,7 @@ class Fleet {
   struct Handlers {
     std::function<void(Event)> on_event;
     std::function<void(const wire::Event::Output&)> on_output;
+    std::function<void(const wire::Event::Request&)> on_request;
   };
 
   Fleet(EventLoop& loop, const Options& options, Handlers handlers);
@@ -32,9 +34,14 @@ class Fleet {
 
   // Starts the host's supervisor.
   void Open(const std::string& host);
-  // `ids` are on hosts that are ready.
-  void Start(const WorkerIds& ids, const Workers& workers);
+  // `ids` are on hosts that are ready. `common` has what their orders share.
+  void Start(const WorkerIds& ids, const Workers& workers, const wire::Order::Start& common);
   void Close(const std::string& host);
+  // Closes all hosts, whose ranks get this signal.
+  void Interrupt(int signal);
+  // These reach only hosts that are ready.
+  void Send(const std::string& host, const wire::Order& order);
+  void Broadcast(const wire::Order& order);
   // Notices the hosts that have become ready, have run out of time or have closed.
   void Poll(Clock::time_point now);
 
@@ -45,6 +52,7 @@ class Fleet {
   bool IsLocal(const std::string& host);
   void OnSupervisorEvent(const std::string& host, const wire::Event& event);
   void AnnounceReadyHosts();
+  void CloseStoreHostIfLast();
 
   EventLoop& loop_;
   const Options& options_;
@@ -57,6 +65,10 @@ class Fleet {
   std::vector<std::string> addresses_;  // Of the rendezvous.
   std::string local_route_;             // The address that this machine's agents use.
   std::set<std::string> unannounced_;   // Hosts that are open, and not yet reported as ready.
+  std::string first_host_;              // Of a static job's rank 0.
+  TorchrunJob torchrun_{.id = job_};
+  int running_on_first_host_ = 0;
+  bool first_host_is_done_ = false;  // It stays open only for the store.
   std::unique_ptr<RendezvousServer> server_;
   std::map<std::string, std::unique_ptr<HostLink>> links_;
 };

@@ -23,6 +23,8 @@ using Kind = Failure::Kind;
 constexpr size_t kMaxComplaintBytes = 2000;
 // The supervisor's own grace, and as much again for MPS and for the last output.
 constexpr auto kStopTimeout = 2 * kTerminationGrace;
+// Enough for an order to get through ssh.
+constexpr auto kKillTimeout = std::chrono::seconds(2);
 
 std::vector<std::string> SupervisorCommand(const Options& options, const std::string& host,
                                            bool local) {
@@ -122,13 +124,26 @@ void HostLink::Send(const wire::Order& order) {
   Transmit();
 }
 
-void HostLink::Stop() {
-  if (std::exchange(stopping_, true)) return;
-  outgoing_.clear();
-  sent_ = 0;
-  shutdown(socket_.get(), SHUT_WR);
-  // An ssh that has yet to connect has nothing to clean up.
-  deadline_ = Clock::now() + (greeted_ || local_ ? kStopTimeout : Clock::duration::zero());
+void HostLink::Stop(int signal) {
+  const bool is_first = !std::exchange(stopping_, true);
+  if (!is_first && signal == 0) return;
+  if (route_) {
+    wire::Order order;
+    order.set_stop(signal);
+    Send(order);
+  } else {
+    outgoing_.clear();
+    sent_ = 0;
+    shutdown(socket_.get(), SHUT_WR);
+  }
+  const Clock::time_point now = Clock::now();
+  if (is_first) {
+    // An ssh that has yet to connect has nothing to clean up.
+    deadline_ = now + (greeted_ || local_ ? kStopTimeout : Clock::duration::zero());
+    if (route_ && (signal != 0 || leaving_)) deadline_ += Scaled(options_.grace, 1);
+  }
+  killed_ |= signal == SIGKILL;
+  if (killed_) deadline_ = std::min(deadline_, now + kKillTimeout);
 }
 
 void HostLink::Poll(Clock::time_point now) {
@@ -180,9 +195,10 @@ void HostLink::Receive() {
         route_ = event.ready();
         complaints_.clear();  // Banners and warnings about host keys.
       }
+      leaving_ |= event.has_leaving();
       on_event_(event);
       // A slow reader of the output is not the supervisor's fault.
-      if (stopping_) deadline_ = std::max(deadline_, Clock::now() + kTerminationGrace);
+      if (stopping_ && !killed_) deadline_ = std::max(deadline_, Clock::now() + kTerminationGrace);
     }
   }
 }

@@ -27,8 +27,8 @@ class HostLink {
   ~HostLink();
 
   void Send(const wire::Order& order);
-  // Tells the supervisor to end everything on its host.
-  void Stop();
+  // Tells the supervisor to end everything on its host, with this signal of the user's if not 0.
+  void Stop(int signal = 0);
   // Notices ends and deadlines.
   void Poll(Clock::time_point now);
 
@@ -61,6 +61,8 @@ class HostLink {
   std::optional<std::string> route_;
   Clock::time_point deadline_;  // For getting ready, or for stopping.
   bool greeted_ = false;
+  bool leaving_ = false;  // The host has been sent SIGTERM.
+  bool killed_ = false;
   bool stopping_ = false;
   bool over_ = false;
 };

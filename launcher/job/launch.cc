@@ -8,8 +8,10 @@
 #include "launcher/job/console.h"
 #include "launcher/job/discovery.h"
 #include "launcher/job/fleet.h"
+#include "launcher/job/keyboard.h"
 #include "launcher/job/outcome.h"
 #include "launcher/job/policy.h"
+#include "launcher/system/environment.h"
 #include "launcher/system/frames.h"
 
 namespace hvd::launcher {
@@ -50,6 +52,11 @@ class Launcher {
     }
     outcome = OutcomeOf(*exit_code, policy_.incident());
     if (*exit_code == kJobFailed) console_.Say("the job failed: " + outcome.report());
+    if (*exit_code == 0 && !formed_ && !Lookup(options_.environment, "HVD_TORCH_BACKEND").empty()) {
+      console_.Say(
+          "warning: --torch-backend hvd had no effect. Either the program made no process group, "
+          "or hvd is not installed in the site-packages of its Python");
+    }
     return *exit_code;
   }
 
@@ -62,32 +69,70 @@ class Launcher {
     if (console_.abandoned()) Tell(event::OutputClosed{});
     fleet_.Poll(now);
     policy_.Advance(now, [this](const Action& action) { Perform(action); });
+    ShareInput();
     return policy_.exit_code();
+  }
+
+  void ShareInput() {
+    keyboard_.Poll([this](int64_t id) {
+      return !policy_.workers().contains(id) || policy_.workers().at(id).exited;
+    });
+    console_.GiveInputTo(keyboard_.holder());
+    const std::optional<int64_t> before = std::exchange(debugged_, keyboard_.debugged());
+    if (debugged_ == before) return;
+    wire::Order order;
+    order.set_debugging(debugged_.has_value());
+    fleet_.Broadcast(order);
+    if (!debugged_) return;
+    const Worker& worker = policy_.workers().at(*debugged_);
+    console_.Say(Describe(Suspect{worker.slot.host, worker.rank}) + " is at a breakpoint");
+  }
+
+  void SendInput(const wire::Order::Input& input) {
+    const int64_t id = input.reader().worker();
+    const Worker& worker = policy_.workers().at(id);
+    if (!input.text().empty()) console_.Echo(id, worker.rank, input.text());
+    wire::Order order;
+    *order.mutable_input() = input;
+    fleet_.Send(worker.slot.host, order);
   }
 
   void Perform(const Action& action) {
     std::visit(
-        rendezvous::Cases{
-            [&](const action::Serve&) {
-              const absl::Status served = fleet_.Serve(
-                  policy_.workers(), RendezvousPolicy(policy_options_, options_.environment));
-              if (!served.ok()) Fail(served);
-            },
-            [&](const action::OpenHost& it) { fleet_.Open(it.host); },
-            [&](const action::CloseHost& it) { fleet_.Close(it.host); },
-            [&](const action::StartWorkers& it) { fleet_.Start(it.workers, policy_.workers()); },
-            [&](const action::Say& it) {
-              it.verbose_only ? console_.Trace(it.message) : console_.Say(it.message);
-            },
-            [&](const action::Edit& it) { fleet_.Edit(it); },
-            // hvdrun picks its hosts itself, and stops only whole hosts.
-            [](const action::StopWorkers&) {}, [](const action::Want&) {}},
+        rendezvous::Cases{[&](const action::Serve&) {
+                            const absl::Status served = fleet_.Serve(
+                                policy_.workers(),
+                                RendezvousPolicy(policy_options_, options_.environment));
+                            if (!served.ok()) Fail(served);
+                          },
+                          [&](const action::OpenHost& it) { fleet_.Open(it.host); },
+                          [&](const action::CloseHost& it) { fleet_.Close(it.host); },
+                          [&](const action::StartWorkers& it) {
+                            fleet_.Start(it.workers, policy_.workers(), console_.Terminals());
+                          },
+                          [&](const action::Say& it) {
+                            it.verbose_only ? console_.Trace(it.message) : console_.Say(it.message);
+                          },
+                          [&](const action::Edit& it) { fleet_.Edit(it); },
+                          // hvdrun picks its hosts itself, and stops only whole hosts.
+                          [](const action::StopWorkers&) {}, [](const action::Want&) {}},
         action);
   }
 
   void OnSignal(int number) {
     if (number == SIGCHLD) return;
+    wire::Order order;
+    if (number == SIGWINCH) {
+      *order.mutable_resize() = console_.Terminals().window();
+      return fleet_.Broadcast(order);
+    }
+    if (IsForPrograms(number)) {
+      order.set_signal(number);
+      return fleet_.Broadcast(order);
+    }
     console_.Hurry();
+    const bool insists = std::exchange(signalled_, true) && number == SIGINT;
+    fleet_.Interrupt(insists ? SIGKILL : number);
     Tell(event::Signalled{number});
   }
 
@@ -114,7 +159,9 @@ class Launcher {
     const auto* news = std::get_if<rendezvous::News>(&event);
     if (const auto* formed = std::get_if<rendezvous::Formed>(news)) {
       description_ = fleet_.Describe(*formed->generation);
+      formed_ = true;
     }
+    if (debugged_ && std::get_if<rendezvous::Overdue>(news)) return;
     Tell(std::move(event));
   }
 
@@ -134,7 +181,12 @@ class Launcher {
   Fleet fleet_{loop_,
                options_,
                {.on_event = [this](Event event) { OnEvent(std::move(event)); },
-                .on_output = [this](const wire::Event::Output& output) { OnOutput(output); }}};
+                .on_output = [this](const wire::Event::Output& output) { OnOutput(output); },
+                .on_request = [this](const wire::Event::Request& it) { keyboard_.Handle(it); }}};
+  Keyboard keyboard_{loop_, [this](const wire::Order::Input& input) { SendInput(input); }};
+  std::optional<int64_t> debugged_;
+  bool signalled_ = false;
+  bool formed_ = false;
   wire::StatusAnswer description_ = fleet_.Describe({});
   StatusSocket status_{loop_, [this] { return description_; }};
 };

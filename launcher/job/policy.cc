@@ -61,7 +61,7 @@ void JobPolicy::Advance(Clock::time_point now, const std::function<void(const Ac
 }
 
 std::optional<int> JobPolicy::exit_code() const {
-  const bool over = phase_ == Phase::kStopping && (hosts_.empty() || forced_);
+  const bool over = phase_ == Phase::kStopping && hosts_.empty();
   return over ? std::optional(exit_code_) : std::nullopt;
 }
 
@@ -189,7 +189,6 @@ void JobPolicy::On(const event::Withdrew& withdrew) {
 }
 
 void JobPolicy::On(const event::Signalled& signalled) {
-  forced_ = std::exchange(signalled_, true) && signalled.number == SIGINT;
   if (phase_ == Phase::kStopping) return;
   Say(absl::StrCat("stopping the job on SIG", sigabbrev_np(signalled.number)));
   Stop(phase_ == Phase::kFailing ? kJobFailed : 128 + signalled.number);

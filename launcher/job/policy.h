@@ -128,8 +128,6 @@ class JobPolicy {
   Clock::time_point deadline_;  // For gathering, or for failing.
   int exit_code_ = 0;
   bool cut_short_ = false;  // Workers were still running at the stop, which may fail them.
-  bool signalled_ = false;
-  bool forced_ = false;  // A second Ctrl-C does not wait for the hosts.
 
   HostList listed_hosts_;
   std::optional<absl::Status> discovery_status_;  // Of the script's latest run.

@@ -1,5 +1,7 @@
 #include "launcher/options/options.h"
 
+#include <wordexp.h>
+
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -8,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "launcher/options/allocation.h"
 #include "launcher/options/config_file.h"
 #include "launcher/system/child.h"
 #include "launcher/system/environment.h"
@@ -21,6 +24,7 @@ namespace {
 
 constexpr auto kListingTimeout = std::chrono::seconds(30);
 constexpr int kLongestCooldown = 3600;
+constexpr double kLongestGraceSeconds = 1e6;  // Within what poll() can wait.
 
 template <typename... Parts>
 absl::Status Misuse(const Parts&... parts) {
@@ -47,8 +51,9 @@ absl::Status ExportFlags(Arguments& arguments, Options& options) {
   for (const Flag& flag : AllFlags()) {
     const std::string key = KeyOf(flag);
     const std::string variable(absl::StripPrefix(flag.variable, "!"));
-    const bool for_hvdrun =
-        key == "start-timeout" || key == "elastic-timeout" || key == "network-interface";
+    const bool for_hvdrun = key == "start-timeout" || key == "elastic-timeout" ||
+                            key == "network-interface" || key == "grace-seconds" ||
+                            key == "torch-backend";
     const std::string inherited = for_hvdrun ? Lookup(options.environment, variable) : "";
     const bool inherits = !inherited.empty() && arguments.values.try_emplace(key, inherited).second;
     const auto given = arguments.values.find(key);
@@ -98,19 +103,21 @@ absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& 
     HVD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
     return In(path, ParseHosts(text + "\n", options.default_slots));
   }
-  HVD_ASSIGN_OR_RETURN(HostList hosts,
-                       In("the scheduler's list of hosts", AllocatedHosts(options.environment)));
+  // An elastic job grows into the slots beyond -np.
+  const int most = options.elastic ? Number(arguments, "max-num-proc").value_or(0) : options.size;
+  const auto allocated = [&](int ranks) {
+    return In("the scheduler's list of hosts", HostsInAllocation(options.environment, ranks));
+  };
+  HVD_ASSIGN_OR_RETURN(HostList hosts, allocated(options.elastic ? 0 : most));
   if (hosts.empty()) {
     if (options.size == 0 && !arguments.values.contains("list-hosts")) {
       return Misuse("say how many ranks to start, with -np");
     }
     return HostList{{"localhost", std::max(options.size, 1)}};
   }
-  // Batch scripts often ask for one task on each node, with several GPUs.
-  if (const int count = static_cast<int>(hosts.size()); options.size > CountSlots(hosts)) {
-    for (int i = 0; i < count; ++i) hosts[i].slots = (options.size + count - 1 - i) / count;
-  }
-  return hosts;
+  const int64_t slots = CountSlots(hosts);
+  if (options.size > slots) return allocated(options.size);
+  return most > 0 && most < slots ? allocated(most) : hosts;
 }
 
 absl::Status SetSizes(const Arguments& arguments, Options& options) {
@@ -181,6 +188,82 @@ absl::StatusOr<bool> UsesSlurm(const Arguments& arguments, const Options& option
          });
 }
 
+absl::Status SetConsole(const Arguments& arguments, Options& options) {
+  const auto text = [&](const char* key) { return Lookup(arguments.values, key); };
+  options.output_folder = text("output-filename");
+  options.timestamps = text("prefix-output-with-timestamp") == "1";
+  options.prefixes = text("no-prefix") != "1";
+  options.terminals = text("no-tty") != "1";
+  options.verbose = text("verbose") == "1";
+  options.stdin_rank = Number(arguments, "stdin-rank");
+  if (options.stdin_rank >= options.size) {
+    return Misuse("--stdin-rank must be below the job's ", options.size, " ranks");
+  }
+  const std::string shown = text("show-ranks");
+  for (const absl::string_view range : absl::StrSplit(shown, ',', absl::SkipWhitespace())) {
+    const std::vector<absl::string_view> ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
+    auto& [first, last] = options.shown_ranks.emplace_back();
+    if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last) ||
+        first > last || first >= options.max_size) {
+      return Misuse("--show-ranks needs ranks of the job, such as 0 or 0,4-7, not '", range, "'");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SetTorch(const Arguments& arguments, Options& options) {
+  options.torchrun_variables = !arguments.values.contains("no-torchrun-env");
+  if (!arguments.values.contains("torch-backend")) return absl::OkStatus();
+  if (const std::string& name = arguments.values.at("torch-backend"); name != "hvd") {
+    return Misuse("--torch-backend can only be hvd, not '", name, "'");
+  }
+  if (options.elastic || options.through_mpirun || !options.torchrun_variables) {
+    return Misuse("--torch-backend does not go with an elastic job, --mpi or --no-torchrun-env");
+  }
+  return absl::OkStatus();
+}
+
+// Splits --mpi-args as a shell would. Without mpirun, only its variables count.
+absl::Status SetMpi(const Arguments& arguments, Options& options) {
+  wordexp_t split{};
+  if (wordexp(Lookup(arguments.values, "mpi-args").c_str(), &split, WRDE_NOCMD) != 0) {
+    return Misuse("--mpi-args has an open quote, or a shell's operator outside quotes");
+  }
+  const std::vector<std::string>& words =
+      options.mpi_arguments = {split.we_wordv, split.we_wordv + split.we_wordc};
+  wordfree(&split);
+  if (arguments.values.contains("mpi")) {
+    const char* obstacle = options.elastic                            ? "the job is elastic"
+                           : arguments.values.contains("exchange-fd") ? "it runs a function"
+                           : !IsOnPath("mpirun", options.environment) ? "there is no mpirun"
+                                                                      : nullptr;
+    options.through_mpirun = obstacle == nullptr;
+    if (obstacle) options.notes.push_back(absl::StrCat("ignoring --mpi, because ", obstacle));
+  }
+  std::vector<std::string> ignored;
+  if (options.through_mpirun) {
+    for (const char* key : {"output-filename", "prefix-output-with-timestamp", "show-ranks",
+                            "stdin-rank", "mps", "launch-with"}) {
+      if (arguments.values.contains(key)) ignored.push_back(absl::StrCat("--", key));
+    }
+  }
+  for (size_t i = 0; i < words.size() && !options.through_mpirun; ++i) {
+    if (words[i] == "-x" && i + 1 < words.size()) {
+      Assign(options.environment, words[++i]);  // A bare name is passed on anyway.
+    } else if (words[i] == "-genv" && i + 2 < words.size()) {
+      options.environment[words[i + 1]] = words[i + 2];
+      i += 2;
+    } else {
+      ignored.push_back(words[i]);
+    }
+  }
+  if (!ignored.empty()) {
+    options.notes.push_back(absl::StrCat(options.through_mpirun ? "with" : "without",
+                                         " mpirun, ignoring ", absl::StrJoin(ignored, " ")));
+  }
+  return absl::OkStatus();
+}
+
 // As in a shell, the command may begin with NAME=value.
 bool IsAssignment(const std::string& word) {
   const size_t sign = word.find('=');
@@ -231,13 +314,16 @@ absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) 
   for (const auto& [key, flag] : {std::pair{"ssh-port", "-p"}, {"ssh-identity-file", "-i"}}) {
     if (!text(key).empty()) options.ssh_flags.insert(options.ssh_flags.end(), {flag, text(key)});
   }
+  HVD_RETURN_IF_ERROR(SetMpi(arguments, options));
+  HVD_RETURN_IF_ERROR(SetTorch(arguments, options));
+  HVD_RETURN_IF_ERROR(SetConsole(arguments, options));
+  if (double seconds = 0; absl::SimpleAtod(text("grace-seconds"), &seconds)) {
+    options.grace = std::chrono::duration<double>(std::min(seconds, kLongestGraceSeconds));
+  }
   HVD_ASSIGN_OR_RETURN(options.slurm, UsesSlurm(arguments, options));
   options.exchange_fd = Number(arguments, "exchange-fd");
   options.interfaces = text("network-interface");
   options.mps = text("mps") == "1";
-  options.output_folder = text("output-filename");
-  options.timestamps = text("prefix-output-with-timestamp") == "1";
-  options.verbose = text("verbose") == "1";
   return options;
 }
 

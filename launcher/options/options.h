@@ -41,9 +41,17 @@ struct Options {
   std::chrono::seconds start_timeout{30};
   std::string interfaces;
   bool mps = false;
+  std::chrono::duration<double> grace{30};  // For the ranks to end after a signal.
+  bool torchrun_variables = true;
+  bool through_mpirun = false;
+  std::vector<std::string> mpi_arguments;
 
   std::string output_folder;
   bool timestamps = false;
+  bool prefixes = true;
+  bool terminals = true;
+  std::vector<std::pair<int, int>> shown_ranks;  // Each range's first and last. Empty for all.
+  std::optional<int> stdin_rank;
   bool verbose = false;
   // A file that holds the ranks' input, and gets their results appended. See horovod/runner.
   std::optional<int> exchange_fd;

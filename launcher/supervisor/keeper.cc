@@ -4,6 +4,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <filesystem>
+
 #include "absl/strings/str_split.h"
 #include "launcher/supervisor/mps.h"
 #include "launcher/supervisor/supervisor.h"
@@ -42,7 +44,11 @@ absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps, Failure:
   if (setup.elastic()) site.environment["HOROVOD_ELASTIC"] = "1";
   kind = Failure::Kind::kNoFolder;
   if (chdir(setup.directory().c_str()) != 0) {
-    return SystemError("can't enter the folder " + setup.directory());
+    if (errno != ENOENT) return SystemError("can't enter the folder " + setup.directory());
+    std::error_code ignored;
+    site.environment["PWD"] = std::filesystem::current_path(ignored);
+    site.note = absl::StrCat("host ", setup.host(), " has no folder ", setup.directory(),
+                             ", so its ranks start in ", site.environment["PWD"]);
   }
   kind = Failure::Kind::kNoInterface;
   if (!setup.interfaces().empty()) {

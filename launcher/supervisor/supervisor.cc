@@ -1,14 +1,15 @@
 #include "launcher/supervisor/supervisor.h"
 
 #include <fcntl.h>
-#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <list>
 
 #include "launcher/supervisor/cores.h"
+#include "launcher/supervisor/inputs.h"
+#include "launcher/supervisor/outputs.h"
+#include "launcher/supervisor/torch_store.h"
 #include "launcher/system/child.h"
 #include "launcher/system/environment.h"
 #include "launcher/system/frames.h"
@@ -42,18 +43,20 @@ class Supervisor {
 
   void Run() {
     wire::Event event;
-    if (const absl::Status started = StartAgent(); started.ok()) {
-      event.set_ready(site_.route);
-    } else {
+    if (!site_.note.empty()) outputs_.Say(kAgentWorker, "hvdrun: " + site_.note);
+    if (const absl::Status started = GetReady(event); !started.ok()) {
       event = FatalEvent(Failure::Kind::kSupervisorFailed, started.message());
     }
     Send(event);
     while (true) {
       const Clock::time_point now = Clock::now();
-      if (Due(idle_at_, now)) Stop();
+      if (Due(idle_at_, now) && store_.pid() == 0) Stop();
       if (Due(terminate_at_, now)) Terminate();
       if (Due(kill_at_, now)) break;
-      if (stopping_ && workers_.empty()) agent_input_.Close();
+      if (stopping_ && workers_.empty()) {
+        agent_input_.Close();
+        store_.Close();
+      }
       if ((Due(collect_at_, now) || stopping_) && !Collect() && stopping_) break;
       const Clock::time_point next = std::min({idle_at_, terminate_at_, kill_at_, collect_at_});
       loop_.RunOnce(
@@ -62,22 +65,28 @@ class Supervisor {
               : static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(next - now).count()));
     }
     KillDescendants();
-    for (Output& output : outputs_) Drain(output);
+    outputs_.Drain();
   }
 
  private:
   static constexpr Clock::time_point kNever = Clock::time_point::max();
 
-  struct Output {
-    int64_t worker;
-    Stream stream;
-    Fd pipe;
-    std::optional<EventLoop::Watch> watch;
-    std::string unfinished_line;  // Only for the agent, whose output hvdrun prints as it comes.
-  };
-
   static bool Due(Clock::time_point& timer, Clock::time_point now) {
     return now >= timer && std::exchange(timer, kNever) != kNever;
+  }
+
+  absl::Status GetReady(wire::Event& ready) {
+    const bool is_remote = site_.setup.port() != 0;
+    const std::string route = is_remote ? site_.route : site_.setup.addresses(0);
+    ready.set_ready(site_.route);
+    ready.set_address(site_.own_address.empty() ? AddressTowards(route).value_or(route)
+                                                : site_.own_address);
+    if (site_.setup.serves_store()) {
+      HVD_ASSIGN_OR_RETURN(const int port, store_.Listen(is_remote ? ready.address() : route));
+      ready.set_store_port(port);
+    }
+    HVD_RETURN_IF_ERROR(inputs_.ListenForDebuggers(debugger_socket_));
+    return StartAgent();
   }
 
   absl::Status StartAgent() {
@@ -89,7 +98,7 @@ class Supervisor {
     if (path.empty()) path = FolderOf(reinterpret_cast<const void*>(&Supervise)) + "/hvd-agent";
     HVD_ASSIGN_OR_RETURN(Pipe input, MakePipe());
     fcntl(input.reader.get(), F_SETFL, 0);
-    HVD_ASSIGN_OR_RETURN(const Fd log, OpenOutput(kAgentWorker, kStderr));
+    HVD_ASSIGN_OR_RETURN(const Fd log, outputs_.Open(kAgentWorker, kStderr));
     HVD_ASSIGN_OR_RETURN(
         agent_,
         Spawn({.words = {path, "--listen-fd", absl::StrCat(listener_.get()), "--supervised"},
@@ -98,8 +107,11 @@ class Supervisor {
                .inherited_fd = listener_.get()}));
     agent_input_ = std::move(input.writer);
     agent_started_ = Clock::now();
+    if (debugging_) TellAgentOfDebugging();
     return absl::OkStatus();
   }
+
+  void TellAgentOfDebugging() const { WriteAll(agent_input_.get(), debugging_ ? "1" : "0"); }
 
   absl::Status StartWorker(const wire::Order::Start& start) {
     Program program{.words = {site_.setup.command().begin(), site_.setup.command().end()},
@@ -114,8 +126,13 @@ class Supervisor {
     if (const int ranks = start.ranks_on_machine(); ranks > 1) {
       variables.try_emplace("OMP_NUM_THREADS", absl::StrCat(std::max(cores_ / ranks, 1)));
     }
-    HVD_ASSIGN_OR_RETURN(const Fd out, OpenOutput(start.worker(), kStdout));
-    HVD_ASSIGN_OR_RETURN(const Fd err, OpenOutput(start.worker(), kStderr));
+    variables["HVD_DEBUGGER"] = absl::StrCat(debugger_socket_, " ", start.worker());
+    variables.try_emplace("PYTHONBREAKPOINT", "horovod.common.debugger.set_trace");
+    const auto open = [&](Stream stream, bool is_terminal) {
+      return outputs_.Open(start.worker(), stream, is_terminal ? &start.window() : nullptr);
+    };
+    HVD_ASSIGN_OR_RETURN(const Fd out, open(kStdout, start.stdout_is_terminal()));
+    HVD_ASSIGN_OR_RETURN(const Fd err, open(kStderr, start.stderr_is_terminal()));
     Fd input;
     Fd result;
     if (site_.setup.has_input()) {
@@ -124,9 +141,11 @@ class Supervisor {
           fstat(input.get(), &file) != 0 || file.st_size != site_.setup.input().size()) {
         return SystemError("can't hold the function and its arguments");
       }
-      HVD_ASSIGN_OR_RETURN(result, OpenOutput(start.worker(), wire::Event::Output::RESULT));
+      HVD_ASSIGN_OR_RETURN(result, open(wire::Event::Output::RESULT, false));
       program.inherited_fd = result.get();
       variables["HVD_RESULT_FD"] = absl::StrCat(result.get());
+    } else if (start.reads_input()) {
+      HVD_ASSIGN_OR_RETURN(input, inputs_.OpenStandardInput(start.worker()));
     }
     program.stdio = {input.get(), out.get(), err.get()};
     HVD_ASSIGN_OR_RETURN(const pid_t pid, Spawn(program));
@@ -135,53 +154,47 @@ class Supervisor {
     return absl::OkStatus();
   }
 
-  // Returns the end to write to.
-  absl::StatusOr<Fd> OpenOutput(int64_t worker, Stream stream) {
-    std::erase_if(outputs_, [](const Output& output) { return !output.watch; });
-    HVD_ASSIGN_OR_RETURN(Pipe pipe, MakePipe());
-    Output& output = outputs_.emplace_back();
-    output.worker = worker;
-    output.stream = stream;
-    output.pipe = std::move(pipe.reader);
-    output.watch.emplace(loop_, output.pipe.get(), [this, &output] { Relay(output); });
-    return std::move(pipe.writer);
-  }
-
-  // Returns how much it read.
-  size_t Relay(Output& output) {
-    std::string text;
-    if (!ReadSome(output.pipe, text)) output.watch.reset();
-    const size_t length = text.size();
-    if (output.worker == kAgentWorker) {
-      text.insert(0, output.unfinished_line);
-      const size_t whole = output.watch ? text.rfind('\n') + 1 : text.size();
-      output.unfinished_line = text.substr(whole);
-      text.resize(whole);
-    }
-    if (!text.empty()) SendOutput(output.worker, output.stream, text);
-    return length;
-  }
-
-  // Relays only what is in the pipe now, since a child of the writer may go on writing.
-  void Drain(Output& output) {
-    int left = 0;
-    ioctl(output.pipe.get(), FIONREAD, &left);
-    while (left > 0 && output.watch) left -= static_cast<int>(std::max<size_t>(Relay(output), 1));
-  }
-
   void OnInput() {
-    if (!ReadSome(input_, orders_)) Stop();
+    const bool is_open = ReadSome(input_, orders_);
     while (const std::optional<std::string> message = Unframe(orders_)) {
-      wire::Order order;
-      if (stopping_ || !order.ParseFromString(*message) || !order.has_start()) continue;
+      if (wire::Order order; order.ParseFromString(*message)) Obey(order);
+    }
+    if (is_open) return;
+    input_watch_.reset();
+    Stop();
+  }
+
+  void Obey(const wire::Order& order) {
+    if (order.has_start() && !stopping_) {
       if (const absl::Status started = StartWorker(order.start()); !started.ok()) {
-        SendOutput(order.start().worker(), kStderr, absl::StrCat(started.message(), "\n"));
+        outputs_.Say(order.start().worker(), started.message());
         SendExit(order.start().worker(), W_EXITCODE(kCannotRun, 0));
       }
+    } else if (order.has_stop()) {
+      Stop(order.stop());
+    } else if (order.has_signal()) {
+      // Not the whole group, since it would kill a rank's helpers, such as a loader's workers.
+      for (const auto& [pid, worker] : workers_) kill(pid, order.signal());
+    } else if (order.has_resize()) {
+      outputs_.Resize(order.resize());
+    } else if (order.has_input()) {
+      inputs_.Deliver(order.input());
+    } else if (order.has_debugging()) {
+      debugging_ = order.debugging();
+      TellAgentOfDebugging();
     }
+  }
+
+  void OnRequest(const Inputs::Request& request) {
+    outputs_.Drain();  // A prompt comes before the request for its answer.
+    wire::Event event;
+    *event.mutable_request() = request;
+    Send(event);
   }
 
   void OnSignal(int number) {
+    // A scheduler that sends one to the supervisor has sent it to the ranks too.
+    if (IsForPrograms(number) || number == SIGWINCH) return;
     if (number == SIGCHLD) {
       NoticeExits();
     } else if (number == SIGTERM) {
@@ -216,11 +229,14 @@ class Supervisor {
   }
 
   void OnExit(pid_t pid, int wait_status) {
+    if (pid == store_.pid()) return store_.OnExit(wait_status);
     if (pid != agent_ && !workers_.contains(pid)) return;
-    for (Output& output : outputs_) Drain(output);
+    outputs_.Drain();
     if (pid == agent_) return OnAgentExit(wait_status);
     SendExit(workers_.extract(pid).mapped(), wait_status);
-    if (workers_.empty()) idle_at_ = Clock::now() + kIdleTimeout;
+    if (!workers_.empty()) return;
+    idle_at_ = Clock::now() + kIdleTimeout;
+    if (stopping_ && !terminated_) TerminateSoon(kTerminationGrace);
   }
 
   void OnAgentExit(int wait_status) {
@@ -229,8 +245,8 @@ class Supervisor {
     const std::string what = "hvd-agent " + DescribeExit(wait_status);
     agent_deaths_ = Clock::now() - agent_started_ < kIdleTimeout ? agent_deaths_ + 1 : 1;
     if (site_.setup.elastic() && agent_deaths_ < kMaxAgentDeaths && StartAgent().ok()) {
-      SendOutput(kAgentWorker, kStderr,
-                 absl::StrCat("hvdrun: host ", site_.setup.host(), ": ", what, "; replacing it\n"));
+      outputs_.Say(kAgentWorker,
+                   absl::StrCat("hvdrun: host ", site_.setup.host(), ": ", what, "; replacing it"));
       return;
     }
     listener_.Close();
@@ -239,27 +255,36 @@ class Supervisor {
     Send(event);
   }
 
-  void Stop() {
-    if (std::exchange(stopping_, true)) return;
-    input_watch_.reset();
-    terminate_at_ = Clock::now() + Scaled(kLinger, workers_.empty() ? time_scale_ : 0);
-    kill_at_ = terminate_at_ + Scaled(kTerminationGrace, time_scale_);
-  }
-
-  // The agent gets no SIGTERM. It ends when its input closes, so that it can finish its files.
-  void Terminate() const {
-    for (const pid_t pid : Descendants()) {
-      if (pid != agent_) kill(pid, SIGTERM);
-      kill(pid, SIGCONT);
+  // `number` is the signal that hvdrun got, or 0 if the job or this host has ended otherwise.
+  void Stop(int number = 0) {
+    const bool is_first = !std::exchange(stopping_, true);
+    const std::chrono::duration<double> grace(site_.setup.grace_seconds());
+    if (number == SIGKILL) {
+      kill_at_ = Clock::now();
+    } else if (number == 0 || workers_.empty()) {
+      if (is_first) TerminateSoon(leaving_ ? grace : kTerminationGrace);
+    } else {
+      if (is_first) kill_at_ = Clock::now() + Scaled(grace, time_scale_);
+      if (number == SIGTERM) return Terminate();
+      for (const auto& [pid, worker] : workers_) {  // To each group, as a terminal would.
+        kill(-pid, number);
+        kill(-pid, SIGCONT);
+      }
     }
   }
 
-  void SendOutput(int64_t worker, Stream stream, const std::string& text) {
-    wire::Event event;
-    event.mutable_output()->set_worker(worker);
-    event.mutable_output()->set_stream(stream);
-    event.mutable_output()->set_text(text);
-    Send(event);
+  void TerminateSoon(std::chrono::duration<double> grace) {
+    terminate_at_ = Clock::now() + Scaled(kLinger, workers_.empty() ? time_scale_ : 0);
+    kill_at_ = std::min(kill_at_, terminate_at_ + Scaled(grace, time_scale_));
+  }
+
+  // The agent gets no SIGTERM. It ends when its input closes, so that it can finish its files.
+  void Terminate() {
+    terminated_ = true;
+    for (const pid_t pid : Descendants()) {
+      if (pid != agent_ && pid != store_.pid()) kill(pid, SIGTERM);
+      kill(pid, SIGCONT);
+    }
   }
 
   void SendExit(int64_t worker, int wait_status) {
@@ -285,7 +310,11 @@ class Supervisor {
   std::optional<EventLoop::Watch> input_watch_{std::in_place, loop_, input_.get(),
                                                [this] { OnInput(); }};
   std::string orders_;
-  std::list<Output> outputs_;
+  Outputs outputs_{loop_, [this](const wire::Event& event) { Send(event); }};
+  const std::string debugger_socket_ =
+      AgentSocketName(site_.setup.job(), site_.setup.host() + "/debugger");
+  Inputs inputs_{loop_, [this](const Inputs::Request& request) { OnRequest(request); }};
+  TorchStore store_{loop_, site_, outputs_};
   std::map<pid_t, int64_t> workers_;  // Those that run.
 
   Fd listener_;  // Kept, so that ranks can wait in line for a new agent.
@@ -294,8 +323,10 @@ class Supervisor {
   Clock::time_point agent_started_;
   int agent_deaths_ = 0;
 
+  bool debugging_ = false;
   bool leaving_ = false;
   bool stopping_ = false;
+  bool terminated_ = false;
   Clock::time_point collect_at_ = kNever;
   Clock::time_point idle_at_ = kNever;
   Clock::time_point terminate_at_ = kNever;

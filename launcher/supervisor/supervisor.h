@@ -17,6 +17,7 @@ struct Site {
   Variables environment;    // What all its processes get.
   std::string route;        // The address at which the rendezvous answered.
   std::string own_address;  // On the interface that the user named, if any.
+  std::string note;         // For the user.
 };
 
 // Returns when its processes have ended, or have had their time to.

@@ -7,6 +7,7 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -37,7 +38,7 @@ void Become(const Program& program, pid_t parent, char** words, char** environme
   LeaveTerminalAndGroup();
   prctl(PR_SET_PDEATHSIG, program.signal_on_parent_death);
   if (getppid() != parent) return;
-  for (const int number : {SIGHUP, SIGINT, SIGPIPE, SIGTERM}) signal(number, SIG_DFL);
+  for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGPIPE, SIGTERM}) signal(number, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -79,6 +80,22 @@ absl::StatusOr<pid_t> Spawn(const Program& program) {
   if (read(outcome.reader.get(), &error, sizeof(error)) <= 0) return pid;
   waitpid(pid, nullptr, 0);
   return SystemError(action, error);
+}
+
+absl::Status Execute(const std::vector<std::string>& words, const Variables& environment) {
+  const std::vector<std::string> assignments = Assignments(environment);
+  std::vector<char*> entries = Pointers(assignments);
+  char** const own = std::exchange(environ, entries.data());
+  execvp(words[0].c_str(), Pointers(words).data());
+  environ = own;
+  return SystemError("can't run " + words[0]);
+}
+
+bool IsOnPath(const std::string& program, const Variables& environment) {
+  const std::vector<std::string> folders = absl::StrSplit(Lookup(environment, "PATH"), ':');
+  return std::ranges::any_of(folders, [&](const std::string& folder) {
+    return access(absl::StrCat(folder, "/", program).c_str(), X_OK) == 0;
+  });
 }
 
 absl::StatusOr<Pipe> MakePipe() {
@@ -127,7 +144,9 @@ Fd CatchSignals() {
   signal(SIGCHLD, SIG_DFL);
   sigset_t caught;
   sigemptyset(&caught);
-  for (const int number : {SIGCHLD, SIGINT, SIGTERM}) sigaddset(&caught, number);
+  for (const int number : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH}) {
+    sigaddset(&caught, number);
+  }
   struct sigaction hangup {};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaddset(&caught, SIGHUP);

@@ -20,7 +20,7 @@ namespace hvd::launcher {
 
 using Clock = std::chrono::steady_clock;
 
-// Between SIGTERM and SIGKILL.
+// Between SIGTERM and SIGKILL, where hvdrun itself has decided to stop processes.
 inline constexpr auto kTerminationGrace = std::chrono::seconds(5);
 
 struct Program {
@@ -39,6 +39,10 @@ void LeaveTerminalAndGroup();
 // The child calls LeaveTerminalAndGroup(), and has default signals. Call it on the main thread.
 absl::StatusOr<pid_t> Spawn(const Program& program);
 
+// Replaces this process. Returns only if that fails.
+absl::Status Execute(const std::vector<std::string>& words, const Variables& environment);
+bool IsOnPath(const std::string& program, const Variables& environment);
+
 struct Pipe {
   Fd reader;  // Does not block.
   Fd writer;
@@ -55,9 +59,11 @@ bool ReadSome(const Fd& fd, std::string& text);
 // False if the reader has gone.
 bool WriteAll(int fd, absl::string_view bytes);
 
-// Blocks SIGCHLD, SIGINT, SIGTERM and (unless ignored, as under nohup) SIGHUP, which then arrive
-// through the result. Call it before any thread starts.
+// Blocks SIGCHLD, SIGWINCH and the signals that users send, which then arrive through the result.
+// SIGHUP stays ignored if it is, as under nohup. Call it before any thread starts.
 Fd CatchSignals();
+// Whether the signal is for the ranks' own use, and no request to stop.
+inline bool IsForPrograms(int number) { return number == SIGUSR1 || number == SIGUSR2; }
 // 0 if no signal is pending.
 int NextSignal(const Fd& signals);
 

@@ -31,6 +31,12 @@ std::vector<std::string> Assignments(const Variables& variables) {
   return assignments;
 }
 
+bool StaysOnThisMachine(const std::string& name) {
+  return name.starts_with("BASH_FUNC_") || name.ends_with("CUDA_VISIBLE_DEVICES") ||
+         name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" || name == "SLURMD_NODENAME" ||
+         name == "SLURM_NODEID";
+}
+
 absl::StatusOr<double> TimeScale(const Variables& variables) {
   const std::string text = Lookup(variables, "HVD_TIME_SCALE");
   double scale = 1;

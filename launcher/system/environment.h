@@ -18,6 +18,9 @@ std::string Lookup(const Variables& variables, const std::string& name);
 void Assign(Variables& variables, absl::string_view assignment);
 std::vector<std::string> Assignments(const Variables& variables);
 
+// Whether the variable describes one machine or one shell, and so is not for other hosts.
+bool StaysOnThisMachine(const std::string& name);
+
 // HVD_TIME_SCALE, by which tests shorten the graces and back-offs that follow a fault. 1 if unset.
 absl::StatusOr<double> TimeScale(const Variables& variables);
 inline std::chrono::steady_clock::duration Scaled(std::chrono::duration<double> time,

@@ -8,7 +8,7 @@
 
 namespace hvd::launcher {
 
-int BecomePython(const char* module, const std::vector<std::string>& arguments) {
+std::string OwnPython() {
   namespace fs = std::filesystem;
   std::error_code ignored;
   // <prefix>/lib/python3.N/site-packages/horovod/bin/hvdrun, or
@@ -19,8 +19,12 @@ int BecomePython(const char* module, const std::vector<std::string>& arguments) 
   const fs::path own = above.filename().string().starts_with("python3")
                            ? above.parent_path().parent_path() / "bin" / above.filename()
                            : above / ".venv/bin/python";
-  std::vector<const char*> words = {fs::exists(own, ignored) ? own.c_str() : "python3", "-m",
-                                    module};
+  return fs::exists(own, ignored) ? own.string() : "python3";
+}
+
+int BecomePython(const char* module, const std::vector<std::string>& arguments) {
+  const std::string python = OwnPython();
+  std::vector<const char*> words = {python.c_str(), "-m", module};
   for (const std::string& argument : arguments) words.push_back(argument.c_str());
   words.push_back(nullptr);
   // From Python 3.11 on, this keeps the user's own statistics.py from hiding the library's.

@@ -6,8 +6,9 @@
 
 namespace hvd::launcher {
 
-// Runs a module with the Python that this program was installed for, or else the one on PATH.
-// Returns an exit code, if that can't be done.
+// The Python that this program was installed for, or else the one on PATH.
+std::string OwnPython();
+// Runs a module with it. Returns an exit code, if that can't be done.
 int BecomePython(const char* module, const std::vector<std::string>& arguments);
 
 }  // namespace hvd::launcher

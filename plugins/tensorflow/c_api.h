@@ -70,16 +70,20 @@ struct AllocatorAttributes {
 
 struct Api {
   void* const library = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
+  // Older versions have the functions for strings here.
+  void* const core = dlopen("libtensorflow_cc.so.2", RTLD_NOW | RTLD_NOLOAD);
   std::string missing;  // The first function that TensorFlow lacks, if any.
 
   void* Find(const char* name) {
     void* function = library == nullptr ? nullptr : dlsym(library, name);
+    if (function == nullptr && core != nullptr) function = dlsym(core, name);
     if (function == nullptr && missing.empty()) missing = name;
     return function;
   }
 
 #define HVD_TF(result, name, ...) \
   result (*const name)(__VA_ARGS__) = reinterpret_cast<result (*)(__VA_ARGS__)>(Find("TF_" #name))
+  HVD_TF(const char*, Version);
   HVD_TF(Status*, NewStatus);
   HVD_TF(void, DeleteStatus, Status*);
   HVD_TF(void, SetStatus, Status*, Code, const char*);

@@ -1,10 +1,12 @@
 #include "plugins/tensorflow/call.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <functional>
 #include <mutex>
 #include <numeric>
 #include <shared_mutex>
+#include <utility>
 #include <vector>
 
 #include "plugins/tensorflow/gpu_ordinal.h"
@@ -43,6 +45,20 @@ size_t BytesOf(const hvd_tensor& tensor) {
                          kDataTypes.at(tensor.dtype).bytes, std::multiplies());
 }
 
+bool LendsCallbacks() {
+  std::pair<int, int> version;
+  std::sscanf(api().Version(), "%d.%d", &version.first, &version.second);  // NOLINT(cert-err34-c)
+  return version < std::pair(2, 22);
+}
+
+// Before 2.22, `done` points at a std::function on the stack of the kernel's caller, and so is gone
+// when the kernel returns.
+std::function<void()> KeepCallback(Done* done) {
+  static const bool is_lent = LendsCallbacks();
+  if (is_lent) return std::move(*reinterpret_cast<std::function<void()>*>(done));
+  return [done] { api().RunAsyncOpKernelDoneCallback(done); };
+}
+
 // One execution of a node. It deletes itself when it has finished.
 //
 // TensorFlow does not reveal a GPU's stream. So a collective on a GPU starts after the work of all
@@ -53,7 +69,7 @@ class Call {
   Call(const Kernel& kernel, Context* context, Done* done)
       : kernel_(kernel),
         context_(context),
-        done_(done),
+        done_(KeepCallback(done)),
         request_(kernel.request),
         count_(api().NumInputs(context) - kTrailingInputs) {}
 
@@ -281,14 +297,14 @@ class Call {
 
   void Finish() {
     if (!ok()) api().OpKernelContext_Failure(context_, status_.get());
-    Done* const done = done_;
+    const std::function<void()> done = std::move(done_);
     delete this;  // Before `done`, so that later nodes find the outputs unshared and reuse them.
-    api().RunAsyncOpKernelDoneCallback(done);
+    done();
   }
 
   const Kernel& kernel_;
   Context* const context_;
-  Done* const done_;
+  std::function<void()> done_;
   hvd_request request_;
   const int count_;
   int device_ = HVD_CPU;

@@ -25,7 +25,8 @@ def _is_legacy(optimizer: Any) -> bool:
 
 def _legacy_slots(optimizer: Any, weights: Sequence[Any]) -> dict[int, dict[str, Any]]:
     """Each weight's slots by name, by the place of the weight."""
-    key_of = importlib.import_module("tf_keras.src.optimizers.legacy.optimizer_v2")._var_key
+    package = keras_of(optimizer).__name__
+    key_of = importlib.import_module(f"{package}.src.optimizers.legacy.optimizer_v2")._var_key
     slots = inner_of(optimizer)._slots
     return {place: slots[key_of(x)] for place, x in enumerate(weights) if key_of(x) in slots}
 

@@ -12,7 +12,11 @@ from typing import Any
 def default_keras() -> Any:
     """The Keras package that the program uses, for calls that pass no Keras object."""
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
-    return importlib.import_module("tf_keras" if legacy or "tf_keras" in sys.modules else "keras")
+    keras = importlib.import_module("keras")
+    # Before TensorFlow 2.16, Keras 2 is `keras` itself.
+    if is_keras_2(keras) or not (legacy or "tf_keras" in sys.modules):
+        return keras
+    return importlib.import_module("tf_keras")
 
 
 def keras_for_file(path: Any) -> Any:
@@ -52,10 +56,11 @@ def keep_xla_off() -> None:
 
 
 def _graph_backend() -> Any:
-    """tf_keras.backend if it runs in a v1 graph, where only its session reaches variables."""
-    tf_keras = sys.modules.get("tf_keras")
-    if tf_keras and not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions():
-        return tf_keras.backend
+    """Keras 2's back end if it runs in a v1 graph, where only its session reaches variables."""
+    keras = sys.modules.get("tf_keras") or sys.modules.get("keras")
+    if keras and is_keras_2(keras):
+        is_eager = sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions()
+        return None if is_eager else keras.backend
     return None
 
 

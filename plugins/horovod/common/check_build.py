@@ -15,15 +15,34 @@ _FRAMEWORKS = {
     "JAX": "jax",
     "Keras": "keras",
 }
+_GPU_COUNTS = {
+    "tensorflow": "len(tensorflow.config.list_physical_devices('GPU'))",
+    "torch": "torch.cuda.device_count()",
+    "mxnet": "mxnet.context.num_gpus()",
+    "jax": "jax.default_backend() == 'gpu'",
+}
+
+
+def _run(program: str) -> subprocess.CompletedProcess[str]:
+    """In a process of its own, since frameworks can crash when imported together."""
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace")
+
+
+def is_usable(module: str) -> bool:
+    return module in _FRAMEWORKS.values() and _run(f"import horovod.{module}").returncode == 0
+
+
+def sees_gpu(module: str) -> bool:
+    count = _GPU_COUNTS.get(module)
+    return bool(count) and _run(f"import {module}; exit(not ({count}))").returncode == 0
 
 
 def _examine(name: str) -> tuple[str, bool]:
     """Returns the framework's label, with any import error in it, and whether it works."""
     if not find_spec(_FRAMEWORKS[name]):
         return name, False
-    # Each in a process of its own, since frameworks can crash when imported together.
-    command = [sys.executable, "-c", f"import horovod.{_FRAMEWORKS[name]}"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    result = _run(f"import horovod.{_FRAMEWORKS[name]}")
     if result.returncode == 0:
         return name, True
     reason = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"

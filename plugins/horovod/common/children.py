@@ -17,38 +17,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from horovod.common import launchers
+
 _VARIABLE = "HVD_PARENT_RANK"
 _MEMFD = "hvd-parent-rank"
 _NOTICE_BYTES = 4096
 _MFD_CLOEXEC = 1
-
-
-class _Launcher(NamedTuple):
-    required: tuple[str, ...]  # The variables that show that this launcher started the process.
-    size: str | None  # If this variable is 1, each process that calls init() is a job of its own.
-    job: tuple[str, ...]  # The variables that tell two jobs of this launcher apart.
-
-
-_TORCHRUN = _Launcher(
-    ("RANK", "WORLD_SIZE", "MASTER_ADDR"), "WORLD_SIZE", ("MASTER_PORT", "TORCHELASTIC_RUN_ID")
-)
-# In the order in which libhvd looks for them.
-_LAUNCHERS = (
-    _Launcher(("HVD_WORKER_ID", "HVD_JOB_ID"), None, ()),
-    _Launcher(
-        ("HOROVOD_RANK", "HOROVOD_SIZE"),
-        "HOROVOD_SIZE",
-        ("HVD_JOB_ID", "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
-    ),
-    _TORCHRUN,
-    _Launcher(("OMPI_COMM_WORLD_RANK",), "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
-    _Launcher(("PMI_RANK",), "PMI_SIZE", ("PMI_FD", "PMI_PORT", "SLURM_STEP_ID")),
-    _Launcher(
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        "SLURM_STEP_NUM_TASKS",
-        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ),
-)
 
 
 class Notice(NamedTuple):
@@ -60,11 +34,7 @@ class Notice(NamedTuple):
     has_left: bool = False
 
 
-def _launchers() -> Iterator[_Launcher]:
-    return (each for each in _LAUNCHERS if all(map(os.environ.get, each.required)))
-
-
-def _variables(launcher: _Launcher) -> dict[str, str]:
+def _variables(launcher: launchers.Launcher) -> dict[str, str]:
     return {name: os.environ.get(name, "") for name in (*launcher.required, *launcher.job)}
 
 
@@ -76,7 +46,7 @@ class Publisher:
         self._memfd = -1
 
     def announce_join(self, topology: tuple[int, ...]) -> None:
-        launcher = next(_launchers(), None)
+        launcher = next(iter(launchers.present()), None)
         if launcher is None or (launcher.size and os.environ.get(launcher.size) == "1"):
             return  # A child's init() would start a separate job, which harms nobody.
         if self._notice is None or self._notice.pid != os.getpid():
@@ -129,12 +99,12 @@ def latest(notice: Notice) -> Notice:
 
 def _is_same_launch(notice: Notice) -> bool:
     """Whether init() would claim the place of the rank that wrote `notice`."""
-    for launcher in _launchers():
+    for launcher in launchers.present():
         if _variables(launcher) == notice.launch:
             return True
         # Under mpirun or srun, programs often set torchrun's variables themselves, after init().
         imitated = (
-            launcher is _TORCHRUN
+            launcher is launchers.TORCHRUN
             and "TORCHELASTIC_RUN_ID" not in os.environ
             and [os.environ["RANK"], os.environ["WORLD_SIZE"]] == [*map(str, notice.topology[:2])]
         )
@@ -156,7 +126,7 @@ def _notices() -> Iterator[Notice | None]:
 
 def find_parent_rank() -> Notice | None:
     """The notice of the rank whose child this process is. None if this process may join."""
-    if not any(_launchers()):
+    if not launchers.present():
         return None
     for notice in _notices():
         # A process that calls exec keeps its id and its environment, and is still the rank.

@@ -25,9 +25,13 @@ def error_for(status: int, message: bytes) -> BaseException:
     return _ERRORS.get(status, HorovodInternalError)(message.decode(errors="replace"))
 
 
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 def caller_location() -> bytes:
     """The file and line of the innermost frame that is neither ours nor a framework's."""
     frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and is_library(frame):
         frame = frame.f_back
     return os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
-from horovod.common import _native, children, hooks, preemption
+from horovod.common import _native, children, hooks, launchers, preemption, rank_hooks, tracebacks
 from horovod.common.exceptions import HorovodChildError, HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -124,6 +124,8 @@ class Runtime:
         if is_elastic():
             self._export_topology()
         self._publisher.announce_join(self._topology)
+        if launchers.SUPERVISED in launchers.present():
+            tracebacks.shorten(lambda: self.session)
 
     def after_fork(self) -> None:
         if self.started and self._joined_pid is not None:
@@ -156,6 +158,17 @@ class Runtime:
             os.environ.setdefault("HVD_WORKER_ID", os.environ["HOROVOD_RANK"])
         for field in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"):
             os.environ[f"HOROVOD_{field.upper()}"] = str(getattr(self.topology, field))
+        if rank_hooks.is_hvdruns_launch():
+            self.export_for_pytorch()
+
+    def export_for_pytorch(self) -> None:
+        place = self.topology
+        os.environ.update(
+            RANK=str(place.rank),
+            WORLD_SIZE=str(place.size),
+            LOCAL_RANK=str(place.local_rank),
+            LOCAL_WORLD_SIZE=str(place.local_size),
+        )
 
 
 runtime = Runtime()

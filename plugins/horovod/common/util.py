@@ -1,4 +1,4 @@
-"""Argument handling that the adapters share."""
+"""Horovod's helpers for other libraries, and argument handling that the adapters share."""
 
 import importlib
 import itertools
@@ -7,10 +7,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from horovod.common import basics, check_build
 from horovod.common.constants import Average, Sum
 from horovod.common.exceptions import HorovodMismatchError
 
 T = TypeVar("T")
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and the minor number."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def require_framework(module: str, package: str, oldest: tuple[int, int]) -> None:
@@ -22,8 +28,30 @@ def require_framework(module: str, package: str, oldest: tuple[int, int]) -> Non
         if error.name != module:
             raise
         raise ModuleNotFoundError(f"{module} is not installed: {advice}", name=module) from None
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+    if release(version) < oldest:
         raise ImportError(f"{module} {version} is too old for hvd: {advice}")
+
+
+def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Whether horovod.torch, horovod.tensorflow or the like would import."""
+    return check_build.is_usable(ext_base_name)
+
+
+def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Whether that framework sees a GPU that hvd can use."""
+    return basics.cuda_built() and check_build.sees_gpu(ext_base_name)
+
+
+def mpi_built(verbose: bool = False) -> bool:
+    return basics.mpi_built()
+
+
+def gloo_built(verbose: bool = False) -> bool:
+    return basics.gloo_built()
+
+
+def nccl_built(verbose: bool = False) -> int:
+    return basics.nccl_built()
 
 
 def resolve_op(op: int | None, average: bool | None) -> int:

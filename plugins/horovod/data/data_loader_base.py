@@ -28,6 +28,9 @@ class AsyncDataLoaderMixin:
     """Reads batches ahead in a thread. List it before the loader among a class's bases."""
 
     def __init__(self, async_loader_queue_size: int = 64, *args: Any, **kwargs: Any) -> None:
+        """A bool after the size is Horovod's `debug_data_loader`. The rest is the loader's."""
+        if args and isinstance(args[0], bool) and "debug_data_loader" not in kwargs:
+            args = args[1:]
         self.async_loader_queue_size = async_loader_queue_size
         self._reader: ThreadPoolExecutor | None = None
         kwargs.pop("debug_data_loader", None)

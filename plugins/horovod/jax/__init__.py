@@ -2,9 +2,9 @@
 
 # ruff: noqa: E402, F401, F403
 
-from horovod.common.util import require_framework
+from horovod.common import frameworks
 
-require_framework("jax", "jax", oldest=(0, 5))
+frameworks.require("jax")
 
 from horovod.common.basics import *
 from horovod.common.objects import allgather_object, broadcast_object

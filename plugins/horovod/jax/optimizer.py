@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from horovod.common import frameworks
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
 from horovod.common.gradients import Reduction
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.common.util import require_framework
 from horovod.jax.collectives import allreduce
 
 
@@ -19,7 +19,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns a transformation that reduces the gradients first. Its state is the optimizer's."""
-    require_framework("optax", "optax", oldest=(0, 2))
+    frameworks.require("optax")
     import optax
 
     inner = optax.with_extra_args_support(optimizer)

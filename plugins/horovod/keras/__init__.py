@@ -2,10 +2,10 @@
 
 # ruff: noqa: E402, F401, F403
 
-from horovod.common.util import require_framework
+from horovod.common import frameworks
 
 try:
-    require_framework("keras", "keras", oldest=(3, 0))
+    frameworks.require("keras")
 except ModuleNotFoundError as error:
     backend = (error.name or "").partition(".")[0]
     if backend not in ("tensorflow", "torch", "jax"):

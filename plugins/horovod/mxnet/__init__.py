@@ -2,10 +2,10 @@
 
 # ruff: noqa: E402, F401, F403
 
-from horovod.common.util import require_framework
+from horovod.common import frameworks
 
 try:
-    require_framework("mxnet", "mxnet", oldest=(1, 9))
+    frameworks.require("mxnet")
 except AttributeError as error:
     raise ImportError(
         "MXNet needs an older NumPy, and so Python 3.10 or 3.11: pip install 'numpy<1.24'"

@@ -1,18 +1,24 @@
 """Elastic jobs on Ray. Ray decides where workers run, and hvdrun's policy decides all the rest."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import ray
 
+from horovod.ray.discovery import RayHostDiscovery, TestDiscovery
 from horovod.ray.worker import Callbacks, Mailbox, Settings, encryption_variables, make_actor
 from horovod.runner.hvdrun import JobFailed, check_outcome, text_of
 from horovod.runner.rendezvous import Steering, interface_variables, variables_by_worker
+
+__all__ = ["ElasticRayExecutor", "RayHostDiscovery", "TestDiscovery"]
+_DISCOVERY_SECONDS = 1
 
 
 @dataclasses.dataclass
@@ -22,6 +28,8 @@ class ElasticSettings(Settings):
     reset_limit: int | None = None
     cooldown: float = 0
     elastic_timeout: int = 600
+    # Has find_available_hosts_and_slots(). It counts only with override_discovery=False.
+    discovery: Any = None
 
 
 def _work(fn: Callable[[Any], Any], executable: tuple[Any, ...], _: Any) -> tuple[int, Any] | None:
@@ -42,7 +50,9 @@ def _work(fn: Callable[[Any], Any], executable: tuple[Any, ...], _: Any) -> tupl
 class ElasticPool:
     """Asks Ray for actors, offers them to the policy, and starts and stops them as it says."""
 
-    def __init__(self, settings: ElasticSettings, cpus: float, gpus: float) -> None:
+    def __init__(
+        self, settings: ElasticSettings, cpus: float, gpus: float, discovery: Any = None
+    ) -> None:
         if settings.max_workers is not None and settings.max_workers < settings.min_workers:
             raise ValueError("the most workers must be at least the fewest")
         self._settings, self._cpus, self._gpus = settings, cpus, gpus
@@ -52,6 +62,9 @@ class ElasticPool:
         self._actors: dict[int, Any] = {}  # Those that were offered, by worker.
         self._running: dict[Any, int] = {}  # Workers, by the call that runs the function.
         self._offered = 0  # How many actors this job has had, which is the next worker's id.
+        self._discovery = discovery
+        self._listed: tuple[float, dict[str, int]] | None = None  # When, and what.
+        self._hosts: dict[Any, str] = {}  # With a discovery: each actor's node.
 
     def start(self, executable: tuple[Any, ...], variables: Mapping[str, Any]) -> None:
         self._executable = executable
@@ -84,6 +97,7 @@ class ElasticPool:
         for actor in [*self._candidates.values(), *self._actors.values()]:
             ray.kill(actor)
         self._candidates, self._actors, self._running, self._offered = {}, {}, {}, 0
+        self._hosts = {}
 
     def _follow(
         self, job: Steering, work: Callable[..., Any], mailbox: Mailbox
@@ -109,6 +123,7 @@ class ElasticPool:
                         actor = self._actors[worker]
                         actor.update_env_vars.remote(job.variables | own | common)
                         self._running[actor.execute.remote(work, mailbox.queue)] = worker
+            self._leave_unlisted_hosts(job)
             self._offer(job)
             if wanted:
                 self._recruit()
@@ -116,30 +131,52 @@ class ElasticPool:
                 self._collect(job, call, results)
                 wanted = 0
 
+    def _slots(self) -> dict[str, int]:
+        if self._listed is None or time.monotonic() > self._listed[0] + _DISCOVERY_SECONDS:
+            discovery = self._discovery or RayHostDiscovery(True, self._cpus, self._gpus)
+            self._listed = time.monotonic(), discovery.find_available_hosts_and_slots()
+        return self._listed[1]
+
     def _capacity(self) -> int:
-        needs = {name: need for name, need in [("CPU", self._cpus), ("GPU", self._gpus)] if need}
-        return sum(
-            int(
-                min(
-                    (node["Resources"].get(name, 0) // need for name, need in needs.items()),
-                    default=1,
-                )
-            )
-            for node in ray.nodes()
-            if node["Alive"]
-        )
+        return sum(self._slots().values())
 
     def _recruit(self) -> None:
         """Actors that do not fit yet wait in Ray's queue, where its autoscaler sees them."""
         most = self._settings.max_workers or max(self._capacity(), self._settings.min_workers)
-        for _ in range(most - len(self._actors) - len(self._candidates)):
-            actor = make_actor(self._cpus, self._gpus)
+        count = max(most - len(self._actors) - len(self._candidates), 0)
+        if self._discovery is None:
+            hosts: list[Any] = [None] * count
+        else:
+            used = map(self._hosts.get, [*self._actors.values(), *self._candidates.values()])
+            free = collections.Counter(self._slots()) - collections.Counter[Any](used)
+            hosts = list(free.elements())[:count]
+        for host in hosts:
+            resources = {f"node:{host}": 0.001} if host else {}
+            actor = make_actor(self._cpus, self._gpus, resources=resources)
             self._candidates[actor.describe.remote()] = actor
+            if host:
+                self._hosts[actor] = host
+
+    def _leave_unlisted_hosts(self, job: Steering) -> None:
+        gone = {actor for actor, host in self._hosts.items() if host not in self._slots()}
+        for call in [call for call, actor in self._candidates.items() if actor in gone]:
+            ray.kill(self._candidates.pop(call))
+        for worker in [worker for worker, actor in self._actors.items() if actor in gone]:
+            job.tell(died=worker)
+            self._stop([worker])
+        self._hosts = {actor: host for actor, host in self._hosts.items() if actor not in gone}
 
     def _gather(self) -> None:
+        fewest, timeout = self._settings.min_workers, self._settings.elastic_timeout
+        deadline = time.monotonic() + timeout
         self._recruit()
-        calls, fewest = list(self._candidates), self._settings.min_workers
-        ready, _ = ray.wait(calls, num_returns=fewest, timeout=self._settings.elastic_timeout)
+        while len(self._candidates) < fewest and time.monotonic() < deadline:  # With a discovery.
+            time.sleep(_DISCOVERY_SECONDS)
+            self._recruit()
+        calls = list(self._candidates)
+        ready = (
+            ray.wait(calls, num_returns=fewest, timeout=timeout)[0] if calls[fewest - 1 :] else []
+        )
         if len(ready) < fewest:
             raise TimeoutError(f"Ray started only {len(ready)} of the {fewest} workers needed")
         likely = max(min(len(calls), self._capacity()), fewest)
@@ -204,6 +241,7 @@ class ElasticRayExecutor:
             reset_limit=reset_limit,
             cooldown=(kwargs.get("cooldown_range") or [0])[0],
             elastic_timeout=elastic_timeout,
+            discovery=kwargs.get("discovery"),
         )
 
     def __init__(
@@ -217,7 +255,9 @@ class ElasticRayExecutor:
     ) -> None:
         if gpus_per_slot and not use_gpu:
             raise ValueError("gpus_per_slot needs use_gpu=True")
-        self._pool = ElasticPool(settings, cpus_per_slot, (gpus_per_slot or 1) if use_gpu else 0)
+        gpus = (gpus_per_slot or 1) if use_gpu else 0
+        discovery = None if override_discovery else settings.discovery
+        self._pool = ElasticPool(settings, cpus_per_slot, gpus, discovery)
         self._variables = env_vars or {}
 
     def start(self) -> None:

@@ -102,7 +102,8 @@ class RayExecutor:
                 cooldown=cooldown_range[0] if cooldown_range else 0,
                 elastic_timeout=elastic_timeout,
             )
-            self._pool = ElasticPool(elastic, self._cpus, self._gpus)
+            discovery = None if override_discovery else getattr(settings, "discovery", None)
+            self._pool = ElasticPool(elastic, self._cpus, self._gpus, discovery)
 
     def start(
         self,

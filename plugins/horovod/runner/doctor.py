@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import resource
 import statistics
 import sys
@@ -11,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from horovod.common import frameworks
+from horovod.common.util import release
 from horovod.runner import host_flags, probes
 from horovod.runner.hvdrun import JobFailed, launch
 
@@ -21,7 +24,7 @@ _PARALLEL_HOSTS = 32
 _REMEDIES = {
     "supervisor_late": "check that the host is up and that `ssh HOST true` needs no prompt",
     "wrong_version": "install the same version of hvd on every host",
-    "no_folder": "create that folder there, or start from one that all hosts have",
+    "no_folder": "let the user enter that folder, or start from another",
     "no_interface": "list each host's interface in --network-interface",
     "no_route_to_launcher": "let the host open TCP connections to this machine, on any port",
 }
@@ -51,7 +54,9 @@ def _gbit(bits: float) -> str:
 def _examine(host: str, slots: int, flags: list[str]) -> tuple[probes.Facts | None, list[Finding]]:
     asked = time.time()
     try:
-        [facts] = launch(probes.gather_facts, (), None, [*flags, f"--hosts={host} 1"], quiet=True)
+        [facts] = launch(
+            probes.gather_facts, [os.getcwd()], None, [*flags, f"--hosts={host} 1"], quiet=True
+        )
     except JobFailed as failure:
         cause = failure.cause
         hint = next((_HINTS[words] for words in _HINTS if words in str(failure)), "")
@@ -106,7 +111,16 @@ def judge_host(host: str, slots: int, facts: probes.Facts, skew: float) -> Itera
             "install libnccl2, or NVIDIA's nccl wheel",
         ),
         (skew > _CLOCK_SECONDS, f"its clock is {skew:.0f} s or more off", "run NTP on every host"),
+        (
+            not facts.has_folder,
+            "it lacks the working directory, so ranks will start in the home folder",
+            "create that folder there, or give the program's whole path",
+        ),
     ]
+    for package, version in facts.versions.items():
+        oldest = frameworks.OLDEST.get(package.partition("-")[0], ())
+        remedy = f"install version {'.'.join(map(str, oldest))} or a later one"
+        checks.append((release(version) < oldest, f"hvd would refuse {package} {version}", remedy))
     yield from (Finding("warning", host, text, remedy) for found, text, remedy in checks if found)
 
 

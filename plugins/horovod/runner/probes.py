@@ -21,7 +21,16 @@ from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, Sum
 from horovod.common.objects import allgather_object
 from horovod.common.runtime import runtime
 
-_PACKAGES = ("numpy", "torch", "tensorflow", "tensorflow-cpu", "keras", "jax", "mxnet")
+_PACKAGES = (
+    "numpy",
+    "torch",
+    "tensorflow",
+    "tensorflow-cpu",
+    "tensorflow-gpu",
+    "keras",
+    "jax",
+    "mxnet",
+)
 _SIOCGIFADDR = 0x8915
 _PEERS = 32  # In a large list, each host tries this many others.
 _CONNECT_SECONDS = 5
@@ -45,6 +54,7 @@ class Facts:
     nccl: bool
     transport: network.Transport = network.Transport()  # noqa: RUF009
     fabric: network.Fabric = network.Fabric()  # noqa: RUF009
+    has_folder: bool = True  # The one from which hvdctl was started.
 
 
 @dataclasses.dataclass
@@ -83,7 +93,7 @@ def _gpus() -> tuple[list[str], str]:
     return answer.stdout.splitlines(), ""
 
 
-def gather_facts() -> Facts:
+def gather_facts(folder: str = ".") -> Facts:
     versions = {"Python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -109,6 +119,7 @@ def gather_facts() -> Facts:
         nccl=bool(gpus and basics.nccl_built()),
         transport=transport,
         fabric=fabric,
+        has_folder=os.path.isdir(folder),
     )
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from multiprocessing import AuthenticationError
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from horovod.runner.rendezvous import is_loopback
 from horovod.spark import channel
@@ -18,6 +18,7 @@ STDOUT, STDERR, EXIT = range(3)
 class Failure(NamedTuple):
     was_told_of_end: bool
     description: str
+    is_own_error: bool  # It has exited by itself, as after an exception, and was not killed.
 
 
 class OutputServer(socketserver.ThreadingTCPServer):
@@ -59,13 +60,20 @@ class OutputServer(socketserver.ThreadingTCPServer):
             channel.accept(request, self.access) as task,
         ):
             self.started.set()
-            while True:
-                rank, kind, content = task.recv()
-                if kind != EXIT:
-                    self._write(rank, kind, content)
-                    continue
+            self.serve(task)
+
+    def serve(self, task: channel.Channel) -> None:
+        self.relay(task)
+
+    def relay(self, task: channel.Channel) -> Failure | None:
+        """Returns when the task's rank has exited."""
+        while True:
+            rank, kind, content = task.recv()
+            if kind == EXIT:
                 self._failures += [content] if content else []
                 task.send(None)
+                return cast(Failure | None, content)
+            self._write(rank, kind, content)
 
     def _write(self, rank: int, kind: int, line: str) -> None:
         stamp = time.asctime() if self._timestamps else ""

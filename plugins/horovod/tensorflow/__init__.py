@@ -3,10 +3,9 @@
 # ruff: noqa: E402, F401, F403
 from typing import Any
 
-from horovod.common.util import require_framework
+from horovod.common import frameworks
 
-# Before 2.22, the C API destroys an asynchronous kernel's callback before the kernel can use it.
-require_framework("tensorflow", "tensorflow", oldest=(2, 22))
+frameworks.require("tensorflow")
 
 from horovod._keras.versions import keep_xla_off
 from horovod.tensorflow import elastic, mpi_ops, util

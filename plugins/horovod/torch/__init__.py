@@ -2,9 +2,9 @@
 
 # ruff: noqa: E402, F401, F403
 
-from horovod.common.util import require_framework
+from horovod.common import frameworks
 
-require_framework("torch", "torch", oldest=(2, 1))
+frameworks.require("torch")
 
 import torch
 

@@ -1,66 +1,60 @@
 """Registers "hvd" as a back end of torch.distributed. See docs/torch-distributed.md."""
 
-import os
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import functools
+import inspect
+from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.rendezvous import _rendezvous_handlers
+from torch.distributed import distributed_c10d
 
-from horovod.common import basics
+from horovod.common import basics, rank_hooks
+from horovod.torch.distributed import old_pytorch, own_job, stores
 from horovod.torch.distributed.group import BACKEND, ProcessGroupHvd
 from horovod.torch.distributed.ordering import follow_callbacks
 
 
-class _NoStore(dist.Store):
-    """hvd needs no store, and PyTorch's own would listen on the network without a password."""
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise ValueError(
-            'only the back end "hvd" works without a store: set MASTER_ADDR and MASTER_PORT'
-        )
-
-    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
-
-
-_no_store = _NoStore()  # A global, because PyTorch does not keep the Python object alive.
-_from_environment = _rendezvous_handlers["env"]
-
-
-def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    """Fills in what torchrun would have set, where PyTorch would otherwise give up."""
-    has_address = "MASTER_ADDR" in os.environ
-    has_rank = "RANK" in os.environ or (has_address and "rank=" in url)
-    if not has_rank and (not has_address or "HOROVOD_RANK" in os.environ):
-        basics.init()
-        os.environ.update(
-            RANK=str(basics.rank()),
-            WORLD_SIZE=str(basics.size()),
-            LOCAL_RANK=str(basics.local_rank()),
-            LOCAL_WORLD_SIZE=str(basics.local_size()),
-        )
-    if not has_address and basics.is_initialized():
-        return iter([(_no_store, basics.rank(), basics.size())])
-    return _from_environment(url, **options)
-
-
 def _create_group(options: Any, _backend_options: Any) -> ProcessGroupHvd:
+    is_default = not options.global_ranks_in_group
+    leave = None
+    if is_default and own_job.is_needed(options.group_size):
+        leave = own_job.form(options.store, options.group_rank, options.group_size)
     basics.init()
     ranks = list(options.global_ranks_in_group) or list(range(options.group_size))
     if ranks[options.group_rank] != basics.rank() or max(ranks) >= basics.size():
         raise ValueError(
-            f"torch.distributed takes this process for rank {ranks[options.group_rank]}, but its "
-            f"launcher made it rank {basics.rank()} of {basics.size()}: use hvdrun or torchrun"
+            f"torch.distributed takes this process for rank {ranks[options.group_rank]}, but hvd "
+            f"knows it as rank {basics.rank()} of {basics.size()}, from its launcher or an earlier "
+            "init()"
         )
     if ranks != sorted(ranks):
         raise NotImplementedError(f"a group's ranks must ascend, unlike {ranks}")
     follow_callbacks()
-    is_default = not options.global_ranks_in_group
-    return ProcessGroupHvd(options.group_id, ranks, is_default, options.timeout)
+    return ProcessGroupHvd(options.group_id, ranks, is_default, options.timeout, leave)
 
 
-_rendezvous_handlers["env"] = _rendezvous
+def _put_all_groups_on_hvd() -> None:
+    """Every group is made by this helper, however the program has imported PyTorch's functions."""
+    make = distributed_c10d._new_process_group_helper
+    signature = inspect.signature(make)
+
+    @functools.wraps(make)
+    def make_on_hvd(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        if stores.means_hvd(call.arguments["backend"]):
+            call.arguments["backend"] = dist.Backend(BACKEND)
+            for name in call.arguments.keys() & {"backend_options", "pg_options"}:
+                call.arguments[name] = None  # They are Gloo's or NCCL's.
+        return make(*call.args, **call.kwargs)
+
+    distributed_c10d._new_process_group_helper = make_on_hvd
+
+
 # Older versions of PyTorch would make a newly registered back end the default for its devices.
 _defaults = dict(dist.Backend.default_device_backend_map)
 dist.Backend.register_backend(BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"])
 dist.Backend.default_device_backend_map.update(_defaults)
+stores.replace_rendezvous()
+old_pytorch.mend()
+rank_hooks.confine_hvdruns_store()
+if rank_hooks.puts_torch_on_hvd():
+    _put_all_groups_on_hvd()

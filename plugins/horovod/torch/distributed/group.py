@@ -4,7 +4,7 @@ import datetime
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ from horovod.torch.distributed.channel import Channel
 from horovod.torch.distributed.messages import Post
 from horovod.torch.distributed.reduce_ops import BITWISE, OPS, plain_op, read_op, scattered_op
 from horovod.torch.distributed.timeouts import Timeout
-from horovod.torch.distributed.work import FINISHED, Work
+from horovod.torch.distributed.work import Work, finished
 from horovod.torch.tensors import result, results
 
 BACKEND = "hvd"
@@ -59,8 +59,15 @@ class ProcessGroupHvd(dist.ProcessGroup):
     """
 
     def __init__(
-        self, name: str, ranks: list[int], is_default: bool, timeout: datetime.timedelta
+        self,
+        name: str,
+        ranks: list[int],
+        is_default: bool,
+        timeout: datetime.timedelta,
+        leave_job: Callable[[], None] | None = None,
     ) -> None:
+        """`leave_job` is for a default group that has formed a job of its own."""
+        self._leave_job = leave_job
         self._rank, self._size = ranks.index(runtime.topology.rank), len(ranks)
         super().__init__(self._rank, self._size)
         self._name, self._description = name, "undefined"
@@ -110,7 +117,14 @@ class ProcessGroupHvd(dist.ProcessGroup):
         return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
 
     def shutdown(self) -> None:
-        """Waits for the other ranks, since this rank's exit would end their collectives."""
+        try:
+            self._await_others()
+        finally:
+            if self._leave_job and not runtime.in_child:
+                self._leave_job()
+
+    def _await_others(self) -> None:
+        """This rank's exit would end their collectives."""
         is_rank = runtime.started and not runtime.in_child
         if not self._is_default or not is_rank or sys.exc_info()[0] is not None:
             return
@@ -138,7 +152,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True) and is_one_cpu_tensor(tensors):
             tensor, root = tensors[0], self._ranks[opts.rootRank]
             if self._run(opts, BROADCAST, tensor, tensor, 0, root):
-                return FINISHED
+                return finished(tensor)
         group, root = as_list(tensors), self._ranks[getattr(opts, "rootRank", opts)]
         return self._start(opts, group, BROADCAST, group, group, *NO_REDUCTION, root)
 
@@ -146,7 +160,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True) and is_one_cpu_tensor(tensors):
             tensor, op = tensors[0], plain_op(opts)
             if op is not None and self._run(opts, ALLREDUCE, tensor, tensor, op):
-                return FINISHED
+                return finished(tensor)
         group, (name, factor) = as_list(tensors), read_op(opts)
         if group[0].is_sparse:
             return self._allreduce_sparse(group[0], name, opts)
@@ -211,7 +225,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True):
             row, whole = self._as_rows(inputs, 1), self._as_rows(outputs, self._size)
             if row and whole and self._run(opts, ALLGATHER, row, whole):
-                return FINISHED
+                return finished(outputs)
         targets, finish = targets_for(as_list(outputs))
         sources = [flattened(source)[None] for source in as_list(inputs)]
         rows = [target.view(self.size(), len(target) // self.size()) for target in targets]
@@ -225,7 +239,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
             whole, share = self._as_rows(inputs), self._as_rows(outputs)
             fits = whole and share and inputs.numel() == outputs.numel() * self._size
             if fits and self._run(opts, REDUCESCATTER, whole, share, op):
-                return FINISHED
+                return finished(outputs)
         outputs, sources = as_list(outputs), list(map(flattened, as_list(inputs)))
         settings = scattered_op(opts)
         for output, source in zip(outputs, sources, strict=True):
@@ -277,7 +291,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
                 and (op := self._run(opts, ALLTOALL, sent, received, 0, 0, splits))
             ):
                 check_received(op, expected)
-                return FINISHED
+                return finished(output)
         (target,), copy_back = targets_for([output])
 
         def finish(op: Op) -> None:

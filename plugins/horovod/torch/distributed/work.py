@@ -1,7 +1,8 @@
 """What torch.distributed's calls return."""
 
 import datetime
-from typing import Any, NoReturn
+import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,18 @@ from horovod.torch.distributed.completer import completer
 from horovod.torch.distributed.pending import Pending
 from horovod.torch.streams import note_use
 
+# The works that C++ has yet to wait for, where it does not keep them alive. See old_pytorch.py.
+unclaimed: dict[int, "Work"] = {}
+_PYTORCHS_FUNCTIONS = vars(dist.distributed_c10d)
+
 
 @never_compiled
 class _Finished(dist.Work):
-    """What a blocking call returns once it has nothing left to do. All such calls share one."""
+    """What a blocking call returns once it has nothing left to do."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._outputs = outputs
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         return True
@@ -23,13 +32,23 @@ class _Finished(dist.Work):
     def is_completed(self) -> bool:
         return True
 
-    def result(self) -> NoReturn:
-        raise ValueError("a blocking call has only its output tensors: for more, set opts.asyncOp")
+    def result(self) -> list[Tensor]:
+        return self._outputs
 
-    get_future = result
+    def get_future(self) -> Any:
+        future = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
 
 
-FINISHED = _Finished()
+_ONLY_WAITED_FOR = _Finished([])
+
+
+def finished(output: Tensor) -> dist.Work:
+    """For a group's method. PyTorch's own functions only wait, so they are spared a new Work."""
+    caller = sys._getframe(1).f_back
+    is_pytorchs = caller and caller.f_globals is _PYTORCHS_FUNCTIONS
+    return _ONLY_WAITED_FOR if is_pytorchs else _Finished([output])
 
 
 @never_compiled
@@ -42,6 +61,7 @@ class Work(dist.Work):
         pending.guard(outputs)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        unclaimed.pop(id(self), None)
         if timeout:
             self.pending.wait_within(timeout.total_seconds())
         else:
@@ -58,6 +78,7 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> Any:
+        unclaimed.pop(id(self), None)
         if self._future is not None:
             return self._future
         pending, outputs = self.pending, self._outputs

@@ -1,0 +1,60 @@
+"""What PyTorch before 2.7 leaves undone for a process group that is written in Python."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from horovod.common.util import release
+from horovod.torch.distributed.group import ProcessGroupHvd
+from horovod.torch.distributed.work import Work, unclaimed
+
+# Those that PyTorch's C++ can call.
+_METHODS = (
+    *("allgather", "allgather_into_tensor_coalesced", "allreduce", "allreduce_coalesced"),
+    *("alltoall_base", "barrier", "broadcast", "recv", "send"),
+    *("reduce_scatter", "reduce_scatter_tensor_coalesced"),
+)
+_MOST_UNCLAIMED = 1024
+
+
+def _keeping_work(method: Callable[..., Any]) -> Callable[..., Any]:
+    """C++ holds only its own half of a Work. Without the Python half, its wait() never returns."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        work = method(*args, **kwargs)
+        # PyTorch's Python functions hand the work to the program, which may rightly drop it.
+        caller = sys._getframe().f_back
+        from_python = caller and caller.f_globals is vars(distributed_c10d)
+        if isinstance(work, Work) and not from_python:
+            unclaimed[id(work)] = work
+            oldest = list(unclaimed.values())[:-_MOST_UNCLAIMED]
+            for dropped in filter(lambda each: each.pending.poll(), oldest):
+                unclaimed.pop(id(dropped), None)
+        return work
+
+    return call
+
+
+def _shut_down_when_destroyed() -> None:
+    update = distributed_c10d._update_default_pg
+
+    def update_default(group: Any) -> None:
+        default = distributed_c10d._world.default_pg
+        if group is None and isinstance(default, ProcessGroupHvd):
+            default.shutdown()
+        update(group)
+
+    distributed_c10d._update_default_pg = update_default
+
+
+def mend() -> None:
+    if release(torch.__version__) >= (2, 7):
+        return
+    for name in _METHODS:
+        setattr(ProcessGroupHvd, name, _keeping_work(getattr(ProcessGroupHvd, name)))
+    _shut_down_when_destroyed()

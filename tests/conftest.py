@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import wheels
+
 CHECKOUT = Path(__file__).resolve().parent.parent
 
 # Each mark names something that a machine may lack. CI has it all, so there nothing is skipped.
@@ -46,3 +48,13 @@ def checkout():
     if not NEEDS["checkout"][1]:
         pytest.skip("needs the source tree")
     return CHECKOUT
+
+
+@pytest.fixture(scope="session")
+def repository(checkout, tmp_path_factory):
+    return wheels.clone(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="session")
+def wheel(repository):
+    return wheels.build(repository)

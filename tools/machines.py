@@ -89,3 +89,9 @@ def named(name: str | None) -> Machine:
     if (platform.machine(), name) != ("x86_64", "aarch64"):
         sys.exit(f"Can't build for {name} here: the only cross build is for aarch64, on x86_64.")
     return _cross_to_aarch64()
+
+
+if __name__ == "__main__":  # machines.py NAME TARGET...: builds them, and prints their paths.
+    machine, targets = named(sys.argv[1]), sys.argv[2:]
+    subprocess.run(machine.bazel("build", *targets), cwd=ROOT, check=True)
+    print(*map(machine.output_of, targets), sep="\n")

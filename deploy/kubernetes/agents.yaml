@@ -59,6 +59,8 @@ spec:
     spec:
       hostNetwork: true # Tensors bypass the pod network.
       hostPID: true # Agents tell a killed rank from a stopped one.
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists} # Clouds taint their GPU nodes with this.
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
       containers:

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.root
 
 TWICE = "hvd.init(); total(); hvd.shutdown(); hvd.init(); report()"
 ADDRESS, PORT = "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"
+OPEN_MPI_5 = Path(sys.prefix, "openmpi5/bin")
 MPIRUN = {
     "openmpi": [
         "mpirun.openmpi",
@@ -178,3 +181,112 @@ def test_a_wrong_token_is_refused(cluster):
 def test_what_is_missing_is_named(cluster, env, message):
     [result] = finish(rank(cluster, 0, 0, **env), check=False)
     assert message in result.stderr
+
+
+def open_mpi_5():
+    if not (OPEN_MPI_5 / "mpirun").exists():
+        pytest.skip("needs Open MPI 5, which needs micromamba")
+    return [OPEN_MPI_5 / "mpirun", "--allow-run-as-root", "--oversubscribe", "-x", "PYTHONPATH"]
+
+
+@pytest.mark.parametrize("launcher", ["head", "node1"])
+def test_open_mpi_5_with_no_shared_home(cluster, launcher):
+    machine = cluster.head if launcher == "head" else cluster.hosts[0]
+    command = [*machine.enter, *open_mpi_5(), "-H", "node1:2,node2:1", "env", "HOME=/proc"]
+    twice = ["sh", "-c", '"$@" && "$@"', "sh", *smoke.command(TWICE)]
+    result = run_command([*command, *twice], env=cluster.env)
+    assert smoke.seen(result.stdout) == sorted(smoke.expected(2, 1) * 2)
+
+
+def test_open_mpi_4_without_its_list_of_nodes(cluster):
+    # mpirun drops the list when it is longer than 1,024 characters, which takes a large cluster.
+    command = [*cluster.head.enter, *mpirun("openmpi", "node1,node2", 2)]
+    command += ["env", "-u", "OMPI_MCA_orte_node_regex", *smoke.command(TWICE)]
+    assert smoke.seen(run_command(command, env=cluster.env).stdout) == smoke.expected(1, 1)
+
+
+def test_a_launcher_that_says_its_size_only_through_pmix(cluster):
+    as_pals = 'PALS_RANKID=$PMIX_RANK PALS_APID=1 exec env -u OMPI_COMM_WORLD_RANK "$@"'
+    command = [*cluster.head.enter, *open_mpi_5(), "-H", "node1:2,node2:1", "sh", "-c", as_pals]
+    result = run_command([*command, "sh", *smoke.command()], env=cluster.env | {"HOME": "/proc"})
+    assert smoke.seen(result.stdout) == smoke.expected(2, 1)
+
+
+@pytest.mark.parametrize("order", ["{mpi}; hvd.init()", "hvd.init(); {mpi}"])
+def test_mpi_works_beside_hvd_under_open_mpi_5(cluster, order):
+    source = order.format(mpi="from mpi4py import MPI")
+    source += "; assert MPI.COMM_WORLD.allreduce(1) == 2; report()"
+    command = [*cluster.head.enter, *open_mpi_5(), "-H", "node1,node2", "--mca", "pml", "ob1"]
+    command += ["-x", f"MPI4PY_LIBMPI={OPEN_MPI_5.parent}/lib/libmpi.so.40", *smoke.command(source)]
+    assert smoke.seen(run_command(command, env=cluster.env).stdout) == smoke.expected(1, 1)
+
+
+CONTAINER = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "localhost", "MASTER_PORT": 23456}
+
+
+@pytest.mark.parametrize("kind", MPIRUN)
+def test_a_containers_size_of_1_does_not_hide_mpirun(cluster, kind):
+    source = "hvd.init(); report(); os.system(sys.argv[1])"
+    child = shlex.join(smoke.command("hvd.init(); os.write(1, b'child of %d' % hvd.size())"))
+    job = start(
+        cluster, 0, [*mpirun(kind, "node1:2", 2), *smoke.command(source), child], **CONTAINER
+    )
+    [result] = finish(job)
+    assert smoke.seen(result.stdout) == smoke.expected(2)
+    assert result.stdout.count("child of 2") == 2
+
+
+def test_pals_meets_on_the_first_node_of_the_allocation(cluster, tmp_path):
+    (tmp_path / "nodes").write_text("node1\nnode2\n")
+    env = CONTAINER | {"PMI_SIZE": 2, "PALS_LOCAL_SIZE": 1, "PBS_NODEFILE": tmp_path / "nodes"}
+    jobs = [start(cluster, n, smoke.command(), PALS_RANKID=n, PALS_APID="a", **env) for n in (0, 1)]
+    assert places(*jobs) == smoke.expected(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (CONTAINER | {"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 4}, "PALS_RANKID shows that a launcher"),
+        ({"ALPS_APP_PE": 3}, "ALPS_APP_PE shows that a launcher"),
+        ({"RANK": 1, "WORLD_SIZE": 2}, "does not say where ranks meet"),
+    ],
+)
+def test_a_size_of_1_is_never_guessed(cluster, env, message):
+    [result] = finish(start(cluster, 0, smoke.command(), **env), check=False)
+    assert message in result.stderr
+
+
+def test_a_torchrun_of_one_process_is_believed(cluster):
+    env = CONTAINER | {"TORCHELASTIC_RUN_ID": "none", "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
+    assert places(start(cluster, 0, smoke.command(), **env)) == smoke.expected(1)
+
+
+USES_MPI = """
+from mpi4py import MPI
+hvd.init(); report()
+os.write(1, f"world {MPI.COMM_WORLD.size} {os.getenv('COLOUR')} {os.getenv('SHADE')}\\n".encode())
+"""
+
+
+def test_hvdrun_launches_through_mpirun_on_request_and_otherwise_warns(cluster):
+    def hvdrun(*flags):
+        command = [*cluster.head.enter, "hvdrun", "-np", 3, "-H", "node1:2,node2:2", *flags]
+        command += ["--mpi-args=-x COLOUR='dark red'", *smoke.command(USES_MPI)]
+        result = run_command(command, env=cluster.env | {"SHADE": "deep"})
+        assert smoke.seen(result.stdout) == smoke.expected(2, 1)
+        return result
+
+    assert hvdrun("--mpi").stdout.count("world 3 dark red deep") == 3
+    alone = hvdrun()
+    assert alone.stdout.count("world 1 dark red deep") == 3
+    assert alone.stderr.count("each rank is alone in MPI.COMM_WORLD") == 1
+
+
+@pytest.mark.parametrize("kind", ["mpich", "openmpi5"])
+def test_hvdrun_launches_through_other_mpis(cluster, kind, tmp_path):
+    real = open_mpi_5()[0] if kind == "openmpi5" else shutil.which(mpirun(kind, "", 0)[0])
+    (tmp_path / "mpirun").write_text(f'#!/bin/sh\nexec {real} "$@"\n')
+    (tmp_path / "mpirun").chmod(0o755)
+    command = [*cluster.head.enter, "hvdrun", "--mpi", "-H", "node1:2,node2:1", *smoke.command()]
+    result = run_command(command, env={"PATH": f"{tmp_path}:{cluster.env['PATH']}"})
+    assert smoke.seen(result.stdout) == smoke.expected(2, 1)

@@ -3,10 +3,12 @@
 import contextlib
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from harness import Cluster, run_command, smoke, start_command, wait_until
+from harness.terminal import Terminal
 
 pytestmark = [
     pytest.mark.root,
@@ -22,6 +24,7 @@ SlurmdSpoolDir={folder}/spool-%n
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+SelectType=select/cons_tres
 MailProg=/bin/true
 ReturnToService=2
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
@@ -55,6 +58,7 @@ def slurm():
         for host in cluster.hosts:
             serve(host, "slurmd", "-D")
         wait_until(lambda: run("sinfo", "-ho", "%t %D", check=False).stdout == "idle 2\n", "Slurm")
+        run.enter, run.env = cluster.head.enter, env
         yield run
 
 
@@ -96,3 +100,38 @@ def test_hvdrun_from_salloc_carries_any_bytes_and_reports_failures(slurm):
     result = slurm("salloc", "-N2", "-n2", "hvdrun", "sh", "-c", script, check=False)
     assert "[1]<stdout>:\r\n[1]<stdout>:\3\4\ufffdnode2\n" in result.stdout
     assert "the job failed: rank 1 on host node2 exited with code 1" in result.stderr
+
+
+def test_without_a_number_of_tasks_ranks_are_spread_over_the_nodes(slurm):
+    result = slurm("salloc", "-N2", "--exclusive", "hvdrun", "-np", 4, *smoke.command())
+    assert smoke.seen(result.stdout) == smoke.expected(2, 2)
+
+
+def test_a_command_in_sruns_interactive_shell_is_alone_and_a_task_is_not(slurm, tmp_path):
+    (tmp_path / "rank.py").write_text(smoke.command()[-1])
+    rank = f"{sys.executable} {tmp_path}/rank.py"
+    srun = [*slurm.enter, "srun", "-N1", "-n2", "--pty"]
+    with Terminal([*srun, "bash", "--norc"], env=slurm.env | {"PS1": "ready> "}) as terminal:
+        terminal.wait_for("ready>")
+        terminal.type(f"{rank}; exit\n")
+        assert smoke.seen("".join(terminal.wait_for(" sum "))) == smoke.expected(1)
+        terminal.job.wait()
+    with Terminal([*srun, "sh", "-c", f"{rank}; true"], env=slurm.env) as terminal:
+        assert smoke.expected(2)[0] in smoke.seen("".join(terminal.wait_for("place 0")))
+        terminal.job.wait()
+
+
+def test_the_signal_ahead_of_a_time_limit_reaches_ranks_on_all_nodes(slurm, tmp_path):
+    source = """
+        import signal
+        got = []
+        signal.signal(signal.SIGUSR1, lambda *_: got.append(1))
+        hvd.init(); total()
+        hvd.rank() or os.system("scancel --batch --signal=USR1 $SLURM_JOB_ID")
+        while not got: time.sleep(0.02)
+        report()
+    """
+    (tmp_path / "job").write_text('#!/bin/sh\nexec hvdrun "$@"')
+    words = ["-N2", "-n2", "-o", tmp_path / "out", tmp_path / "job", *smoke.command(source)]
+    slurm("sbatch", "--wait", *words)
+    assert smoke.seen((tmp_path / "out").read_text()) == smoke.expected(1, 1)

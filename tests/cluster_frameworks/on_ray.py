@@ -12,6 +12,7 @@ from horovod.common import basics as hvd
 from horovod.common import elastic
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.ray import BaseHorovodWorker, ElasticRayExecutor, RayExecutor, ray_logger
+from horovod.ray.elastic import RayHostDiscovery, TestDiscovery
 from horovod.ray.runner import Coordinator
 
 SETTINGS = RayExecutor.create_settings(timeout_s=60)
@@ -107,12 +108,30 @@ def older_elastic():
     assert executor.run(lambda: place()[0]) == [[0, 1]] * 2
 
 
+def discovery():
+    [(host, slots)] = RayHostDiscovery(cpus_per_slot=2).find_available_hosts_and_slots().items()
+    assert slots == 2  # Both nodes are on this machine.
+    fickle = TestDiscovery(0, 1, change_frequency_s=0, verbose=False)
+    assert [fickle.find_available_hosts_and_slots() for _ in range(2)] == [{}, {host: 4}]
+    settings = ElasticRayExecutor.create_settings(min_np=1, max_np=4)
+    settings.discovery = RayHostDiscovery(cpus_per_slot=2)
+    executor = ElasticRayExecutor(settings, override_discovery=False)
+    executor.start()
+    assert executor.run(lambda: place()[0]) == [[0, 1]] * 2
+
+    settings.discovery = TestDiscovery(0, 1, 8, cpus_per_slot=2)
+    executor = ElasticRayExecutor(settings, override_discovery=False)
+    executor.start()
+    with pytest.raises(RuntimeError, match="has ended"):  # Its only host is dropped.
+        executor.run(lambda: (hvd.init(), time.sleep(600)))
+
+
 if __name__ == "__main__":
     node = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.add_node(**node)
     ray.init(cluster.address)
-    for check in (static, too_large, coordinator, replaced, all_lost, older_elastic):
+    for check in (static, too_large, coordinator, replaced, all_lost, older_elastic, discovery):
         check()
         print("passed", check.__name__)
     ray.shutdown()

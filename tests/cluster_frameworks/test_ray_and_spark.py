@@ -31,7 +31,8 @@ def outcome(program):
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 @pytest.mark.parametrize(
-    "check", ["static", "too_large", "coordinator", "replaced", "all_lost", "older_elastic"]
+    "check",
+    ["static", "too_large", "coordinator", "replaced", "all_lost", "older_elastic", "discovery"],
 )
 def test_ray(check):
     assert f"passed {check}\n" in outcome("on_ray.py").stdout, outcome("on_ray.py").output[-6000:]
@@ -39,7 +40,16 @@ def test_ray(check):
 
 @pytest.mark.skipif(not find_spec("pyspark"), reason="needs Spark")
 @pytest.mark.parametrize(
-    "check", ["results_and_output", "failure", "too_large", "encrypted", "again"]
+    "check",
+    [
+        "results_and_output",
+        "failure",
+        "too_large",
+        "encrypted",
+        "elastic_replaced",
+        "elastic_limits",
+        "again",
+    ],
 )
 def test_spark(check):
     assert f"passed {check}\n" in outcome("on_spark.py").stdout, outcome("on_spark.py").output[

@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from harness import run_command
+from horovod.common import basics, util
+from horovod.runner.common.util import env
 
 PROGRAM = """
 import importlib, sys
@@ -47,3 +49,22 @@ def test_check_build_says_why_an_installed_framework_is_unusable(tmp_path):
         (tmp_path / f"{framework}.py").write_text("__version__ = '0.1.2'")
     build = run_command(["hvdrun", "--check-build"], env={"PYTHONPATH": tmp_path}).stdout
     assert "[ ] JAX (ImportError: jax 0.1.2 is too old for hvd: pip install 'jax>=" in build
+
+
+def test_what_other_libraries_import():
+    assert util.extension_available("torch") and not util.extension_available("caffe")
+    assert (util.mpi_built(), util.gloo_built()) == (False, True)
+    assert util.nccl_built() == basics.nccl_built()
+    assert [*map(env.is_exportable, ["PATH", "OLDPWD", "BASH_FUNC_x%%"])] == [True, False, False]
+    assert env.get_env_rank_and_size() == (0, 1)
+    show = "from horovod.runner.common.util import env; print(env.get_env_rank_and_size())"
+    launch = [sys.executable, "-m", "horovod.runner.launch", "-np", 2, sys.executable, "-c", show]
+    lines = sorted(run_command(launch).stdout.splitlines())
+    assert lines == ["[0]<stdout>:(0, 2)", "[1]<stdout>:(1, 2)"]
+
+
+def test_gpu_available_follows_the_framework(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for count in (0, 10):
+        (tmp_path / "torch.py").write_text(f"class cuda: device_count = lambda: {count}")
+        assert util.gpu_available("torch") == (count > 0 and basics.cuda_built())

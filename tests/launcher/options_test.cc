@@ -28,6 +28,45 @@ absl::StatusOr<Options> Parse(const std::string& line, const Variables& environm
   return MakeOptions(*arguments, environment);
 }
 
+TEST_CASE("an allocation that counts processors gives each node its share of the ranks") {
+  const auto hosts = [](const std::string& line, Variables environment, Variables more = {}) {
+    environment.merge(more);
+    return Show(Parse(line, environment)->hosts);
+  };
+  const Variables exclusive = {{"SLURM_JOB_NODELIST", "n[1-2]"},
+                               {"SLURM_TASKS_PER_NODE", "64(x2)"}};
+  CHECK(hosts("-np 8 x", exclusive) == "n1*4 n2*4 ");
+  CHECK(hosts("-np 1 x", exclusive) == "n1*1 ");
+  CHECK(hosts("x", exclusive, {{"SLURM_GPUS_ON_NODE", "4"}}) == "n1*4 n2*4 ");
+  CHECK(hosts("x", exclusive, {{"SLURM_GPUS_PER_NODE", "a100:2"}}) == "n1*2 n2*2 ");
+  CHECK(hosts("-np 2 --min-np 2 --max-np 6 x", exclusive) == "n1*3 n2*3 ");
+  CHECK(hosts("-np 8 x", exclusive, {{"SLURM_NTASKS", "128"}}) == "n1*64 n2*64 ");
+  CHECK(hosts("-np 8 x", {{"SLURM_JOB_NODELIST", "a,b"}, {"SLURM_TASKS_PER_NODE", "64,2"}}) ==
+        "a*6 b*2 ");
+
+  CHECK(hosts("-np 8 x", {{"LSB_MCPU_HOSTS", "a 40 b 40"}}) == "a*4 b*4 ");
+  CHECK(hosts("x", {{"LSB_MCPU_HOSTS", "a 40 b 40"}, {"CUDA_VISIBLE_DEVICES", "0,1"}}) ==
+        "a*2 b*2 ");
+  CHECK(hosts("-np 12 x", {{"LSB_MCPU_HOSTS", "launch 1 a 42 b 42"}}) == "a*6 b*6 ");
+  CHECK(hosts("-np 2 x", {{"LSB_MCPU_HOSTS", "l 1 a 4"}, {"CSM_ALLOCATION_ID", "7"}}) == "a*2 ");
+  CHECK(hosts("x", {{"LSB_MCPU_HOSTS", "a 1 b 3"}}) == "a*1 b*3 ");
+}
+
+TEST_CASE("without mpirun, --mpi-args still sets variables") {
+  Arguments arguments{{{"num-proc", "1"}, {"mpi", "1"}}, {"x"}};
+  arguments.values["mpi-args"] = "-x A=1 -mca pml ob1 -x 'B=two words' -x C -genv D 4";
+  const Options options = MakeOptions(arguments, {{"PATH", "/nowhere"}}).value();
+  CHECK_FALSE(options.through_mpirun);
+  CHECK(options.environment ==
+        Variables{{"A", "1"}, {"B", "two words"}, {"D", "4"}, {"PATH", "/nowhere"}});
+  CHECK(options.notes == std::vector<std::string>{"ignoring --mpi, because there is no mpirun",
+                                                  "without mpirun, ignoring -mca pml ob1"});
+  for (const char* wrong : {"-x 'A", "-x A=$(id)", "a; b"}) {
+    arguments.values["mpi-args"] = wrong;
+    CHECK_FALSE(MakeOptions(arguments, {}).ok());
+  }
+}
+
 TEST_CASE("host lists are read as people write them") {
   for (const auto& [text, hosts] : Cases{
            {"a:2,b:1,", "a*2 b*1 "},

@@ -157,6 +157,20 @@ def test_doctor_judges_hosts(change, warning):
     ] * bool(warning)
 
 
+def test_doctor_names_the_frameworks_that_hvd_would_refuse():
+    versions = {
+        "torch": "2.0.1+cu118",
+        "tensorflow-cpu": "2.12.1",
+        "keras": "2.13.1",
+        "numpy": "1.0",
+    }
+    findings = doctor.judge_host("a", 2, dataclasses.replace(SOUND, versions=versions), skew=0)
+    assert [(it.text, it.remedy) for it in findings if it.severity != "ok"] == [
+        ("hvd would refuse torch 2.0.1+cu118", "install version 2.1 or a later one"),
+        ("hvd would refuse tensorflow-cpu 2.12.1", "install version 2.13 or a later one"),
+    ]
+
+
 @pytest.mark.parametrize(
     "words",
     [

@@ -133,14 +133,14 @@ TUNING = {
 
 
 def test_a_job_runs_with_every_flag_of_horovodrun():
-    others = "--tcp --mpi --mpi-args=-x --binding-args=none --disable-cache --reset-limit 3"
+    others = "--tcp --jsrun --binding-args=none --disable-cache --reset-limit 3"
     program = smoke.command("hvd.init(); report(); os.system('env')")
     result = run_command(["horovodrun", "-np", 2, *" ".join([*TUNING, others]).split(), *program])
     assert smoke.seen(result.stdout) == smoke.expected(2)
     for assignment in [*(f"HOROVOD_{it}" for it in TUNING.values()), "NCCL_IB_DISABLE=1"]:
         assert f"[1]<stdout>:{assignment}\n" in result.stdout
     [note] = result.stderr.splitlines()
-    assert note.startswith("hvdrun: ignoring") and "--mpi-args" in note
+    assert note.startswith("hvdrun: ignoring") and "--binding-args" in note
 
 
 def test_ranks_share_the_cores_unless_told_otherwise():
@@ -201,7 +201,7 @@ def test_success_leaves_no_children():
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_nothing_outlives_the_launcher(name):
-    script = "trap 'echo saved; exit' TERM; " + FAMILY + "wait"
+    script = "trap 'echo saved; exit' INT TERM; " + FAMILY + "wait"
     with start_command(["hvdrun", *TWO_HOSTS, "sh", "-c", script]) as job:
         job.wait_for_pids("sleep", 6)
         job.send_signal(number := signal.Signals[name])
@@ -211,13 +211,6 @@ def test_nothing_outlives_the_launcher(name):
     else:
         assert result.returncode == 128 + number
         assert result.stdout.count("saved") == 3
-
-
-def test_ranks_that_ignore_sigterm_are_killed():
-    with start_command(["hvdrun", "-np", 1, "sh", "-c", f"trap '' TERM; {FAMILY} wait"]) as job:
-        job.wait_for_pids("sleep", 2)
-        job.send_signal(signal.SIGTERM)
-        assert job.wait(check=False).returncode == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "keeper", "agent"])

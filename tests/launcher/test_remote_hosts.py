@@ -156,3 +156,31 @@ def test_nothing_outlives_a_killed_launcher(cluster):
         job.send_signal(signal.SIGKILL)
         job.wait(check=False)
     cluster.assert_idle()
+
+
+def test_a_host_without_the_working_directory_starts_at_home(cluster):
+    folder = "/run/only-here"  # Each machine has a /run of its own.
+    script = f'mkdir -p {folder}; cd {folder}; exec "$@"'
+    command = [*cluster.head.enter, "sh", "-c", script, "sh", "hvdrun", "-H", "head,node1", "pwd"]
+    result = run_command(command, env=cluster.env)
+    first, second = sorted(result.stdout.splitlines())
+    assert first == f"[0]<stdout>:{folder}" and second.startswith("[1]<stdout>:/")
+    assert (
+        f"host node1 has no folder {folder}, so its ranks start in {second[12:]}" in result.stderr
+    )
+
+
+def test_lsf_gets_a_rank_for_each_gpu_and_none_on_its_launch_node(cluster, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: A'")
+    (tmp_path / "ssh").write_text(
+        f"""#!/bin/bash
+        exec {cluster.folder}/bin/ssh "${{@:1:$#-1}}" "PATH={tmp_path}:/usr/bin; ${{@: -1}}" """
+    )
+    for program in tmp_path.iterdir():
+        program.chmod(0o755)
+    env = {
+        "PATH": f"{tmp_path}:{cluster.env['PATH']}",
+        "LSB_MCPU_HOSTS": "head 1 node1 42 node2 42",
+    }
+    names = re.findall(r":(\w+)", hvdrun(cluster, "hostname", env=env).stdout)
+    assert sorted(names) == ["node1", "node1", "node2", "node2"]

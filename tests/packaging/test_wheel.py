@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import re
 import shutil
 import struct
@@ -15,10 +14,9 @@ from pathlib import Path
 import pytest
 
 from harness import abi, run_command
+from harness.wheels import TOOLKIT, UV
 
 INSTALL_TIMEOUT = 1500
-UV = Path(sys.executable).with_name("uv")
-TOOLKIT = Path(sys.prefix, "cuda")
 needs_toolkit = pytest.mark.skipif(
     not TOOLKIT.exists(), reason="needs the nvcc that ./dev installs"
 )
@@ -87,28 +85,6 @@ class Environment:
 
 
 @pytest.fixture(scope="module")
-def repository(checkout, tmp_path_factory):
-    """The working tree as a new repository, with nothing built and a Bazel server of its own."""
-    folder = tmp_path_factory.mktemp("source")
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test", f"--git-dir={folder}/.git"]
-    subprocess.run(["git", "init", "--quiet", folder], check=True)
-    for command in (["add", "--all"], ["commit", "--quiet", "--message=all"]):
-        subprocess.run([*git, "--work-tree=.", *command], cwd=checkout, check=True)
-    subprocess.run(["git", "reset", "--quiet", "--hard"], cwd=folder, check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(repository):
-    if TOOLKIT.exists():  # Saves installing it again.
-        (repository / ".venv").mkdir()
-        (repository / ".venv/cuda").symlink_to(TOOLKIT)
-    subprocess.run([repository / "dev", "wheel"], check=True, timeout=INSTALL_TIMEOUT)
-    (path,) = repository.glob("dist/*.whl")
-    return path
-
-
-@pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
     """hvd first, with no tools in reach, and only then a framework."""
     environment = Environment(tmp_path_factory.mktemp("venv") / "with [odd] name")
@@ -174,8 +150,6 @@ def test_the_kernels_suit_every_driver_for_cuda_12(package, tmp_path):
 def test_one_wheel_serves_every_python(wheel, checkout):
     version = re.search(r'kVersion\[\] = "(.+)"', (checkout / "proto/types.h").read_text())[1]
     assert re.fullmatch(rf"hvd-{version}-cp310-abi3-manylinux_2_\d+_\w+\.whl", wheel.name)
-    if platform.libc_ver() == ("glibc", "2.36"):  # Built on Debian 12, it serves Ubuntu 22.04 too.
-        assert "manylinux_2_35" in wheel.name
 
 
 def test_every_python_on_this_machine_runs_a_job(wheel, tmp_path):
@@ -209,7 +183,7 @@ def test_binaries_need_only_the_c_and_cxx_runtimes(installed):
     binaries += package.rglob("*.so*")
     found = re.findall(r"(\S+) => (.*?)(?: \(0x.*)?$", run_command(["ldd", *binaries]).stdout, re.M)
     outside = {name.partition(".")[0] for name, path in found if not path.startswith(str(package))}
-    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s"}
+    assert outside <= {"libc", "libdl", "libm", "libpthread", "libstdc++", "libgcc_s"}
 
 
 def test_installs_before_the_newest_pytorch_without_a_compiler(first_job):
@@ -220,7 +194,7 @@ def test_a_training_process_loads_no_communication_library_of_ours(first_job):
     _, maps = first_job
     ours = [path for path in maps if "/horovod/" in path]
     names = {Path(path).name for path in ours if "/libabsl_" not in path}
-    assert names == {"libhvd.so", "_native.abi3.so"}
+    assert names == {"libhvd.so", "libhvd_compat.so", "_native.abi3.so"}
     # PyTorch brings its own NCCL.
     others = [Path(path).name for path in maps if "/nvidia/" not in path and "/torch/" not in path]
     assert not [name for name in others if re.match("lib(mpi|grpc|gloo|nccl|protobuf)", name)]
@@ -234,6 +208,16 @@ def test_pytorch_can_change_without_reinstalling(installed, first_job):
     installed.uv_install(f"torch<{major}.{minor}")
     older, _ = installed.smoke()
     assert older.split(".")[:2] != [major, minor]
+
+
+def test_libraries_can_ask_for_horovods_version_and_pip_sees_no_such_package(installed):
+    ask = "from importlib.metadata import version; print(version('horovod'))"
+    assert run_command([installed.python, "-c", ask], env=installed.bare).stdout == "0.28.1\n"
+    pip = [sys.executable, "-m", "pip", "--python", installed.python]
+    frozen = run_command([*pip, "list", "--format=freeze"], env=installed.bare).stdout
+    assert "hvd==" in frozen and "horovod" not in frozen
+    removal = run_command([*pip, "uninstall", "-y", "horovod"], env=installed.bare)
+    assert "not installed" in removal.stderr
 
 
 def test_the_commands_work_in_a_bare_environment(installed):

@@ -82,6 +82,15 @@ PyObject* Output(PyObject* self, PyObject* index) {
   return ExportResult(op.submission.op, output).release();
 }
 
+PyObject* BoolsAsBytes(PyObject* self, PyObject* index) {
+  const Op& op = Box<Op>::Of(self);
+  hvd_tensor output{};
+  if (!ReadOutput(op, index, output)) return nullptr;
+  if (output.dtype != HVD_BOOL) Py_RETURN_NONE;
+  output.dtype = HVD_UINT8;
+  return ExportResult(op.submission.op, output).release();
+}
+
 PyObject* OutputLayout(PyObject* self, PyObject* index) {
   hvd_tensor output{};
   if (!ReadOutput(Box<Op>::Of(self), index, output)) return nullptr;
@@ -156,6 +165,7 @@ Ref NewOpType() {
                                   {"missing_ranks", MissingRanks, METH_NOARGS, nullptr},
                                   {"poll", Poll, METH_NOARGS, nullptr},
                                   {"output", Output, METH_O, nullptr},
+                                  {"bools_as_bytes", BoolsAsBytes, METH_O, nullptr},
                                   {"output_layout", OutputLayout, METH_O, nullptr},
                                   {"received_splits", ReceivedSplits, METH_NOARGS, nullptr},
                                   {"value", Value, METH_NOARGS, nullptr},

@@ -31,6 +31,10 @@ def test_each_epoch_has_every_batch_and_errors_arrive_in_order(ahead):
         next(batches)
 
 
+def test_the_loaders_own_arguments_may_follow_with_or_without_the_debug_flag():
+    assert [*iter(AsyncNumbers(2, False, [6]))] == [*iter(AsyncNumbers(2, [6]))] == [-2]
+
+
 def test_it_reads_only_so_far_ahead():
     loader = AsyncNumbers(async_loader_queue_size=3, numbers=range(1, 100))
     batches = iter(loader)

@@ -6,6 +6,7 @@ import os
 import pickle
 import warnings
 import zipfile
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -43,12 +44,15 @@ def setup_for_backend():
 
 # int8 acts only between hosts, and only on tensors as large as that of the test for it.
 TWO_HOSTS, INT8 = "localhost:1,127.0.0.1:1", {"HVD_COMPRESSION": "int8"}
+HAS_KERAS_3 = metadata.version("keras").startswith("3.")
+ON_3 = [pytest.mark.skipif(not HAS_KERAS_3, reason="TensorFlow has Keras 2 before 2.16")]
 ON_TENSORFLOW, ON_TORCH, ON_JAX = KERAS_3 = [
-    Layout("tensorflow", TWO_HOSTS, {"KERAS_BACKEND": "tensorflow", **INT8}),
-    Layout("torch", TWO_HOSTS, {"KERAS_BACKEND": "torch", **INT8}),
-    Layout("jax", env={"KERAS_BACKEND": "jax"}),
+    Layout("tensorflow", TWO_HOSTS, {"KERAS_BACKEND": "tensorflow", **INT8}, ON_3),
+    Layout("torch", TWO_HOSTS, {"KERAS_BACKEND": "torch", **INT8}, ON_3),
+    Layout("jax", env={"KERAS_BACKEND": "jax"}, marks=ON_3),
 ]
-KERAS_2 = Layout("keras2", env={"KERAS_BACKEND": "tensorflow", "KERAS_PACKAGE": "tf_keras"})
+PACKAGE_OF_2 = "tf_keras" if HAS_KERAS_3 else "keras"
+KERAS_2 = Layout("keras2", env={"KERAS_BACKEND": "tensorflow", "KERAS_PACKAGE": PACKAGE_OF_2})
 table = CaseTable(*KERAS_3, KERAS_2, setup=setup_for_backend)
 
 
@@ -67,7 +71,7 @@ def case_on(*chosen, layouts=table.layouts, **axes):
 
 
 def is_keras_2():
-    return keras.__name__ == "tf_keras"
+    return keras.__version__.startswith("2.")
 
 
 def line(optimizer, start=0.0, loss="mse", dtype=None, **options):
@@ -434,7 +438,12 @@ def test_a_gradient_penalty_through_sync_batch_normalization(traced):
         return outer.gradient(loss, model.trainable_variables)
 
     x, targets = tf.constant(np.random.default_rng(0).normal(size=(2, 6, 2)), tf.float32)
-    whole = gradients(normalizing_net(keras.layers.BatchNormalization), x, targets, lambda t: t)
+
+    def exact_moments(x, axes, keepdims):  # An older TensorFlow's stop the mean's gradient.
+        return tf.reduce_mean(x, axes, keepdims), tf.math.reduce_variance(x, axes, keepdims)
+
+    with mock.patch("tensorflow.compat.v2.nn.moments", exact_moments):
+        whole = gradients(normalizing_net(keras.layers.BatchNormalization), x, targets, lambda t: t)
     if rank == 0:
         normalizing_net(hvd_tf.SyncBatchNormalization)
     model, own = normalizing_net(hvd_tf.SyncBatchNormalization), slice(3 * rank, 3 * rank + 3)
@@ -796,3 +805,16 @@ def test_the_passes_of_a_step_start_afresh_after_a_reset():
     hvd.init()
     fit(model, steps=2)
     assert weight(model) == -4
+
+
+@case_on(ON_TORCH, KERAS_2)
+def test_callbacks_as_mix_ins():
+    from horovod._keras import callbacks
+
+    class Broadcast(callbacks.BroadcastGlobalVariablesCallbackImpl, keras.callbacks.Callback):
+        def __init__(self, root_rank):
+            super().__init__(keras.backend, root_rank, "")
+
+    model = line(sgd(0.0), start=rank + 5)
+    fit(model, callbacks=[Broadcast(1), callbacks.MetricAverageCallbackImpl(keras.backend)])
+    assert weight(model) == 6

@@ -457,7 +457,7 @@ def test_gradients_that_were_reduced_in_a_subset_are_still_reduced_over_all():
     alone = [hvd.add_process_set([each]) for each in range(2)]
     weight, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0))
     wrap = lambda tape: hvd.DistributedGradientTape(tape, process_set=alone[rank])  # noqa: E731
-    optimizer.apply(tape_gradients([weight], wrap), [weight])
+    optimizer.apply_gradients(zip(tape_gradients([weight], wrap), [weight], strict=True))
     assert weight == -1.5
     for each in alone:
         hvd.remove_process_set(each)

@@ -192,7 +192,8 @@ def test_bars_of_several_rows_are_drawn_in_place(tmp_path):
     source = r"""
         sys.stdout.write("\x1b[?25l")
         for frame in range(20):
-            sys.stdout.write("\r\x1b[2K\x1b[1A\x1b[2K" * (frame > 0) + f"outer {frame}\ninner {frame}")
+            sys.stdout.write("\r\x1b[2K\x1b[1A\x1b[2K" * (frame > 0))
+            sys.stdout.write(f"outer {frame}\ninner {frame}")
             time.sleep(0.005)
         print("\x1b[?25h\n12345\b\b\bxy\x1b[K")
     """

@@ -20,7 +20,7 @@ JOB = """
 hvd.init()
 assert total("large", 1 << 20) == 6
 report()
-print("libraries", *{line.split("/")[-1].strip() for line in open("/proc/self/maps") if "/" in line})
+print("libraries", *{it.split("/")[-1].strip() for it in open("/proc/self/maps") if "/" in it})
 total("last")
 if hvd.rank() == 2:
     os.kill(os.getpid(), 9)

@@ -23,6 +23,7 @@ from torch_support import (
     UNEVEN,
     assert_equal,
     assert_same_on_all_ranks,
+    require_pytorch,
     sample,
     samples,
     start,
@@ -280,14 +281,14 @@ def test_blocking_calls_pass_one_that_nobody_has_waited_for():
     assert work.wait() and first == 14
 
 
-SHORT = timedelta(seconds=0.2)
+SHORT, LONG = timedelta(seconds=0.2), timedelta(minutes=30)
 on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="a timeout on a GPU ends the job")
 
 
 @table.case(kind=KINDS, rows=[2, 20000])
 @on_cpu_only
 def test_after_a_timeout_the_tensors_are_left_alone(kind, rows):
-    group = dist.new_group(timeout=SHORT if hvd.rank() == 0 else None)
+    group = dist.new_group(timeout=SHORT if hvd.rank() == 0 else LONG)
     mine = tensor(hvd.rank() + 1.0).repeat(rows * hvd.size(), 3)
     if hvd.rank() == 0:
         work, output, _ = collective_of(kind, mine, group, async_op=True)
@@ -350,7 +351,7 @@ def test_a_timeout_names_the_missing_rank():
 @table.case(rows=[2, 20000], sends=[False, True])
 @on_cpu_only
 def test_a_message_that_times_out_leaves_its_tensor_alone(rows, sends):
-    group, last = dist.new_group(timeout=SHORT if hvd.rank() == 0 else None), hvd.size() - 1
+    group, last = dist.new_group(timeout=SHORT if hvd.rank() == 0 else LONG), hvd.size() - 1
     values = torch.full((rows,), 7.0 + hvd.rank())
     if hvd.rank() == 0:
         with pytest.raises(dist.DistBackendError, match=f"waiting for rank {last}"):
@@ -642,6 +643,7 @@ def test_a_thread_is_refused_during_a_blocking_call_of_the_main_thread():
 
 @table.case(layouts=[PAIR])
 def test_training_goes_on_during_an_asynchronous_save():
+    require_pytorch("2.6")
     from torch.distributed import checkpoint
 
     saving = checkpoint.async_save({"w": tensor([1.0, 2.0])}, checkpoint_id="during")
@@ -666,6 +668,7 @@ def test_groups_match_though_pytorch_numbers_them_differently():
 
 @table.case
 def test_fsdp2_equals_one_process():
+    require_pytorch("2.6")
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = network(), dist.device_mesh.init_device_mesh(DEVICE, (hvd.size(),))
@@ -679,6 +682,7 @@ def test_fsdp2_equals_one_process():
 
 @table.case(layouts=[PAIR])
 def test_checkpoints_of_fsdp2():
+    require_pytorch("2.6")
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import state_dict
     from torch.distributed.fsdp import fully_shard
@@ -695,6 +699,7 @@ def test_checkpoints_of_fsdp2():
 
 @table.case(layouts=[PAIR])
 def test_tensor_parallelism_equals_one_process():
+    require_pytorch("2.7")
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
         RowwiseParallel,
@@ -710,6 +715,7 @@ def test_tensor_parallelism_equals_one_process():
 
 @table.case(schedule=["ScheduleGPipe", "Schedule1F1B"])
 def test_a_pipeline_equals_one_process(schedule):
+    require_pytorch("2.6")
     from torch.distributed import pipelining
 
     rank, size = hvd.rank(), hvd.size()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
-from torch_support import PAIR, assert_equal
+from torch_support import PAIR, assert_equal, require_pytorch
 
 import horovod.torch as hvd
 from harness import CaseTable, run
@@ -381,6 +381,7 @@ def test_broadcast_parameters_matches_by_name():
 
 @table.case(names=["wrapper", "model", "groups"])
 def test_broadcast_optimizer_state_matches_by_name(names):
+    require_pytorch("2.6", names == "groups")
     model = nn.ParameterDict({name: torch.zeros(2) for name in "abc"})
     named = list(model.named_parameters())[:: -1 if hvd.rank() else 1]
     given = named if names == "groups" else [parameter for _, parameter in named]

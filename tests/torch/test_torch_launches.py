@@ -175,7 +175,8 @@ SPAWN = program("""
         assert model.module.weight.grad.item() == 1.5
         report()
         dist.destroy_process_group()
-        dist.init_process_group("hvd", "file://" + os.path.abspath("file"), rank=1 - rank, world_size=2)
+        file = "file://" + os.path.abspath("file")
+        dist.init_process_group("hvd", file, rank=1 - rank, world_size=2)
         assert horovod.torch.rank() == 1 - rank
         report()
         dist.destroy_process_group()

@@ -20,6 +20,8 @@ from torch_support import (
     PAIR,
     assert_equal,
     assert_job_goes_on,
+    pytorch_from,
+    require_pytorch,
     start,
     tensor,
 )
@@ -202,6 +204,7 @@ def test_sparse_values_that_backward_still_reads(sparse_as_dense):
 
 @table.case
 def test_gradients_with_memory_of_their_own_are_not_copied():
+    require_pytorch("2.4")
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)).to(DEVICE)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0), groups=[])
     addresses = {}
@@ -479,8 +482,9 @@ def test_reentrant_checkpoints_make_one_pass():
             nested, checkpoint(lambda y: y + a, x, use_reentrant=True), use_reentrant=True
         )
         (out * k()).sum().backward()
-    # Each gradient once, and the notes.
-    assert sum(not name.startswith("optimizer_shapes") for name in names) == 4
+    # Each gradient once, and the notes. With an older PyTorch, step() sends the last of them.
+    count = sum(not name.startswith("optimizer_shapes") for name in names)
+    assert count == 4 if pytorch_from("2.4") else count <= 4
     optimizer.step()
     assert_all(torch.cat([a, b, c]), -1.5)
 
@@ -520,6 +524,7 @@ def test_the_warning_begins_as_programs_expect():
 
 @table.case
 def test_adasum_shares_overflows_after_a_skipped_step():
+    require_pytorch("2.3")
     w, optimizer = zeros(1, op=hvd.Adasum)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=8)
     for overflowing in (0, 1, None):
@@ -772,7 +777,9 @@ def test_copies_are_made_as_the_optimizer_would_make_them(op):
     assert type(type(optimizer)([tensor(0.0)])) is Counting and original.steps == 1
     outer, inner = copy.deepcopy([optimizer, original])
     assert outer is inner
-    assert b"horovod" not in pickle.dumps(hvd.DistributedOptimizer(torch.optim.SGD([tensor(0.0)])))
+    assert b"horovod" not in pickle.dumps(
+        hvd.DistributedOptimizer(torch.optim.SGD([tensor(0.0)], 1))
+    )
 
 
 @table.case(op=[hvd.Average, hvd.Adasum])

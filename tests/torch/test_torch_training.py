@@ -15,6 +15,8 @@ from torch_support import (
     assert_equal,
     assert_job_goes_on,
     assert_same_on_all_ranks,
+    pytorch_from,
+    require_pytorch,
     start,
     tensor,
 )
@@ -86,7 +88,7 @@ OPTIONS = {
     "predivide": {"gradient_predivide_factor": 8.0},
     "fp16": {"compression": hvd.Compression.fp16, "tolerance": 1e-3},
     "bf16": {"compression": hvd.Compression.bf16, "tolerance": 1e-2},
-    "adam": {"make": lambda p: torch.optim.AdamW(p, fused=True)},
+    "adam": {"make": lambda p: torch.optim.AdamW(p, fused=pytorch_from("2.4"))},
 }
 
 
@@ -259,6 +261,7 @@ def test_accumulation_with_a_short_last_group():
 
 @table.case(style=["synchronize", "plain", "unscale", "fused", "short_group", "adasum"])
 def test_grad_scaler(style):
+    require_pytorch("2.4")
     w = nn.Parameter(tensor([0.0]))
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD([w], lr=1, fused=style == "fused"),
@@ -504,6 +507,7 @@ def test_the_calls_that_lightning_makes():
 
 @table.case(whole_step=[False, True])
 def test_torch_compile(whole_step):
+    require_pytorch("2.4", whole_step)
     compiled = {}
 
     def train(model, optimizer, batch, step):
@@ -537,7 +541,9 @@ def test_channels_last():
     torch.manual_seed(hvd.rank())
     model = nn.Conv2d(3, 4, 3).to(DEVICE, memory_format=torch.channels_last)
     hvd.broadcast_parameters(model.state_dict(), 0)
-    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), fused=True))
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.Adam(model.parameters(), fused=pytorch_from("2.4"))
+    )
     for step in range(2):
         optimizer.zero_grad()
         model(batches(step, 3, 5, 5)[1]).square().sum().backward()

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 import horovod.torch as hvd
@@ -24,6 +25,16 @@ def start():
         torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
         _device = torch.device(DEVICE, torch.cuda.current_device())
         torch.backends.cudnn.allow_tf32 = False
+
+
+def pytorch_from(version):
+    return torch.__version__ >= version
+
+
+def require_pytorch(version, wanted=True):
+    """For a case that uses what PyTorch itself has only since that version."""
+    if wanted and not pytorch_from(version):
+        pytest.skip(f"needs PyTorch {version}")
 
 
 def tensor(values, dtype=None, **options):

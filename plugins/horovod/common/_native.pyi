@@ -23,6 +23,9 @@ class Op:
     def output(self, index: int, /) -> Any:
         """A DLPack capsule for a result that libhvd allocated. It may outlive this object."""
 
+    def bools_as_bytes(self, index: int, /) -> Any:
+        """Like output(), as uint8. None unless the output holds bools."""
+
     def output_layout(self, index: int, /) -> tuple[int, tuple[int, ...], int, int]:
         """The address, shape, dtype and device of that result, valid while this Op lives."""
 

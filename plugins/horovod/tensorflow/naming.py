@@ -132,10 +132,17 @@ def gradient_label(forward_kind: int, forward_label: Any) -> Any:
     return tf.strings.join([forward_label, suffix])
 
 
+def _callees(function: Any) -> Any:
+    """TensorFlow 2.13 lists them only in the function's graph."""
+    return (
+        function.children if hasattr(function, "children") else function.graph._functions.values()
+    )
+
+
 def _calls_a_collective(graph: Any, attrs: dict[str, Any]) -> bool:
     names = [each.name for attr in attrs.values() for each in (attr.func, *attr.list.func)]
     called = filter(None, map(graph._get_function, filter(None, names)))
-    functions = [each for function in called for each in (function, *function.children)]
+    functions = [each for function in called for each in (function, *_callees(function))]
     return any(
         node.op in OP_TYPES.values()
         for function in functions

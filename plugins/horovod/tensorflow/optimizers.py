@@ -46,7 +46,8 @@ class _DistributedGradientTape(_Wrapper):
     def register_local_source(self, source: Any) -> None:
         self._reduction.add_local(source)
         # A Keras 3 variable wraps one of TensorFlow's, and either may be given to gradient().
-        self._reduction.add_local(getattr(source, "_value", source))
+        if isinstance(wrapped := getattr(source, "_value", None), tf.Variable):
+            self._reduction.add_local(wrapped)
 
     def gradient(
         self,

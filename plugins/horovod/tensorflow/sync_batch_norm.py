@@ -23,6 +23,16 @@ class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type
         self.supports_jit = False
         self._name_on_all_ranks = without_keras_number(self.name)
 
+    def _no_sync_calculate_mean_and_var(
+        self, inputs: Any, reduction_axes: Any, keep_dims: bool, mask: Any = None
+    ) -> Any:
+        """For Keras 2. The tf.nn.moments() of older TensorFlows has a wrong second derivative."""
+        if mask is not None:
+            return super()._no_sync_calculate_mean_and_var(inputs, reduction_axes, keep_dims, mask)
+        deviations = inputs - tf.reduce_mean(inputs, reduction_axes, keepdims=True)
+        moments = inputs, tf.square(deviations)
+        return [tf.reduce_mean(each, reduction_axes, keep_dims) for each in moments]
+
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*args, **kwargs)
         # In float64, where the difference of two large squares keeps its digits.

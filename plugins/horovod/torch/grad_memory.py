@@ -67,7 +67,8 @@ def is_dense(gradient: Tensor | None) -> bool:
 def private_copy(gradient: Tensor, parameter: Tensor) -> Tensor:
     """Has the parameter's strides, on which fused optimizers rely."""
     note_use(gradient)  # The original may be freed, and belong to another stream.
-    return torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+    with torch.set_grad_enabled(gradient.requires_grad):  # As after backward(create_graph=True).
+        return torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
 
 
 class _Span(NamedTuple):

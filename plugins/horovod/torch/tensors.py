@@ -10,6 +10,9 @@ from horovod.common.constants import ALLGATHER, CPU, Average, Sum
 from horovod.common.process_sets import ProcessSet
 from horovod.common.runtime import runtime
 from horovod.common.tensors import View, describe, dtype_code
+from horovod.common.util import release
+
+_DLPACK_LACKS_BOOL = release(torch.__version__) < (2, 2)
 
 
 @describe.register(Tensor)
@@ -44,7 +47,10 @@ def resolved(tensor: Tensor) -> Tensor:
 
 def result(op: Op, index: int = 0) -> Tensor:
     """A result that libhvd allocated. On a GPU it moves into the caching allocator's memory."""
-    tensor = torch.from_dlpack(op.output(index))
+    if _DLPACK_LACKS_BOOL and (as_bytes := op.bools_as_bytes(index)):
+        tensor = torch.from_dlpack(as_bytes).view(torch.bool)
+    else:
+        tensor = torch.from_dlpack(op.output(index))
     return tensor if tensor.is_cpu else tensor.clone()
 
 

@@ -1,8 +1,9 @@
-"""What PyTorch before 2.7 leaves undone for a process group that is written in Python."""
+"""What older versions of PyTorch leave undone for a process group that is written in Python."""
 
 import functools
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -52,7 +53,27 @@ def _shut_down_when_destroyed() -> None:
     distributed_c10d._update_default_pg = update_default
 
 
+def _allow_monitored_barrier() -> None:
+    """PyTorch refuses it for every back end but Gloo."""
+    refusing = distributed_c10d.monitored_barrier
+
+    @functools.wraps(refusing)
+    def monitored_barrier(
+        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> Any:
+        chosen = distributed_c10d._world.default_pg if group is None else group
+        if not isinstance(chosen, ProcessGroupHvd):
+            return refusing(group, timeout, wait_all_ranks)
+        return chosen.monitored_barrier(
+            timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+        )
+
+    torch.distributed.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier
+
+
 def mend() -> None:
+    if release(torch.__version__) < (2, 16):
+        _allow_monitored_barrier()
     if release(torch.__version__) >= (2, 7):
         return
     for name in _METHODS:

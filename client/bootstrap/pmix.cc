@@ -79,6 +79,16 @@ std::string PmixLibraryPath() {
   return kPmixLibrary;
 }
 
+// Before version 5, a process that has once let go of its last connection gets no more answers, nor
+// does its MPI. The launcher fails a job whose ranks exit without letting go.
+struct LastConnection {
+  ~LastConnection() {
+    if (holder == getpid()) CallPmix(library, "PMIx_Finalize", nullptr, size_t{0});
+  }
+  pid_t holder = 0;
+  void* library = nullptr;
+} last_connection;
+
 }  // namespace
 
 std::unique_ptr<Pmix> Pmix::Connect() {
@@ -91,7 +101,18 @@ std::unique_ptr<Pmix> Pmix::Connect() {
   return std::unique_ptr<Pmix>(new Pmix(library, self));
 }
 
-Pmix::~Pmix() { CallPmix(library_, "PMIx_Finalize", nullptr, size_t{0}); }
+Pmix::~Pmix() {
+  const std::string version = Setting("PMIX_VERSION");
+  int major = 0;
+  const bool can_return =
+      absl::SimpleAtoi(version.substr(0, version.find('.')), &major) && major >= 5;
+  if (can_return || last_connection.holder != 0) {
+    CallPmix(library_, "PMIx_Finalize", nullptr, size_t{0});
+  } else {
+    last_connection.holder = getpid();
+    last_connection.library = library_;
+  }
+}
 
 int Pmix::Count(const char* key) const {
   const PmixValue value = GetValue(library_, self_, kWholeJob, key);

@@ -186,7 +186,7 @@ def test_what_is_missing_is_named(cluster, env, message):
 def open_mpi_5():
     if not (OPEN_MPI_5 / "mpirun").exists():
         pytest.skip("needs Open MPI 5, which needs micromamba")
-    return [OPEN_MPI_5 / "mpirun", "--allow-run-as-root", "--oversubscribe", "-x", "PYTHONPATH"]
+    return [OPEN_MPI_5 / "mpirun", "--allow-run-as-root", "--bind-to", "none", "-x", "PYTHONPATH"]
 
 
 @pytest.mark.parametrize("launcher", ["head", "node1"])
@@ -201,7 +201,8 @@ def test_open_mpi_5_with_no_shared_home(cluster, launcher):
 def test_open_mpi_4_without_its_list_of_nodes(cluster):
     # mpirun drops the list when it is longer than 1,024 characters, which takes a large cluster.
     command = [*cluster.head.enter, *mpirun("openmpi", "node1,node2", 2)]
-    command += ["env", "-u", "OMPI_MCA_orte_node_regex", *smoke.command(TWICE)]
+    command += ["env", "-u", "OMPI_MCA_orte_node_regex"]
+    command += smoke.command(TWICE + "; from mpi4py import MPI; assert MPI.COMM_WORLD.size == 2")
     assert smoke.seen(run_command(command, env=cluster.env).stdout) == smoke.expected(1, 1)
 
 

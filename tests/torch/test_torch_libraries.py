@@ -16,7 +16,7 @@ ON_HVD = ["--torch-backend", "hvd"]
 
 
 def check_replicas(result, backend):
-    task = runpy.run_path(SCRIPTS / "task.py")
+    task = runpy.run_path(str(SCRIPTS / "task.py"))
     task["train"](model := task["Model"]())
     first, second = map(json.loads, re.findall(r"replica (\[.*\])", result.stdout))
     assert first == second

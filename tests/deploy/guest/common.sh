@@ -7,9 +7,11 @@ ip link add outward up type dummy
 ip address add 10.79.0.1/24 dev outward
 ip route add default dev outward
 
-# Repeats a command until it succeeds, for up to ten minutes.
+trap '(($? == 0)) || journalctl --lines=60 --no-hostname' EXIT
+
+# Repeats a command until it succeeds, for up to $patience seconds.
 await() {
-  local deadline=$((SECONDS + 600))
+  local deadline=$((SECONDS + ${patience:-180}))
   set +x
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < deadline)) || { "$@" || exit 1; }

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # A cluster of one node, with the image that docker.sh has built.
+export patience=600
 mkdir -p /etc/cni/net.d /opt/kubernetes
 cp /share/kubernetes/* /opt/kubernetes
 export PATH=/opt/kubernetes:$PATH KUBECONFIG=/root/kubeconfig

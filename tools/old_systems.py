@@ -30,6 +30,7 @@ _UNCHANGED = re.compile(
 # Where glibc kept them before 2.34.
 _OLD_HOMES = ["libpthread.so.0", "libdl.so.2"]
 _NO_VERSION = 1
+_IGNORED_TAG = 0x6FFFFDF8  # DT_CHECKSUM
 
 
 def _is_too_new(version: str) -> bool:
@@ -124,6 +125,10 @@ def _drop_versions(elf: ELFFile) -> list[tuple[int, bytes]]:
     header = elf["e_shoff"] + elf.get_section_index(needs.name) * elf["e_shentsize"]
     edits.append((header + 44, struct.pack("<I", len(kept))))  # sh_info
     edits += [(at, struct.pack("<Q", len(kept))) for at, _ in _dynamic(elf, "DT_VERNEEDNUM")]
+    if not kept:  # The loader would read a first entry whatever the number, so the tags must go.
+        kinds = ["DT_VERNEED", *["DT_VERSYM"] * (not _dynamic(elf, "DT_VERDEF"))]
+        for at, _ in (entry for kind in kinds for entry in _dynamic(elf, kind)):
+            edits.append((at - 8, struct.pack("<Q", _IGNORED_TAG)))
     indices = elf.get_section_by_name(".gnu.version")
     for number, (index,) in enumerate(struct.iter_unpack("<H", indices.data())):
         if index in dropped:

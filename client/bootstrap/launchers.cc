@@ -9,6 +9,7 @@
 #include <climits>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -128,12 +129,23 @@ absl::StatusOr<Launch> FromSrun() {
   return launch;
 }
 
-// After `srun --pty bash`, a command is one process, though the step has more tasks. Unlike a task
-// or its wrapper, an interactive shell gives each command a process group of its own.
+// After `srun --pty bash`, a command is one process, though the step has more tasks. The task is
+// then a shell with no script, which gives each command a process group of its own.
 bool IsTypedIntoSrunShell() {
+  if (!IsSet("SLURM_PTY_PORT") || Setting("SLURM_PROCID") != "0") return false;
   const pid_t task = NumberSetting("SLURM_TASK_PID", 1, INT_MAX).value_or(0);
-  return IsSet("SLURM_PTY_PORT") && Setting("SLURM_PROCID") == "0" &&
-         (task == 0 || getpgid(task) != getpgrp());
+  if (task == 0) return true;
+  const std::vector<std::string> words = absl::StrSplit(
+      ReadFile(absl::StrCat("/proc/", task, "/cmdline")).value_or(""), '\0', absl::SkipEmpty());
+  const auto is_flag = [](const std::string& word) { return word.starts_with('-'); };
+  return !words.empty() && std::all_of(words.begin() + 1, words.end(), is_flag) &&
+         getpgid(task) != getpgrp();
+}
+
+// An MPI_Init() without a launcher makes itself a job of one, and sets PMIX_RANK.
+bool WasStartedWith(const char* name) {
+  const std::string at_start = ReadFile("/proc/self/environ").value_or("");
+  return absl::StrContains('\0' + at_start, absl::StrCat(std::string(1, '\0'), name, "="));
 }
 
 // A launcher that is known by its variables alone.
@@ -185,8 +197,12 @@ absl::StatusOr<Launch> FromSchedulerOrMpi() {
   const bool in_step = IsSet("SLURM_STEP_NUM_TASKS");
   if (IsSet("PMI_RANK") && IsSet("MPI_LOCALNRANKS")) return FromHydra();
   for (const OtherLauncher& launcher : kOtherLaunchers) {
-    // srun may set PMIX_RANK itself. Those with a size of their own have been started within it.
-    if (IsSet(launcher.rank) && (!in_step || *launcher.size)) return FromOther(launcher);
+    // Slurm's plug-ins for PMIx and for Cray set some of these, and srun is still the launcher.
+    const bool is_within_step =
+        IsSet(launcher.local_size) ||
+        (IsSet(launcher.size) && Setting(launcher.size) != Setting("SLURM_STEP_NUM_TASKS"));
+    const bool is_own = Setting(launcher.rank) == "0" && !WasStartedWith(launcher.rank);
+    if (IsSet(launcher.rank) && !is_own && (!in_step || is_within_step)) return FromOther(launcher);
   }
   if (in_step) return IsTypedIntoSrunShell() ? Launch{} : FromSrun();
   return IsSet("PMI_RANK") ? FromHydra() : Launch{};

@@ -34,7 +34,10 @@ void Keyboard::Poll(const std::function<bool(int64_t)>& has_ended) {
   if (chosen_ && has_ended(chosen_->id.worker())) chosen_.reset();
   Reader* reader = !debuggers_.empty() ? &debuggers_.front() : chosen_ ? &*chosen_ : nullptr;
   if (reader && !std::exchange(reader->has_turn, true)) Answer(*reader, "");
-  if (!reader || !reader->wants_text) return watch_.reset();
+  // A job in the background would be stopped for reading its terminal.
+  const pid_t foreground = tcgetpgrp(STDIN_FILENO);
+  if (!reader || !reader->wants_text || (foreground > 0 && foreground != getpgrp()))
+    return watch_.reset();
   if (const std::optional<std::string> text = Take(/*one_line=*/!debuggers_.empty())) {
     reader->wants_text = false;
     watch_.reset();

@@ -18,6 +18,8 @@ namespace hvd::launcher {
 namespace {
 
 constexpr int kTickMs = 250;
+// A wrapper such as `timeout` passes on a signal that the terminal has sent to hvdrun too.
+constexpr auto kEchoTime = std::chrono::milliseconds(100);
 
 PolicyOptions PolicyOptionsOf(const Options& options, double time_scale) {
   using Source = PolicyOptions::Source;
@@ -54,8 +56,9 @@ class Launcher {
     if (*exit_code == kJobFailed) console_.Say("the job failed: " + outcome.report());
     if (*exit_code == 0 && !formed_ && !Lookup(options_.environment, "HVD_TORCH_BACKEND").empty()) {
       console_.Say(
-          "warning: --torch-backend hvd had no effect. Either the program made no process group, "
-          "or hvd is not installed in the site-packages of its Python");
+          "warning: no rank has joined the job, so --torch-backend hvd has had no effect on the "
+          "ranks "
+          "themselves. If they make process groups, install hvd in their Python's site-packages");
     }
     return *exit_code;
   }
@@ -131,7 +134,12 @@ class Launcher {
       return fleet_.Broadcast(order);
     }
     console_.Hurry();
-    const bool insists = std::exchange(signalled_, true) && number == SIGINT;
+    const Clock::time_point now = Clock::now();
+    const std::optional<Clock::time_point> first = signalled_at_;
+    if (first && now < *first + kEchoTime) return;
+    signalled_at_ = first.value_or(now);
+    const bool insists = first && number == SIGINT;
+    if (insists) console_.Say("killing the ranks");
     fleet_.Interrupt(insists ? SIGKILL : number);
     Tell(event::Signalled{number});
   }
@@ -185,7 +193,7 @@ class Launcher {
                 .on_request = [this](const wire::Event::Request& it) { keyboard_.Handle(it); }}};
   Keyboard keyboard_{loop_, [this](const wire::Order::Input& input) { SendInput(input); }};
   std::optional<int64_t> debugged_;
-  bool signalled_ = false;
+  std::optional<Clock::time_point> signalled_at_;
   bool formed_ = false;
   wire::StatusAnswer description_ = fleet_.Describe({});
   StatusSocket status_{loop_, [this] { return description_; }};

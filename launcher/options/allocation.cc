@@ -1,6 +1,7 @@
 #include "launcher/options/allocation.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -26,12 +27,18 @@ bool CountsTasks(const Variables& environment) {
 }
 
 // Large LSF clusters run the batch script on one core of a node that is not for computing.
-bool StartsWithLaunchNode(const HostList& hosts, const Variables& environment) {
+bool StartsWithLaunchNode(const HostList& hosts, const Variables& environment, int ranks) {
   if (IsSlurm(environment) || hosts.size() < 2 || hosts[0].slots != 1) return false;
-  return environment.contains("CSM_ALLOCATION_ID") ||
-         std::all_of(hosts.begin() + 1, hosts.end(), [&](const HostSlots& host) {
-           return host.slots == hosts[1].slots && host.slots >= kFewestCoresOfWholeNode;
-         });
+  if (environment.contains("CSM_ALLOCATION_ID")) return true;
+  const auto is_whole = [&](const HostSlots& host) {
+    return host.slots == hosts[1].slots && host.slots >= kFewestCoresOfWholeNode;
+  };
+  const bool is_so_named =
+      std::ranges::any_of(std::array{"batch", "launch", "login"},
+                          [&](auto word) { return hosts[0].name.starts_with(word); });
+  return ranks < CountSlots(hosts) &&
+         (is_so_named ||
+          (hosts.size() > 2 && std::all_of(hosts.begin() + 1, hosts.end(), is_whole)));
 }
 
 // What the job has on each node, or 0 if the variables do not say.
@@ -55,15 +62,17 @@ absl::StatusOr<int> GpusOnHost(const std::string& host, const Variables& environ
           .Wait();
   if (!listing.ok()) {
     return absl::UnavailableError(absl::StrCat("can't count the GPUs of ", host, " through ssh (",
-                                               listing.status().message(), "); give -np"));
+                                               listing.status().message(),
+                                               "); give -np, or for an elastic job --max-np"));
   }
   const std::vector<std::string> lines = absl::StrSplit(*listing, '\n');
   return std::ranges::count_if(lines, [](const auto& it) { return absl::StartsWith(it, "GPU "); });
 }
 
-// As evenly as the slots allow, or evenly if they are too few: batch scripts often ask for one task
-// on each node, with several GPUs.
+}  // namespace
+
 HostList Spread(const HostList& hosts, int ranks) {
+  ranks = std::min(ranks, kMaxRanks + 1);  // The caller refuses that many.
   const bool fits = ranks <= CountSlots(hosts);
   HostList spread = hosts;
   for (HostSlots& host : spread) host.slots = 0;
@@ -78,13 +87,13 @@ HostList Spread(const HostList& hosts, int ranks) {
   return spread;
 }
 
-}  // namespace
-
-absl::StatusOr<HostList> HostsInAllocation(const Variables& environment, int ranks) {
+absl::StatusOr<HostList> HostsInAllocation(const Variables& environment, int ranks,
+                                           std::vector<std::string>& notes) {
   HVD_ASSIGN_OR_RETURN(HostList hosts, AllocatedHosts(environment));
   if (hosts.empty() || (CountsTasks(environment) && ranks <= CountSlots(hosts))) return hosts;
   int gpus = 0;
-  if (StartsWithLaunchNode(hosts, environment)) {
+  if (StartsWithLaunchNode(hosts, environment, ranks)) {
+    notes.push_back(absl::StrCat("leaving out ", hosts[0].name, ", as LSF's launch node"));
     hosts.erase(hosts.begin());
     if (ranks == 0) {
       HVD_ASSIGN_OR_RETURN(gpus, GpusOnHost(hosts[0].name, environment));
@@ -95,7 +104,7 @@ absl::StatusOr<HostList> HostsInAllocation(const Variables& environment, int ran
   if (gpus > 0) {
     for (HostSlots& host : hosts) host.slots = std::min(host.slots, gpus);
   }
-  return ranks == 0 ? hosts : Spread(hosts, std::min(ranks, kMaxRanks + 1));
+  return ranks == 0 ? hosts : Spread(hosts, ranks);
 }
 
 }  // namespace hvd::launcher

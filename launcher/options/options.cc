@@ -88,7 +88,7 @@ std::string ListingCommand(const std::string& rendezvous) {
   return absl::StrCat(ShellQuote(hvdctl), " hosts --rendezvous ", ShellQuote(rendezvous));
 }
 
-absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& options) {
+absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, Options& options) {
   if (arguments.values.contains("rendezvous")) {
     Errand listing({"/bin/sh", "-c", ListingCommand(arguments.values.at("rendezvous"))},
                    options.environment, kListingTimeout);
@@ -105,19 +105,16 @@ absl::StatusOr<HostList> ChooseHosts(const Arguments& arguments, const Options& 
   }
   // An elastic job grows into the slots beyond -np.
   const int most = options.elastic ? Number(arguments, "max-num-proc").value_or(0) : options.size;
-  const auto allocated = [&](int ranks) {
-    return In("the scheduler's list of hosts", HostsInAllocation(options.environment, ranks));
-  };
-  HVD_ASSIGN_OR_RETURN(HostList hosts, allocated(options.elastic ? 0 : most));
+  HVD_ASSIGN_OR_RETURN(HostList hosts,
+                       In("the scheduler's list of hosts",
+                          HostsInAllocation(options.environment, most, options.notes)));
   if (hosts.empty()) {
     if (options.size == 0 && !arguments.values.contains("list-hosts")) {
       return Misuse("say how many ranks to start, with -np");
     }
     return HostList{{"localhost", std::max(options.size, 1)}};
   }
-  const int64_t slots = CountSlots(hosts);
-  if (options.size > slots) return allocated(options.size);
-  return most > 0 && most < slots ? allocated(most) : hosts;
+  return options.size > CountSlots(hosts) ? Spread(hosts, options.size) : hosts;
 }
 
 absl::Status SetSizes(const Arguments& arguments, Options& options) {

@@ -26,7 +26,10 @@ while True: s.pause())";
 
 absl::StatusOr<int> TorchStore::Listen(const std::string& address) {
   const char* anywhere = absl::StrContains(address, ':') ? "::" : "0.0.0.0";
-  HVD_ASSIGN_OR_RETURN(listener_, ListenTcp(IsLoopbackName(address) ? address : anywhere));
+  // Otherwise on all interfaces, since a program may put another name of the host in MASTER_ADDR.
+  const bool is_confined = IsLoopbackName(address) || !site_.own_address.empty();
+  address_ = is_confined ? address : "127.0.0.1";
+  HVD_ASSIGN_OR_RETURN(listener_, ListenTcp(is_confined ? address : anywhere));
   watch_.emplace(loop_, listener_.socket.get(), [this] {
     if (const absl::Status started = StartServer(); !started.ok()) Complain(started.message());
     watch_.reset();
@@ -42,7 +45,7 @@ absl::Status TorchStore::StartServer() {
   fcntl(fd, F_SETFL, 0);
   HVD_ASSIGN_OR_RETURN(const Fd log, outputs_.Open(kAgentWorker, wire::Event::Output::STDERR));
   HVD_ASSIGN_OR_RETURN(
-      pid_, Spawn({.words = {is_python ? program : OwnPython(), "-c", kStoreProgram, "127.0.0.1",
+      pid_, Spawn({.words = {is_python ? program : OwnPython(), "-c", kStoreProgram, address_,
                              absl::StrCat(listener_.port), absl::StrCat(fd)},
                    .environment = site_.environment,
                    .stdio = {-1, log.get(), log.get()},

@@ -32,6 +32,7 @@ class TorchStore {
   EventLoop& loop_;
   const Site& site_;
   Outputs& outputs_;
+  std::string address_;  // At which the server reaches itself.
   TcpListener listener_;
   std::optional<EventLoop::Watch> watch_;
   pid_t pid_ = 0;

@@ -257,6 +257,20 @@ def test_a_size_of_1_is_never_guessed(cluster, env, message):
     assert message in result.stderr
 
 
+def test_the_variables_of_slurms_plug_in_for_cray_do_not_hide_srun(cluster):
+    env = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "node[1-2]", "PMI_SIZE": 2}
+    jobs = [
+        start(cluster, n, smoke.command(), SLURM_PROCID=n, PALS_RANKID=n, PALS_APID=5, **env)
+        for n in range(2)
+    ]
+    assert places(*jobs) == smoke.expected(1, 1)
+
+
+def test_a_lone_process_that_has_started_mpi_is_alone(cluster):
+    source = "os.environ['PMIX_RANK'] = '0'; hvd.init(); report()"  # As MPI_Init() does.
+    assert places(start(cluster, 0, smoke.command(source))) == smoke.expected(1)
+
+
 def test_a_torchrun_of_one_process_is_believed(cluster):
     env = CONTAINER | {"TORCHELASTIC_RUN_ID": "none", "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
     assert places(start(cluster, 0, smoke.command(), **env)) == smoke.expected(1)

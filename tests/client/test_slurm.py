@@ -115,7 +115,7 @@ def test_a_command_in_sruns_interactive_shell_is_alone_and_a_task_is_not(slurm, 
         terminal.type(f"{rank}; exit\n")
         assert smoke.seen("".join(terminal.wait_for(" sum "))) == smoke.expected(1)
         terminal.job.wait()
-    with Terminal([*srun, "sh", "-c", f"{rank}; true"], env=slurm.env) as terminal:
+    with Terminal([*srun, "sh", "-c", f"timeout 60 {rank}; true"], env=slurm.env) as terminal:
         assert smoke.expected(2)[0] in smoke.seen("".join(terminal.wait_for("place 0")))
         terminal.job.wait()
 

@@ -83,6 +83,8 @@ def elastic_replaced():
 
 
 def elastic_limits():
+    few = horovod.spark.run_elastic(lambda: (hvd.init(), 1)[1], num_proc=3, max_num_proc=12)
+    assert few == [1] * 3  # The other tasks never found a slot.
     with pytest.raises(RuntimeError, match="the job failed(?s:.*)ZeroDivisionError"):
         horovod.spark.run_elastic(lambda: (hvd.init(), 1 / 0), num_proc=2)
     with pytest.raises(TimeoutError, match="a free slot for each rank"):

@@ -16,7 +16,14 @@ from harness import systems, wheels
 SCRIPTS = Path(__file__).with_name("guest")
 KUBERNETES = Path(sys.prefix, "kubernetes/bin")
 PACKAGES = [
-    *["ca-certificates", "containernetworking-plugins", "conntrack", "dnsmasq-base", "docker.io"],
+    *[
+        "apparmor",
+        "ca-certificates",
+        "containernetworking-plugins",
+        "conntrack",
+        "dnsmasq-base",
+        "docker.io",
+    ],
     *["iproute2", "iptables", "numactl", "openssl", "procps", "python3"],
 ]
 pytestmark = [

@@ -72,6 +72,7 @@ def _make_disk(packages, folder):
     bootstrap(root, ["linux-image-amd64", "systemd-sysv", "udev", "dbus", *packages])
     (root / "etc/fstab").write_text("share /share 9p trans=virtio,msize=512000,cache=mmap 0 0\n")
     (root / "etc/hostname").write_text("guest\n")
+    (root / "etc/resolv.conf").write_text("")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n10.79.0.1 guest\n")
     (root / "etc/systemd/system/script.service").write_text(RUN_SERVICE)
     systemctl = ["systemctl", f"--root={root}", "--quiet"]

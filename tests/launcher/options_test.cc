@@ -49,7 +49,10 @@ TEST_CASE("an allocation that counts processors gives each node its share of the
         "a*2 b*2 ");
   CHECK(hosts("-np 12 x", {{"LSB_MCPU_HOSTS", "launch 1 a 42 b 42"}}) == "a*6 b*6 ");
   CHECK(hosts("-np 2 x", {{"LSB_MCPU_HOSTS", "l 1 a 4"}, {"CSM_ALLOCATION_ID", "7"}}) == "a*2 ");
-  CHECK(hosts("x", {{"LSB_MCPU_HOSTS", "a 1 b 3"}}) == "a*1 b*3 ");
+  CHECK(hosts("x", {{"LSB_MCPU_HOSTS", "a 1 b 15"}}) == "a*1 b*15 ");
+  CHECK(hosts("-np 17 x", {{"LSB_MCPU_HOSTS", "a 1 b 8 c 8"}}) == "a*1 b*8 c*8 ");
+  CHECK(hosts("-np 4 --min-np 2 --max-np 8 x", {{"LSB_MCPU_HOSTS", "l 1 a 42 b 42"}}) ==
+        "a*4 b*4 ");
 }
 
 TEST_CASE("without mpirun, --mpi-args still sets variables") {

@@ -80,6 +80,23 @@ def test_a_survivor_keeps_its_traceback_on_request_or_for_an_error_of_its_own(fl
     assert "[0]<stderr>:Traceback" in hvdrun(*flags, *smoke.command(source), check=False).stderr
 
 
+def test_what_a_framework_raises_after_the_failure_is_hidden_only_if_it_is_that_failure():
+    source = """
+        import torch, torch.distributed as dist, horovod.torch
+        dist.init_process_group("hvd")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        total()
+        hvd.rank() == 2 and os._exit(1)
+        hvd.rank() == 0 and model(torch.ones(1)).backward()
+        try: total()
+        except Exception: pass
+        torch.save(1, "/no/such/folder/file")
+    """
+    output = hvdrun(*smoke.command(source), check=False).stderr.partition("hvdrun: ")[0]
+    assert re.findall(r"\[(\d)\]<stderr>:.*Traceback", output) == ["1"]
+    assert re.search(r"\[0\]<stderr>:.*HorovodInternalError: rank 2", output)
+
+
 def test_the_chosen_rank_gets_all_of_standard_input(tmp_path):
     (tmp_path / "input").write_bytes(bytes(range(256)) * 5000)
     compare = f"cmp -s - {tmp_path}/input && echo same || echo other"
@@ -111,6 +128,21 @@ def test_a_step_into_a_collective_lets_the_next_rank_have_the_console(tmp_path):
     with open(tmp_path / "input") as given:
         result = hvdrun(*smoke.command("hvd.init()\nbreakpoint()\nreport()\npass"), stdin=given)
     assert smoke.seen(result.stdout) == smoke.expected(2, 1)
+
+
+def test_a_child_that_a_step_has_forked_does_not_keep_the_console(tmp_path):
+    (tmp_path / "input").write_text("n\nn\nc\nc\n")
+    source = """
+        import multiprocessing
+        child = multiprocessing.Process(target=time.sleep, args=[600], daemon=True)
+        breakpoint()
+        child.start()
+        done = False
+        breakpoint()
+        print("done")
+    """
+    with open(tmp_path / "input") as given:
+        assert "done" in run_command(["hvdrun", "-np", 1, *python(source)], stdin=given).stdout
 
 
 @pytest.mark.root

@@ -1,5 +1,6 @@
 """Signals reach the ranks as they came."""
 
+import os
 import signal
 import time
 
@@ -58,6 +59,15 @@ def test_ranks_are_killed_after_the_grace(flags, env):
         job.wait_for_output("up", 3)
         job.send_signal(signal.SIGTERM)
         assert job.wait(check=False).returncode == 128 + signal.SIGTERM
+
+
+def test_one_ctrl_c_through_a_wrapper_that_passes_it_on_is_no_second_one():
+    script = "trap 'sleep 1; echo saved; exit' INT; echo up; while :; do sleep 0.1; done"
+    wrapped = ["timeout", "--foreground", 100, "hvdrun", "-np", 1, "sh", "-c", script]
+    with start_command(wrapped) as job:
+        job.wait_for_output("up")
+        os.killpg(job.pid, signal.SIGINT)
+        assert "saved" in job.wait(check=False).stdout
 
 
 def test_a_second_ctrl_c_ends_the_job_at_once():

@@ -34,7 +34,9 @@ def job_words(python):
 
 
 def check_job(output, times=1):
-    assert smoke.seen(output) == sorted(smoke.expected(2, 1) * times), output
+    assert smoke.seen("".join(re.findall(r"<stdout>:.*\n", output))) == sorted(
+        smoke.expected(2, 1) * times
+    ), output
     assert output.count("job failed: rank 2 on host 127.0.0.1 was killed by SIGKILL") == times
 
 

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness import Cluster, run, run_command, start, start_command
 from harness.job import command_line
@@ -152,8 +153,10 @@ def test_an_elastic_job_refuses_to_train_copies():
     assert result.returncode == 1 and "MASTER_ADDR" in result.stderr
 
 
-def test_a_subset_of_the_ranks_is_pytorchs_world():
-    source = """
+@pytest.mark.parametrize("own", [{}, {"MASTER_PORT": "12399"}], ids=["hvdruns port", "own port"])
+def test_a_subset_of_the_ranks_is_pytorchs_world(own):
+    source = f"""
+        os.environ.update({own})
         import horovod.torch as hvd
         if os.environ["RANK"] != "0":
             hvd.init([1, 2])
@@ -162,6 +165,46 @@ def test_a_subset_of_the_ranks_is_pytorchs_world():
             dist.destroy_process_group()
     """
     assert sums(run(program(source), np=3)) == ["3 on hvd"] * 2
+
+
+def test_a_containers_size_of_1_does_not_hide_mpirun():
+    source = """
+        import horovod.torch
+        dist.init_process_group("hvd")
+        report()
+        dist.destroy_process_group()
+    """
+    env = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "localhost", "MASTER_PORT": 23456}
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", 2]
+    assert (
+        sums(run_command([*mpirun, sys.executable, "-c", program(source)], env=env))
+        == ["3 on hvd"] * 2
+    )
+
+
+def test_a_ranks_helper_keeps_its_own_back_end():
+    source = """
+        if sys.argv[1:]:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group()
+            assert os.system(f"{sys.executable} {sys.argv[0]} helper") == 0
+        report()
+        dist.destroy_process_group()
+    """
+    assert sums(run(program(source), flags=ON_HVD)) == ["1 on gloo"] * 2 + ["3 on hvd"] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="PyTorch's C++ can't reach a Python group")
+def test_native_code_may_wait_for_one_call_several_times():
+    source = """
+        from torch.distributed._functional_collectives import all_reduce_coalesced
+        dist.init_process_group()
+        sums = all_reduce_coalesced([torch.ones(1), torch.ones(2)], "sum", dist.group.WORLD)
+        print([each.sum().item() for each in sums])
+        dist.destroy_process_group()
+    """
+    assert run(program(source), flags=ON_HVD).stdout.count("[2.0, 4.0]") == 2
 
 
 SPAWN = program("""
@@ -187,7 +230,15 @@ SPAWN = program("""
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("launcher", [[], ["hvdrun", "-np", 1]], ids=["alone", "hvdrun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [],
+        ["hvdrun", "-np", 1],
+        ["env", "SLURM_PTY_PORT=1", "SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=2"],
+    ],
+    ids=["alone", "hvdrun", "srun --pty"],
+)
 def test_an_explicit_rank_and_size_form_a_job_each_time(launcher, tmp_path):
     (tmp_path / "spawn.py").write_text(SPAWN)
     with Cluster(1) as cluster:

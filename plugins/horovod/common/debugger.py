@@ -18,6 +18,10 @@ class _Console:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._timer: threading.Timer | None = None
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._socket = self._timer = None
 
     def take(self) -> None:
         if self._timer:
@@ -35,6 +39,9 @@ class _Console:
 
     def give_back(self) -> None:
         if self._socket:
+            self._socket.shutdown(
+                socket.SHUT_RDWR
+            )  # A step may have forked a child that has it too.
             self._socket.close()
         self._socket = None
 

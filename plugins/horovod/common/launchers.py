@@ -1,6 +1,8 @@
 """The launchers whose variables libhvd reads, in its order: see client/bootstrap/launchers.cc."""
 
+import contextlib
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -22,7 +24,6 @@ TORCHRUN = Launcher(
 _SCHEDULERS_AND_MPI = (
     Launcher(("OMPI_COMM_WORLD_RANK",), "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
     Launcher(("PMI_RANK",), "PMI_SIZE", ("PMI_FD", "PMI_PORT", "SLURM_STEP_ID")),
-    Launcher(("PALS_RANKID",), "PMI_SIZE", ("PALS_APID",)),
     Launcher(("MV2_COMM_WORLD_RANK",), "MV2_COMM_WORLD_SIZE", ()),
     Launcher(("JSM_NAMESPACE_RANK",), "JSM_NAMESPACE_SIZE", ("PMIX_NAMESPACE",)),
     Launcher(("FLUX_TASK_RANK",), "FLUX_JOB_SIZE", ("FLUX_JOB_ID",)),
@@ -31,8 +32,21 @@ _SCHEDULERS_AND_MPI = (
         "SLURM_STEP_NUM_TASKS",
         ("SLURM_JOB_ID", "SLURM_STEP_ID"),
     ),
+    Launcher(("PALS_RANKID",), "PMI_SIZE", ("PALS_APID",)),
     Launcher(("PMIX_RANK",), None, ("PMIX_NAMESPACE",)),
 )
+
+
+def _is_typed_into_srun_shell() -> bool:
+    """After `srun --pty bash`, a command is one process, though the step has more tasks."""
+    if not os.environ.get("SLURM_PTY_PORT") or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    if not (task := os.environ.get("SLURM_TASK_PID", "")).isdigit():
+        return True
+    with contextlib.suppress(OSError):
+        words = Path(f"/proc/{task}/cmdline").read_bytes().split(b"\0")[1:]
+        return all(word[:1] in b"-" for word in words) and os.getpgid(int(task)) != os.getpgrp()
+    return False
 
 
 def present() -> list[Launcher]:
@@ -43,6 +57,8 @@ def present() -> list[Launcher]:
     else:
         larger = [each for each in _SCHEDULERS_AND_MPI if os.environ.get(each.size or "") != "1"]
         others = [*larger, TORCHRUN, *(each for each in _SCHEDULERS_AND_MPI if each not in larger)]
+    if _is_typed_into_srun_shell():
+        others = [each for each in others if each.size != "SLURM_STEP_NUM_TASKS"]
     candidates = [SUPERVISED, _VARIABLES_ALONE, *others]
     return [each for each in candidates if all(map(os.environ.get, each.required))]
 

@@ -123,6 +123,8 @@ class Runtime:
         self._topology, self._joined_pid = Topology(*self.session.topology()), os.getpid()
         if is_elastic():
             self._export_topology()
+        if rank_hooks.is_hvdruns_launch():  # A subset or an elastic job renumbers the ranks.
+            self.export_for_pytorch()
         self._publisher.announce_join(self._topology)
         if launchers.SUPERVISED in launchers.present():
             tracebacks.shorten(lambda: self.session)
@@ -158,8 +160,6 @@ class Runtime:
             os.environ.setdefault("HVD_WORKER_ID", os.environ["HOROVOD_RANK"])
         for field in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"):
             os.environ[f"HOROVOD_{field.upper()}"] = str(getattr(self.topology, field))
-        if rank_hooks.is_hvdruns_launch():
-            self.export_for_pytorch()
 
     def export_for_pytorch(self) -> None:
         place = self.topology

@@ -10,8 +10,20 @@ from typing import Any
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.hooks import is_library
 
-# What the frameworks make of a HorovodInternalError that passes through their native code.
-_DISGUISES = {"RuntimeError", "UnknownError", "JaxRuntimeError", "XlaRuntimeError"}
+
+def _cause_behind(error: BaseException, session: Any) -> BaseException | None:
+    """The job's failure, if that is all that `error` is."""
+    if not session.reported_end():
+        return None
+    if type(error) is HorovodInternalError:
+        return error
+    try:
+        session.check()
+    except HorovodInternalError as cause:
+        # A framework's native code passes on only the text, in an error of its own.
+        is_first = error.__context__ is None or error.__suppress_context__
+        return cause if is_first and str(cause) in str(error) else None
+    return None
 
 
 def shorten(session: Callable[[], Any]) -> None:
@@ -23,22 +35,12 @@ def shorten(session: Callable[[], Any]) -> None:
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        frames = list(traceback.walk_tb(trace))
-        own = [(frame, line) for frame, line in frames if not is_library(frame)]
-        is_first = error.__context__ is None or error.__suppress_context__
-        in_library = bool(frames) and is_library(frames[-1][0])
-        is_ours = kind is HorovodInternalError or (
-            kind.__name__ in _DISGUISES and is_first and in_library
-        )
-        if not (is_ours and own and session().reported_end()):
+        own = [(frame, line) for frame, line in traceback.walk_tb(trace) if not is_library(frame)]
+        if not own or not (cause := _cause_behind(error, session())):
             return sys.__excepthook__(kind, error, trace)
-        try:
-            session().check()
-        except HorovodInternalError as cause:  # Without the framework's additions.
-            error = error if kind is HorovodInternalError else cause
         frame, line = own[-1]
         print(
-            f"HorovodInternalError: {error} (at {frame.f_code.co_filename}:{line})", file=sys.stderr
+            f"HorovodInternalError: {cause} (at {frame.f_code.co_filename}:{line})", file=sys.stderr
         )
 
     sys.excepthook = report

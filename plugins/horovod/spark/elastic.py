@@ -91,7 +91,7 @@ class ElasticJob:
         finally:
             for worker in [*self._workers, *self._arrived]:
                 self._stop(worker)
-            for group in self._requested:
+            for group in list(self._requested):  # Each cancelled request removes itself.
                 self._context.cancelJobGroup(group)
         return [value for _, value in sorted(self._results.items())]
 

@@ -22,7 +22,7 @@ _METHODS = (
 _MOST_UNCLAIMED = 1024
 
 
-def _keeping_work(method: Callable[..., Any]) -> Callable[..., Any]:
+def _keeping_work(method: Callable[..., Any], is_coalesced: bool) -> Callable[..., Any]:
     """C++ holds only its own half of a Work. Without the Python half, its wait() never returns."""
 
     @functools.wraps(method)
@@ -33,6 +33,8 @@ def _keeping_work(method: Callable[..., Any]) -> Callable[..., Any]:
         from_python = caller and caller.f_globals is vars(distributed_c10d)
         if isinstance(work, Work) and not from_python:
             unclaimed[id(work)] = work
+            if is_coalesced:  # Functional collectives wait once for each tensor.
+                work.claims_left = len(args[1])
             oldest = list(unclaimed.values())[:-_MOST_UNCLAIMED]
             for dropped in filter(lambda each: each.pending.poll(), oldest):
                 unclaimed.pop(id(dropped), None)
@@ -77,5 +79,9 @@ def mend() -> None:
     if release(torch.__version__) >= (2, 7):
         return
     for name in _METHODS:
-        setattr(ProcessGroupHvd, name, _keeping_work(getattr(ProcessGroupHvd, name)))
+        setattr(
+            ProcessGroupHvd,
+            name,
+            _keeping_work(getattr(ProcessGroupHvd, name), name.endswith("_coalesced")),
+        )
     _shut_down_when_destroyed()

@@ -15,7 +15,8 @@ from horovod.common import basics, launchers
 
 
 def is_needed(size: int) -> bool:
-    return not basics.is_initialized() and launchers.job_size() not in (None, size)
+    """Never for one process: beside a larger launch, that size is more likely a mistake."""
+    return size > 1 and not basics.is_initialized() and launchers.job_size() not in (None, size)
 
 
 def form(store: dist.Store, rank: int, size: int) -> Callable[[], None]:

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from horovod.common import basics, launchers, rank_hooks
+from horovod.common import basics, children, launchers, rank_hooks
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.group import BACKEND
 
@@ -23,8 +23,11 @@ _stores: list[dist.Store] = []  # PyTorch does not keep the Python objects alive
 def means_hvd(backend: str | None) -> bool:
     """Whether a group that asks for this, such as "cpu:gloo,cuda:nccl", is to be one of hvd's."""
     names = {part.rpartition(":")[2] for part in str(backend or "undefined").lower().split(",")}
-    stands_in_for = {"gloo", "nccl", "undefined"} if rank_hooks.puts_torch_on_hvd() else set()
-    return names <= {BACKEND, *stands_in_for}
+    # A rank's helper, such as the process that writes checkpoints, can't join hvd's job.
+    stands_in = rank_hooks.puts_torch_on_hvd() and not (
+        runtime.in_child or children.find_parent_rank()
+    )
+    return names <= ({BACKEND, "gloo", "nccl", "undefined"} if stands_in else {BACKEND})
 
 
 class _LazyStore(dist.Store):
@@ -39,7 +42,8 @@ class _LazyStore(dist.Store):
     def _store(self) -> dist.Store:
         if self._connect is None:
             raise ValueError(
-                'only the back end "hvd" works without a store: set MASTER_ADDR and MASTER_PORT'
+                'only the back end "hvd" works without a store: set MASTER_ADDR and MASTER_PORT '
+                "yourself"
             )
         return next(self._connect())[0]
 
@@ -69,11 +73,18 @@ def _rendezvous(url: str, **options: Any) -> _Meeting:
     )
     if is_hvdruns and (is_whole_job or runtime.started) and _is_for_hvd():
         basics.init()
-        runtime.export_for_pytorch()  # init() may have been given a subset of the ranks.
         is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         connect = functools.partial(_from_environment, url, **options) if is_served else None
         rank, size = given.get("rank", basics.rank()), given.get("world_size", basics.size())
         return iter([(_LazyStore(connect), int(rank), int(size))])
+    is_left_over = size == "1" and not given and launchers.job_size() != 1
+    if is_left_over and _is_for_hvd():  # A container's default, which hides mpirun or srun.
+        basics.init()
+        runtime.export_for_pytorch()
+        os.environ.pop(
+            "MASTER_ADDR", None
+        )  # Or libhvd would now take the variables for torchrun's.
+        has_address = False
     # Under other launchers, fill in what torchrun would have set, where PyTorch would give up.
     has_rank = "RANK" in os.environ or (has_address and "rank" in given)
     if not has_rank and is_whole_job and (not has_address or "HOROVOD_RANK" in os.environ):

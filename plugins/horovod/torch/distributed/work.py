@@ -54,14 +54,21 @@ def finished(output: Tensor) -> dist.Work:
 @never_compiled
 class Work(dist.Work):
     _future: Any = None
+    claims_left = 1
 
     def __init__(self, pending: Pending, outputs: list[Tensor]) -> None:
         super().__init__()
         self.pending, self._outputs = pending, outputs
         pending.guard(outputs)
 
+    def _claim(self) -> None:
+        self.claims_left -= 1
+        if self.claims_left <= 0:
+            unclaimed.pop(id(self), None)
+
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        unclaimed.pop(id(self), None)
+        if unclaimed:
+            self._claim()
         if timeout:
             self.pending.wait_within(timeout.total_seconds())
         else:
@@ -78,7 +85,8 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> Any:
-        unclaimed.pop(id(self), None)
+        if unclaimed:
+            self._claim()
         if self._future is not None:
             return self._future
         pending, outputs = self.pending, self._outputs

@@ -13,6 +13,7 @@
 #include "daemon/exchange/network_report.h"
 #include "daemon/node/services.h"
 #include "platform/limit_guard.h"
+#include "platform/resolver.h"
 #include "window/device/loader.h"
 
 namespace hvd {
@@ -74,6 +75,7 @@ int main(int argc, char** argv) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
   hvd::GuardAgainstLimits();
+  hvd::UseSystemResolver();
   if (const auto exit_code = hvd::RunService(argc == 2 ? argv[1] : "")) return *exit_code;
   const std::array<option, 8> options = {{{"listen-fd", required_argument, nullptr, 'l'},
                                           {"supervised", no_argument, nullptr, 's'},

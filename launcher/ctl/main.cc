@@ -11,6 +11,7 @@
 #include "launcher/ctl/table.h"
 #include "launcher/system/output.h"
 #include "launcher/system/python.h"
+#include "platform/resolver.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "proto/types.h"
@@ -131,5 +132,6 @@ int Main(int argc, char** argv) {
 }  // namespace hvd::ctl
 
 int main(int argc, char** argv) {
+  hvd::UseSystemResolver();
   return hvd::launcher::FlushOutput("hvdctl", hvd::ctl::Main(argc, argv));
 }

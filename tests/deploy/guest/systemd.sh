@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+echo nameserver 10.79.0.53 >/etc/resolv.conf # It never answers, and /etc/hosts has the names.
 useradd --create-home trainer
 hvdctl certificates /root/certificates
 install_services() {

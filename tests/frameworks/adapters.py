@@ -60,6 +60,10 @@ class Adapter:
 
 
 class Torch(Adapter):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = [name for name in DTYPE_NAMES if hasattr(sys.modules["torch"], name)]
+
     def tensor(self, array):
         import torch
 

@@ -20,7 +20,7 @@ def setup():
     global adapter, modes, rank
     names = os.environ["ADAPTERS"].split()
     adapter = getattr(adapters, names[int(os.environ["HOROVOD_RANK"]) % len(names)])()
-    if "bfloat16" in adapter.dtypes:
+    if "bfloat16" in adapter.dtypes and "bfloat16" not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
     modes = adapter.modes if len(names) == 1 else ["eager", adapter.modes[:2][-1]]
     rank = adapter.rank

@@ -526,7 +526,7 @@ def test_callbacks_broadcast_state_and_average_metrics():
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.5, momentum=0.5))
     model = line(optimizer, start=rank, loss=product, metrics=[mean_target])
     best = hvd.callbacks.BestModelCheckpoint(monitor="mean_target", mode="min")
-    best.filepath = f"best{rank}.keras"
+    best.filepath = f"best{rank}.{'keras' if HAS_KERAS_3 else 'h5'}"
     callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(1)]
     callbacks += [hvd.callbacks.MetricAverageCallback(), best]
     history = fit(model, steps=1, epochs=2, callbacks=callbacks).history

@@ -20,7 +20,7 @@ MATRIX = [
     ["torch==2.9.1", "tensorflow-cpu==2.21.0", "tf-keras==2.21.0"],
 ]
 # The other layouts are for frameworks that these environments lack.
-OTHERS = "not jax and not mxnet and not mixed and not c++ and not fake_gpu"
+OTHERS = "not jax and not mxnet and not mixed and not c++ and not fake_gpu and not tutorial"
 TENSORFLOW = ["frameworks/test_tensorflow.py", "frameworks/test_keras.py"]
 EVERYTHING = {
     "torch": [

@@ -162,7 +162,7 @@ def make_aarch64_system(folder):
     packages = ["busybox-static", "libstdc++6", "python3", "libgloo0", "linux-image-cloud-arm64"]
     systems.bootstrap(folder / "root", packages, "--architectures=arm64", variant="extract")
     next(folder.glob("root/boot/vmlinuz-*")).rename(folder / "kernel")
-    for unused in ("lib/modules", "usr/share"):
+    for unused in ("dev", "lib/modules", "usr/share"):
         shutil.rmtree(folder / "root" / unused)
 
 

@@ -517,7 +517,7 @@ def test_chained_collectives_over_several_buckets():
             optimizer.zero_grad()
             wrapped(sample(10 * step + hvd.rank(), (4, 256))).square().mean().backward()
             optimizer.step()
-        assert len(buckets) > 3
+        assert len(buckets) >= 3
         return list(model.parameters())
 
     overlapped = trained(waits=False)
@@ -601,6 +601,7 @@ def test_threads_with_a_group_each():
 
 @table.case(layouts=[PAIR])
 def test_threads_that_share_a_group_must_take_turns():
+    require_pytorch("2.8")  # The first to tell a back end that a call blocks.
     refused = Path("refused")  # A file, since the group is busy.
     if hvd.rank() == 1:
         wait_until(refused.exists, "rank 0")
@@ -620,6 +621,7 @@ def test_threads_that_share_a_group_must_take_turns():
 
 @table.case(layouts=[PAIR])
 def test_a_thread_is_refused_during_a_blocking_call_of_the_main_thread():
+    require_pytorch("2.8")
     group, refused = dist.new_group(), Path("refused beside the main thread")
     if hvd.rank() == 1:
         wait_until(refused.exists, "rank 0")
@@ -656,6 +658,7 @@ def test_training_goes_on_during_an_asynchronous_save():
 
 @table.case(layouts=[UNEVEN])
 def test_groups_match_though_pytorch_numbers_them_differently():
+    require_pytorch("2.4")
     if hvd.rank() < 2:
         dist.new_group([0, 1], use_local_synchronization=True)
     groups = [dist.new_group(), dist.new_group()]

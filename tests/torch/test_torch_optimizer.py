@@ -492,6 +492,7 @@ def test_reentrant_checkpoints_make_one_pass():
 @table.case(compiled=["step", "autograd"])
 @pytest.mark.extended
 def test_compiled_code_that_clips(compiled):
+    require_pytorch("2.6", compiled == "autograd")
     w, unused, optimizer = zeros(2)
 
     def train():

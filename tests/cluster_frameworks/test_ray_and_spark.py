@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Cluster, run_command
+from harness import Cluster, run_command, start_command
 
 pytestmark = pytest.mark.root
 
@@ -55,3 +55,26 @@ def test_spark(check):
     assert f"passed {check}\n" in outcome("on_spark.py").stdout, outcome("on_spark.py").output[
         -6000:
     ]
+
+
+READS_FROM_SERVICE = """
+import sys, tensorflow as tf
+from horovod.tensorflow.data.compute_service import TfDataServiceConfig, tf_data_service
+config = TfDataServiceConfig.read(sys.argv[1], wait_for_file_creation=True)
+with tf_data_service(config, 0):
+    print("read", sorted(map(int, tf.data.Dataset.range(4).send_to_data_service(config, 0))))
+config.compute_client().shutdown()
+"""
+
+
+@pytest.mark.extended
+def test_spark_runs_a_data_service(tmp_path):
+    script = find_spec("horovod.spark.tensorflow.compute_worker").origin
+    submit = ["spark-submit", "--master", "local[1]", "--conf", "spark.ui.enabled=false", script]
+    env = {"HOME": tmp_path, "PYSPARK_PYTHON": sys.executable}
+    with Cluster(1) as cluster:
+        enter, config = cluster.hosts[0].enter, tmp_path / "compute.json"
+        with start_command([*enter, *submit, config], env=env, timeout=300) as service:
+            reader = [*enter, sys.executable, "-c", READS_FROM_SERVICE, config]
+            assert "read [0, 1, 2, 3]" in run_command(reader, timeout=300).stdout
+            service.wait()

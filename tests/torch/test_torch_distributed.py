@@ -23,6 +23,7 @@ from torch_support import (
     UNEVEN,
     assert_equal,
     assert_same_on_all_ranks,
+    pytorch_from,
     require_pytorch,
     sample,
     samples,
@@ -658,7 +659,7 @@ def test_training_goes_on_during_an_asynchronous_save():
 
 @table.case(layouts=[UNEVEN])
 def test_groups_match_though_pytorch_numbers_them_differently():
-    require_pytorch("2.4")
+    require_pytorch("2.16")  # Older ones number them alike.
     if hvd.rank() < 2:
         dist.new_group([0, 1], use_local_synchronization=True)
     groups = [dist.new_group(), dist.new_group()]
@@ -719,6 +720,7 @@ def test_tensor_parallelism_equals_one_process():
 @table.case(schedule=["ScheduleGPipe", "Schedule1F1B"])
 def test_a_pipeline_equals_one_process(schedule):
     require_pytorch("2.6")
+    require_pytorch("2.16", pytorch_from("2.8"))  # Its greeting sends an int64 to a float32.
     from torch.distributed import pipelining
 
     rank, size = hvd.rank(), hvd.size()

@@ -21,9 +21,15 @@ def _link_flags(ctx, packages):
 def _shared_link_flag(ctx, packages):
     return ",".join(["-Wl", "--as-needed"] + _link_flags(ctx, packages))
 
+def _archive(ctx, name):
+    """Ubuntu 24.04 has libcares_static.a in place of libcares.a."""
+    folder = ctx.execute(["pkg-config", "--variable=libdir", "grpc++"]).stdout.strip()
+    names = ["lib%s.a" % name, "lib%s_static.a" % name]
+    return ([each for each in names if ctx.path("%s/%s" % (folder, each)).exists] + names)[0]
+
 def _static_link_flag(ctx, packages):
     """Links the packages' archives, so that the wheel needs none of them installed."""
-    archives = {"-l:lib%s.a" % flag[2:]: None for flag in _link_flags(ctx, packages)}
+    archives = {"-l:" + _archive(ctx, flag[2:]): None for flag in _link_flags(ctx, packages)}
 
     # One comma-joined flag, which Bazel can neither reorder nor deduplicate.
     return ",".join(["-Wl", "--start-group"] + archives.keys() + ["--end-group"])

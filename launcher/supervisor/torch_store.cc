@@ -17,9 +17,12 @@ namespace {
 constexpr char kStoreProgram[] = R"(import signal as s, sys, warnings
 for number in (s.SIGHUP, s.SIGINT, s.SIGTERM, s.SIGUSR1, s.SIGUSR2): s.signal(number, s.SIG_IGN)
 warnings.simplefilter("ignore")
+from torch import __version__ as version
 from torch.distributed import TCPStore
 host, port, fd = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-store = TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd)
+# The default server of these versions can't take over a socket.
+more = {"use_libuv": False} if version >= "2.4" and version < "2.9" else {}
+store = TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd, **more)
 while True: s.pause())";
 
 }  // namespace

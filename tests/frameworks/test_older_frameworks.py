@@ -16,8 +16,8 @@ OLDEST = ["torch==2.1.2", "tensorflow-cpu==2.13.1"]
 MATRIX = [
     OLDEST,
     ["torch==2.4.1", "tensorflow-cpu==2.15.1"],
-    ["torch==2.6.0", "tensorflow-cpu==2.18.1", "tf-keras==2.18.0", "keras==3.8.0"],
-    ["torch==2.9.1", "tensorflow-cpu==2.21.0", "tf-keras==2.21.0", "keras==3.12.0"],
+    ["torch==2.6.0", "tensorflow-cpu==2.18.1", "tf-keras==2.18.0"],
+    ["torch==2.9.1", "tensorflow-cpu==2.21.0", "tf-keras==2.21.0"],
 ]
 # The other layouts are for frameworks that these environments lack.
 OTHERS = "not jax and not mxnet and not mixed and not c++ and not fake_gpu and not tutorial"
@@ -55,8 +55,9 @@ def python_with(packages):
         # In the checkout, whose settings keep tf-keras from installing the GPU build too.
         install = [*uv, "pip", "install", "--python", python, *packages, *TOOLS]
         subprocess.run(install, cwd=TESTS.parent, check=True)
-        plugins = TESTS.parent / "plugins"
-        link.write_text(f"{plugins}\n{(plugins / 'hvd.pth').read_text()}")
+        # Not the whole folder, whose jax/ Keras would take for JAX.
+        for name in ("horovod", "_hvd_start_up.py", link.name):
+            link.with_name(name).symlink_to(TESTS.parent / "plugins" / name)
     return python
 
 

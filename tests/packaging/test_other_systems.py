@@ -226,7 +226,7 @@ def run_dev_in(root, *words):
 @pytest.mark.extended
 def test_the_dockerfiles_build_step_works_in_a_bare_debian(checkout, tmp_path):
     assert "RUN /source/dev wheel /wheel\n" in (checkout / "deploy/Dockerfile").read_text()
-    systems.bootstrap(tmp_path, ["hostname"], variant="minbase")
+    systems.bootstrap(tmp_path, ["apt"], variant="minbase")
     run_dev_in(tmp_path, "wheel", "/wheel")
     [wheel] = tmp_path.glob("wheel/*.whl")
     assert audited_tag(wheel) == "manylinux_2_28_x86_64"
@@ -238,6 +238,6 @@ def test_the_dockerfiles_build_step_works_in_a_bare_debian(checkout, tmp_path):
 @pytest.mark.extended
 def test_the_demo_works_on_ubuntu_24_04(tmp_path):
     mirror = "deb [trusted=yes] http://archive.ubuntu.com/ubuntu noble main universe"
-    systems.bootstrap(tmp_path, ["hostname"], suite="noble", mirror=mirror, variant="minbase")
+    systems.bootstrap(tmp_path, ["apt"], suite="noble", mirror=mirror, variant="minbase")
     output = run_dev_in(tmp_path, "demo").stdout
     assert float(re.findall(r"accuracy\D*([\d.]+)", output)[-1]) >= 97

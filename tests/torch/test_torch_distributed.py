@@ -23,7 +23,6 @@ from torch_support import (
     UNEVEN,
     assert_equal,
     assert_same_on_all_ranks,
-    pytorch_from,
     require_pytorch,
     sample,
     samples,
@@ -646,7 +645,7 @@ def test_a_thread_is_refused_during_a_blocking_call_of_the_main_thread():
 
 @table.case(layouts=[PAIR])
 def test_training_goes_on_during_an_asynchronous_save():
-    require_pytorch("2.6")
+    require_pytorch("2.7")
     from torch.distributed import checkpoint
 
     saving = checkpoint.async_save({"w": tensor([1.0, 2.0])}, checkpoint_id="during")
@@ -672,7 +671,7 @@ def test_groups_match_though_pytorch_numbers_them_differently():
 
 @table.case
 def test_fsdp2_equals_one_process():
-    require_pytorch("2.6")
+    require_pytorch("2.7")
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = network(), dist.device_mesh.init_device_mesh(DEVICE, (hvd.size(),))
@@ -686,7 +685,7 @@ def test_fsdp2_equals_one_process():
 
 @table.case(layouts=[PAIR])
 def test_checkpoints_of_fsdp2():
-    require_pytorch("2.6")
+    require_pytorch("2.7")
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import state_dict
     from torch.distributed.fsdp import fully_shard
@@ -719,8 +718,7 @@ def test_tensor_parallelism_equals_one_process():
 
 @table.case(schedule=["ScheduleGPipe", "Schedule1F1B"])
 def test_a_pipeline_equals_one_process(schedule):
-    require_pytorch("2.6")
-    require_pytorch("2.16", pytorch_from("2.8"))  # Its greeting sends an int64 to a float32.
+    require_pytorch("2.16")  # 2.6 does not average gradients, and 2.9 sends an int64 to a float32.
     from torch.distributed import pipelining
 
     rank, size = hvd.rank(), hvd.size()

@@ -23,7 +23,7 @@ def _shared_link_flag(ctx, packages):
 
 def _archive(ctx, name):
     """Ubuntu 24.04 has libcares_static.a in place of libcares.a."""
-    folder = ctx.execute(["pkg-config", "--variable=libdir", "grpc++"]).stdout.strip()
+    folder = ctx.execute(["pkg-config", "--variable=libdir", "libcares"]).stdout.strip()
     names = ["lib%s.a" % name, "lib%s_static.a" % name]
     return ([each for each in names if ctx.path("%s/%s" % (folder, each)).exists] + names)[0]
 

@@ -442,7 +442,10 @@ def test_a_gradient_penalty_through_sync_batch_normalization(traced):
     def exact_moments(x, axes, keepdims):  # An older TensorFlow's stop the mean's gradient.
         return tf.reduce_mean(x, axes, keepdims), tf.math.reduce_variance(x, axes, keepdims)
 
-    with mock.patch("tensorflow.compat.v2.nn.moments", exact_moments):
+    with (
+        mock.patch.object(tf.compat.v2.nn, "moments", exact_moments),
+        mock.patch.object(tf.nn, "moments", exact_moments),
+    ):
         whole = gradients(normalizing_net(keras.layers.BatchNormalization), x, targets, lambda t: t)
     if rank == 0:
         normalizing_net(hvd_tf.SyncBatchNormalization)

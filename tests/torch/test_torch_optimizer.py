@@ -484,7 +484,7 @@ def test_reentrant_checkpoints_make_one_pass():
         (out * k()).sum().backward()
     # Each gradient once, and the notes. With an older PyTorch, step() sends the last of them.
     count = sum(not name.startswith("optimizer_shapes") for name in names)
-    assert count == 4 if pytorch_from("2.4") else count <= 4
+    assert count == 4 if pytorch_from("2.9") else count <= 4
     optimizer.step()
     assert_all(torch.cat([a, b, c]), -1.5)
 

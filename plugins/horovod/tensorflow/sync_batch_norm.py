@@ -11,6 +11,12 @@ from horovod.common.constants import ALLREDUCE
 from horovod.tensorflow.kernels import guard, run
 
 
+def _exact_moments(inputs: Any, axes: Any, keep_dims: bool) -> list[Any]:
+    """The tf.nn.moments() of older TensorFlows has a wrong second derivative."""
+    deviations = inputs - tf.reduce_mean(inputs, axes, keepdims=True)
+    return [tf.reduce_mean(each, axes, keep_dims) for each in (inputs, tf.square(deviations))]
+
+
 class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type: ignore[misc]
     """Averages each rank's mean and mean of squares, so the ranks' batches should be equal."""
 
@@ -26,15 +32,19 @@ class SyncBatchNormalization(default_keras().layers.BatchNormalization):  # type
     def _no_sync_calculate_mean_and_var(
         self, inputs: Any, reduction_axes: Any, keep_dims: bool, mask: Any = None
     ) -> Any:
-        """For Keras 2. The tf.nn.moments() of older TensorFlows has a wrong second derivative."""
+        """Keras 2's _moments() calls this."""
         if mask is not None:
             return super()._no_sync_calculate_mean_and_var(inputs, reduction_axes, keep_dims, mask)
-        deviations = inputs - tf.reduce_mean(inputs, reduction_axes, keepdims=True)
-        moments = inputs, tf.square(deviations)
-        return [tf.reduce_mean(each, reduction_axes, keep_dims) for each in moments]
+        return _exact_moments(inputs, reduction_axes, keep_dims)
+
+    def _local_moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain_keras_3 = len(args) == 1 and args[0] is None and not self.synchronized
+        if is_plain_keras_3:  # Its one further argument is the mask.
+            return _exact_moments(inputs, self._reduction_axes, False)
+        return super()._moments(inputs, *args, **kwargs)
 
     def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        mean, variance = super()._moments(*args, **kwargs)
+        mean, variance = self._local_moments(*args, **kwargs)
         # In float64, where the difference of two large squares keeps its digits.
         wide_mean, wide_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
         own = tf.stack([wide_mean, wide_variance + tf.square(wide_mean)])

@@ -84,4 +84,6 @@ def mend() -> None:
             name,
             _keeping_work(getattr(ProcessGroupHvd, name), name.endswith("_coalesced")),
         )
+    # PyTorch would ask the C++ back ends for it, and this group has none.
+    ProcessGroupHvd.group_name = property(ProcessGroupHvd.getGroupName)
     _shut_down_when_destroyed()

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
@@ -74,8 +75,8 @@ def link_compat(machine: Machine, binaries: Iterable[Path], library: Path) -> se
         subprocess.run([machine.tool("ar"), "x", archive], cwd=folder, check=True)
         exports = "".join(f"{name};" for name in sorted(wanted))
         Path(folder, "exports").write_text(f"{{ global: {exports} local: *; }};")
-        link = [compiler, "-shared", "-o", library, f"-Wl,-soname,{COMPAT},--gc-sections"]
-        link += ["-Wl,--version-script=exports,--whole-archive", glibc_part]
+        link = [compiler, "-shared", "-o", str(library), f"-Wl,-soname,{COMPAT},--gc-sections"]
+        link += ["-Wl,--version-script=exports,--whole-archive", str(glibc_part)]
         lacking = wanted
         while True:
             members |= {member_of[name] for name in lacking if name in member_of}
@@ -104,9 +105,14 @@ def lower(machine: Machine, binary: Path) -> None:
             file.write(replacement)
 
 
+def _section(elf: ELFFile, name: str) -> Any:
+    """Its class depends on its name."""
+    return elf.get_section_by_name(name)
+
+
 def _drop_versions(elf: ELFFile) -> list[tuple[int, bytes]]:
     """The edits of the file, as offsets and new bytes."""
-    needs = elf.get_section_by_name(".gnu.version_r")
+    needs = _section(elf, ".gnu.version_r")
     dropped, kept = set(), []
     for library, listed in needs.iter_versions():
         versions = list(listed)
@@ -129,7 +135,7 @@ def _drop_versions(elf: ELFFile) -> list[tuple[int, bytes]]:
         kinds = ["DT_VERNEED", *["DT_VERSYM"] * (not _dynamic(elf, "DT_VERDEF"))]
         for at, _ in (entry for kind in kinds for entry in _dynamic(elf, kind)):
             edits.append((at - 8, struct.pack("<Q", _IGNORED_TAG)))
-    indices = elf.get_section_by_name(".gnu.version")
+    indices = _section(elf, ".gnu.version")
     for number, (index,) in enumerate(struct.iter_unpack("<H", indices.data())):
         if index in dropped:
             edits.append((indices["sh_offset"] + 2 * number, struct.pack("<H", _NO_VERSION)))
@@ -138,7 +144,7 @@ def _drop_versions(elf: ELFFile) -> list[tuple[int, bytes]]:
 
 def _dynamic(elf: ELFFile, kind: str) -> list[tuple[int, int]]:
     """The offset and the value of each entry of that kind in the dynamic section."""
-    section = elf.get_section_by_name(".dynamic")
+    section = _section(elf, ".dynamic")
     tags = enumerate(section.iter_tags())
     start = section["sh_offset"] + 8
     return [(start + 16 * n, tag["d_val"]) for n, tag in tags if tag["d_tag"] == kind]
@@ -147,6 +153,6 @@ def _dynamic(elf: ELFFile, kind: str) -> list[tuple[int, int]]:
 def _search_compat_last(elf: ELFFile) -> list[tuple[int, bytes]]:
     """patchelf puts new libraries first, where ours would hide a newer system's own symbols."""
     offsets, names = zip(*_dynamic(elf, "DT_NEEDED"), strict=True)
-    strings = elf.get_section_by_name(".dynstr")
+    strings = _section(elf, ".dynstr")
     ordered = sorted(names, key=lambda name: strings.get_string(name) == COMPAT)
     return [(at, struct.pack("<Q", name)) for at, name in zip(offsets, ordered, strict=True)]

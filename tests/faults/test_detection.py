@@ -42,6 +42,12 @@ def ranks_in(message):
     return set(map(int, re.findall(r"rank (\d+)", message)))
 
 
+def seen_at_the_gradient(report):
+    """Ranks of a host that submitted the same share a line."""
+    lines = re.findall(r"ranks? (\d)(?:-(\d))? last submitted .*allreduce\.gradient", report)
+    return sorted(rank for low, high in lines for rank in range(int(low), int(high or low) + 1))
+
+
 def train(length=1, ending=None):
     """Returns the error, or None once the file `stop` exists. Rank 2 calls `ending` at step 20."""
     hvd.init()
@@ -113,7 +119,7 @@ def test_a_rank_that_ends_early_is_named(hosts, ending):
         assert re.search(ENDINGS[ending][1], message) and ranks_in(message) == {2}, message
     report = result.stderr.partition("the job failed: ")[2]
     assert report.startswith("rank 2") and result.returncode == 1, result.stderr
-    assert re.search(r"rank 0 last submitted .*allreduce\.gradient", report), report
+    assert 0 in seen_at_the_gradient(report), report
 
 
 def exit_hard_when_told(ending):
@@ -187,7 +193,7 @@ def test_a_killed_rank_is_named_and_reported(victim, host, length):
     assert all(cause in message and ranks_in(message) == {victim} for message in result.values)
     report = result.stderr.partition("the job failed: ")[2]
     assert report.startswith(cause) and len(report.splitlines()) < 30, report
-    assert len(re.findall(r"rank \d.*allreduce\.gradient", report)) == 4, report
+    assert seen_at_the_gradient(report) == [0, 1, 2, 3], report
     assert f"rank {victim} trains as" in report
 
 

@@ -141,8 +141,8 @@ TEST_CASE("flags follow argparse's rules") {
   CHECK(options.interfaces == "x,y,z");
   CHECK(options.cooldown.value().longest.count() == 9);
   CHECK((options.elastic && options.timestamps));
-  CHECK(options.notes ==
-        std::vector<std::string>{"ignoring what hvd has no use for: --mpi, --mpi-args"});
+  CHECK(options.notes == std::vector<std::string>{"ignoring --mpi, because the job is elastic",
+                                                  "without mpirun, ignoring -x"});
 }
 
 TEST_CASE("a flag wins over the config file, and that over the environment") {

@@ -60,6 +60,10 @@ def conda(name, *packages):
     )
 
 
+def gcc_8():
+    return conda("gcc", "libstdcxx-ng=8.5", "libgcc-ng=8.5") / "lib"
+
+
 def test_auditwheel_agrees_with_the_tag(wheel):
     assert wheel.name.endswith(f"-{audited_tag(wheel)}.whl")
     assert "manylinux_2_28" in wheel.name
@@ -67,10 +71,10 @@ def test_auditwheel_agrees_with_the_tag(wheel):
 
 @pytest.fixture(scope="module")
 def enterprise_linux_8(wheel, tmp_path_factory):
-    """The words that run a command among RHEL 8's glibc and GCC 8's libstdc++, and nothing else."""
+    """A root folder with RHEL 8's glibc, GCC 8's libstdc++, Python and the wheel."""
     root = tmp_path_factory.mktemp("el8")
     glibc = conda("glibc", "sysroot_linux-64=2.28") / "x86_64-conda-linux-gnu/sysroot/lib64"
-    gcc = conda("gcc", "libstdcxx-ng=8.5", "libgcc-ng=8.5") / "lib"
+    gcc = gcc_8()
     (root / "lib64").mkdir()
     for path in [*glibc.glob("*.so.*"), gcc / "libstdc++.so.6", gcc / "libgcc_s.so.1"]:
         shutil.copy(path, root / "lib64")
@@ -114,7 +118,9 @@ def test_every_import_resolves_on_glibc_2_28(enterprise_linux_8):
         trace += "LD_BIND_NOW='1', LD_TRACE_LOADED_OBJECTS='1'))"
         loader = ["/lib64/ld-linux-x86-64.so.2", f"/{path.relative_to(root)}"]
         output = run_in(root, ["/python/bin/python", "-ISc", trace, *loader]).output
-        assert "libc.so.6 => /lib64" in output and "not found" not in output, output
+        needs_nothing = output.strip() == "statically linked"
+        assert needs_nothing or "libc.so.6 => /lib64" in output, output
+        assert "not found" not in output, output
         undefined = re.findall(r"undefined symbol: (\w+)", output)
         # Python and the user's oneCCL provide these.
         assert not [name for name in undefined if not re.match("_?Py|_ZNK?3ccl", name)], path
@@ -122,15 +128,15 @@ def test_every_import_resolves_on_glibc_2_28(enterprise_linux_8):
 
 @needs_conda
 def test_a_job_runs_under_a_conda_environments_library_path(wheel, tmp_path):
-    # Its libstdc++ is older than the build's, and the others are namesakes of bundled libraries.
-    environment = conda("libraries", "libstdcxx-ng=9.5", "libabseil", "libudev1", "openssl")
+    # The libstdc++ is older than the build's, and the others are namesakes of bundled libraries.
+    folders = [gcc_8(), conda("libraries", "libabseil", "libudev1", "openssl") / "lib"]
     wheels.unpack(wheel, tmp_path)
-    env = {"LD_LIBRARY_PATH": environment / "lib", "PYTHONPATH": tmp_path}
+    env = {"LD_LIBRARY_PATH": ":".join(map(str, folders)), "PYTHONPATH": tmp_path}
     hvdrun, *words = job_words(sys.executable)
     words[3] = tmp_path / "timeline.json"
     result = run_command([tmp_path / "bin" / hvdrun, *words], env=env, check=False)
     check_job(result.output)
-    assert "libstdc++.so.6.0.28" in result.stdout
+    assert "libstdc++.so.6.0.25" in result.stdout
 
 
 AARCH64_TESTS = [

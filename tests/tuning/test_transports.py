@@ -30,6 +30,8 @@ def sum_and_count_helpers():
             names.append(path.read_text())
         except OSError:  # Some of gRPC's threads come and go.
             continue
+    # The first rank to leave ends the job, and with it the other agent's threads.
+    runtime.session.run(ALLREDUCE, data[:1], data[:1], "counted", 0, Sum)
     return names.count("hvd-tcp\n")
 
 

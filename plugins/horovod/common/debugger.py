@@ -5,7 +5,7 @@ import pdb
 import socket
 import sys
 import threading
-from typing import Any
+from typing import IO, Any, cast
 
 _MAX_PACKET_BYTES = 192 << 10
 # A step that takes longer may be waiting for a rank that is itself waiting for the console.
@@ -39,9 +39,8 @@ class _Console:
 
     def give_back(self) -> None:
         if self._socket:
-            self._socket.shutdown(
-                socket.SHUT_RDWR
-            )  # A step may have forked a child that has it too.
+            # A step may have forked a child that has it too.
+            self._socket.shutdown(socket.SHUT_RDWR)
             self._socket.close()
         self._socket = None
 
@@ -58,8 +57,9 @@ class _Console:
 
 class _Debugger(pdb.Pdb):
     def __init__(self) -> None:
-        self._console: Any = _Console()
-        super().__init__(stdin=self._console, stdout=sys.stdout, nosigint=True)
+        self._console = _Console()
+        # pdb only reads lines from it.
+        super().__init__(stdin=cast(IO[str], self._console), stdout=sys.stdout, nosigint=True)
         self._is_stepping = True
 
     def interaction(self, *args: Any) -> None:

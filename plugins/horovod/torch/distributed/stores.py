@@ -75,15 +75,14 @@ def _rendezvous(url: str, **options: Any) -> _Meeting:
         basics.init()
         is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         connect = functools.partial(_from_environment, url, **options) if is_served else None
-        rank, size = given.get("rank", basics.rank()), given.get("world_size", basics.size())
-        return iter([(_LazyStore(connect), int(rank), int(size))])
+        place = int(given.get("rank", basics.rank())), int(given.get("world_size", basics.size()))
+        return iter([(_LazyStore(connect), *place)])
     is_left_over = size == "1" and not given and launchers.job_size() != 1
     if is_left_over and _is_for_hvd():  # A container's default, which hides mpirun or srun.
         basics.init()
         runtime.export_for_pytorch()
-        os.environ.pop(
-            "MASTER_ADDR", None
-        )  # Or libhvd would now take the variables for torchrun's.
+        # Or libhvd would now take the variables for torchrun's.
+        os.environ.pop("MASTER_ADDR", None)
         has_address = False
     # Under other launchers, fill in what torchrun would have set, where PyTorch would give up.
     has_rank = "RANK" in os.environ or (has_address and "rank" in given)

@@ -115,6 +115,8 @@ void Agent::NoticeEndedProcesses(bool watched_too) {
 void Agent::Accept() {
   Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!socket.valid()) return;
+  // The rendezvous must hear of a rank's end before it hears from the rank's next program.
+  if (!lifeline_.valid()) NoticeEndedProcesses(/*watched_too=*/false);
   const absl::StatusOr<pid_t> pid = TrustedPeer(socket);
   const auto caller = callers_.emplace(callers_.end());
   caller->applicant.socket = std::move(socket);

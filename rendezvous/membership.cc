@@ -74,6 +74,7 @@ void Membership::Handle(AgentId agent, const Request& request, Clock::time_point
 }
 
 void Membership::Disconnect(AgentId agent, Actions& out) {
+  succession_.Forget(agent);
   const std::vector<int64_t> orphans = WorkersOf(agent);
   const Agent gone = std::move(agents_.extract(agent).mapped());
   for (const int64_t id : orphans) {
@@ -216,6 +217,7 @@ void Membership::OnReport(AgentId agent, const Report& report, Clock::time_point
 }
 
 void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
+  if (succession_.Holds(agent, arrive.worker, arrive)) return;
   if (workers_.contains(arrive.worker) && workers_[arrive.worker].veteran) {
     out.news.emplace_back(Returned{arrive.worker});
   }
@@ -277,16 +279,31 @@ absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
 }
 
 void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
+  if (succession_.Holds(agent, depart.worker, depart)) return;
   const auto found = workers_.find(depart.worker);
   if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
   if (!depart.end) return;
   if (depart.told) out.news.emplace_back(WorkerTold{LauncherId(depart.worker)});
   if (!policy_.elastic) {
     // A launcher reports the end of the whole worker, which may be a script with more to run.
-    if (batches_ == 0) Abandon(*depart.end, out);
+    if (batches_ > 0) return;
+    Abandon(*depart.end, out);
+    succession_.NoteEnd(depart.worker);
+    if (succession_.HaveAllEnded(size_)) StartNextProgram(out);
   } else if (found != workers_.end()) {
     // The worker stays expected until the launcher has decided who else goes with it.
     out.news.emplace_back(WorkerLost{depart.worker, *depart.end});
+  }
+}
+
+void Membership::StartNextProgram(Actions& out) {
+  verdict_ = absl::OkStatus();
+  workers_.clear();
+  failure_.reset();
+  first_agent_.reset();
+  first_choice_.reset();
+  for (const auto& [agent, request] : succession_.Advance()) {
+    Handle(agent, request, agents_.at(agent).heard, out);
   }
 }
 

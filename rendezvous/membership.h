@@ -18,6 +18,7 @@
 #include "rendezvous/generation.h"
 #include "rendezvous/key_table.h"
 #include "rendezvous/messages.h"
+#include "rendezvous/succession.h"
 #include "rendezvous/suspicions.h"
 
 namespace hvd::rendezvous {
@@ -95,6 +96,7 @@ class Membership {
   void OnReport(AgentId agent, const Report& report, Clock::time_point now, Actions& out);
   void OnArrive(AgentId agent, const Arrive& arrive, Actions& out);
   void OnDepart(AgentId agent, const Depart& depart, Actions& out);
+  void StartNextProgram(Actions& out);
   void OnGetKey(AgentId agent, const GetKey& get, Actions& out);
   absl::Status Check(AgentId agent, const Arrive& arrive) const;
   void SetWaiting(Worker& worker, bool waiting);
@@ -143,6 +145,7 @@ class Membership {
   Clock::time_point formed_;
   std::optional<Clock::duration> stall_limit_;  // From the latest generation's settings.
   Suspicions suspicions_;
+  Succession succession_;
 };
 
 }  // namespace hvd::rendezvous

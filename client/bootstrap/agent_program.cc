@@ -72,23 +72,21 @@ absl::Status StartAgent(const Fd& listener) {
   return Wait(pid);
 }
 
-absl::Status StartRendezvous(const std::vector<std::string>& assignments) {
+absl::Status StartRendezvous(const Fd& office, const std::vector<std::string>& assignments) {
   std::vector<char*> environment;
   for (const std::string& entry : assignments)
     environment.push_back(const_cast<char*>(entry.c_str()));
   environment.push_back(nullptr);
-  HVD_ASSIGN_OR_RETURN(const Pipe life, MakePipe(0));
   HVD_ASSIGN_OR_RETURN(Pipe answer, MakePipe(0));
-  HVD_ASSIGN_OR_RETURN(const pid_t pid, Spawn({"--serve-job"},
-                                              {{STDIN_FILENO, life.reader.get()},
-                                               {STDOUT_FILENO, answer.writer.get()}},
-                                              environment.data()));
+  HVD_ASSIGN_OR_RETURN(
+      const pid_t pid,
+      Spawn({"--serve-ranks"}, {{STDIN_FILENO, office.get()}, {STDOUT_FILENO, answer.writer.get()}},
+            environment.data()));
   answer.writer.Close();
   if (ReadOnce(answer.reader).empty()) {
     Wait(pid).IgnoreError();
     return absl::UnavailableError("the rendezvous did not start");
   }
-  fcntl(life.writer.get(), F_DUPFD_CLOEXEC, 0);  // Stays open until this process ends.
   return absl::OkStatus();
 }
 

@@ -13,9 +13,9 @@ namespace hvd {
 // Starts a job's agent, which takes ranks from `listener`.
 absl::Status StartAgent(const Fd& listener);
 
-// Starts a rendezvous, which lasts until this process has ended and no agent uses it any more.
+// Starts a rendezvous, which lasts until the processes that have connected to `office` have ended.
 // `assignments`, each NAME=value, are its environment.
-absl::Status StartRendezvous(const std::vector<std::string>& assignments);
+absl::Status StartRendezvous(const Fd& office, const std::vector<std::string>& assignments);
 
 // Runs the program with one argument and returns what it prints.
 absl::StatusOr<std::string> AskAgentProgram(const char* argument);

@@ -102,22 +102,27 @@ absl::Status ChooseToken(bool encrypts, Hello& hello) {
   return absl::OkStatus();
 }
 
-// The first rank to bind this abstract socket starts the machine's rendezvous. It never unbinds.
-absl::Status ServeOnce(const Hello& hello, const std::string& address) {
-  const absl::StatusOr<Fd> office = ListenLocal(AgentSocketName(hello.job, "/rendezvous"));
-  if (!office.ok())
-    return absl::IsAlreadyExists(office.status()) ? absl::OkStatus() : office.status();
+// The first rank to bind the socket's name starts the machine's rendezvous. That rank connects
+// before it does, since a rendezvous with no caller exits.
+absl::StatusOr<Fd> CallOrStartRendezvous(const Hello& hello, const std::string& address) {
+  const std::string name = AgentSocketName(hello.job, "/rendezvous");
+  const absl::StatusOr<Fd> office = ListenLocal(name);
+  if (!office.ok() && !absl::IsAlreadyExists(office.status())) return office.status();
+  absl::StatusOr<Fd> call = ConnectLocal(name, /*blocking=*/false);
+  if (!office.ok()) return std::move(call).value_or(Fd());
   const absl::Status started = StartRendezvous(
+      *office,
       {"HVD_JOB_ID=" + hello.job, "HVD_JOB_TOKEN=" + hello.token,
        absl::StrCat(kAddress, "=", address), absl::StrCat(kPort, "=", hello.rendezvous_port),
        "HVD_SILENCE_TIMEOUT_SECONDS=" + Setting("HVD_SILENCE_TIMEOUT_SECONDS")});
-  if (!started.ok()) {
-    return absl::UnavailableError(absl::StrCat(started.message(), "; if port ",
-                                               hello.rendezvous_port, " is taken, set ", kPort,
-                                               " for all ranks"));
-  }
-  fcntl(office->get(), F_DUPFD_CLOEXEC, 0);
-  return absl::OkStatus();
+  if (started.ok()) return call;
+  return absl::UnavailableError(absl::StrCat(started.message(), "; if port ", hello.rendezvous_port,
+                                             " is taken, set ", kPort, " for all ranks"));
+}
+
+// One that answers will outlast this process. That of an earlier program may be about to exit.
+bool IsAnswered(const Fd& call) {
+  return call.valid() && WaitReadable(call, kRetryPeriod.count()) && ReceivePacket(call).ok();
 }
 
 // The address at which the rendezvous answers.
@@ -181,10 +186,14 @@ absl::Status ArrangeMeeting(const Launch& launch, const std::function<bool()>& i
     const bool serves = launch.rank_zero_serves && !directed
                             ? launch.rank == 0
                             : std::ranges::all_of(names, IsThisMachine);
+    bool is_up = true;
     if (serves && hello.credentials.empty()) {
-      HVD_RETURN_IF_ERROR(ServeOnce(hello, IsLoopbackName(names[0]) ? names[0] : "::"));
+      const std::string address = IsLoopbackName(names[0]) ? names[0] : "::";
+      HVD_ASSIGN_OR_RETURN(const Fd call, CallOrStartRendezvous(hello, address));
+      is_up = IsAnswered(call);
     }
-    const absl::StatusOr<std::string> route = Reach(names, hello.rendezvous_port);
+    const absl::StatusOr<std::string> route =
+        is_up ? Reach(names, hello.rendezvous_port) : absl::UnavailableError("it does not answer");
     hello.rendezvous_host = route.value_or("");
     if (route.ok()) return absl::OkStatus();
     HVD_RETURN_IF_ERROR(

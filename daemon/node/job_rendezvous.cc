@@ -1,15 +1,21 @@
-// The rendezvous of one job, for the rank or the Python driver that starts it. It takes its job
-// from the variables that ranks have, prints its port, and serves until its standard input ends.
+// The rendezvous of one job, for the ranks or the Python driver that start it. It takes its job
+// from the variables that ranks have, and prints its port.
 //
-// A driver may write lines there: "add ID...", "end ID CAUSE", "fail ID CAUSE" and "finish". It
-// gets "done" for each, and for an elastic job "lost ID" and "abandoned CAUSE" at any time.
+// For a driver it serves until its standard input ends. The driver may write lines there: "add
+// ID...", "end ID CAUSE", "fail ID CAUSE" and "finish". It gets "done" for each, and for an elastic
+// job "lost ID" and "abandoned CAUSE" at any time.
+//
+// For ranks, standard input is a listening socket, at which those of this machine call.
 #include <climits>
 #include <cstdio>
 #include <iostream>
+#include <map>
 #include <sstream>
 #include <thread>
 
 #include "daemon/node/services.h"
+#include "platform/local_socket.h"
+#include "platform/process.h"
 #include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "rendezvous/job_credentials.h"
@@ -49,15 +55,7 @@ void Relay(const rendezvous::News& news) {
   }
 }
 
-}  // namespace
-
-absl::Status PrintJobCredentials() {
-  HVD_ASSIGN_OR_RETURN(const std::string pem, JobCredentials(Setting("HVD_JOB_TOKEN")));
-  Tell(pem);
-  return absl::OkStatus();
-}
-
-absl::Status ServeJob() {
+absl::StatusOr<std::unique_ptr<RendezvousServer>> StartServer() {
   setsid();
   closefrom(STDERR_FILENO + 1);
   ServedJob job{.id = Setting("HVD_JOB_ID"), .token = Setting("HVD_JOB_TOKEN")};
@@ -75,15 +73,47 @@ absl::Status ServeJob() {
   }
   HVD_ASSIGN_OR_RETURN(const int port, NumberSetting("HOROVOD_GLOO_RENDEZVOUS_PORT", 0, 65535));
   HVD_ASSIGN_OR_RETURN(
-      const auto server,
+      auto server,
       RendezvousServer::Start(Setting("HOROVOD_GLOO_RENDEZVOUS_ADDR", "127.0.0.1"), port, job));
   Tell(std::to_string(server->port()));
+  return server;
+}
+
+}  // namespace
+
+absl::Status PrintJobCredentials() {
+  HVD_ASSIGN_OR_RETURN(const std::string pem, JobCredentials(Setting("HVD_JOB_TOKEN")));
+  Tell(pem);
+  return absl::OkStatus();
+}
+
+absl::Status ServeDriver() {
+  HVD_ASSIGN_OR_RETURN(const auto server, StartServer());
+  const std::string job = Setting("HVD_JOB_ID");
   for (std::string line; std::getline(std::cin, line);) {
-    server->Edit(job.id, [&](auto& state, auto& out) { Obey(line, state, out); });
+    server->Edit(job, [&](auto& state, auto& out) { Obey(line, state, out); });
     Tell("done");
   }
-  // The rank that started this process may have finished before the others.
   while (server->InUse()) std::this_thread::sleep_for(kQuietPoll);
+  return absl::OkStatus();
+}
+
+absl::Status ServeRanks() {
+  // Closed after the port, which is therefore free for the next rank that can bind this socket.
+  const Fd office(STDIN_FILENO);
+  HVD_ASSIGN_OR_RETURN(const auto server, StartServer());
+  std::map<pid_t, WatchedProcess> callers;
+  do {
+    if (WaitReadable(office, kQuietPoll.count())) {
+      const Fd caller(accept(office.get(), nullptr, nullptr));
+      if (const pid_t pid = TrustedPeer(caller).value_or(0); pid != 0)
+        callers.try_emplace(pid, pid);
+      SendPacket(caller, "served").IgnoreError();
+    }
+    while (!callers.empty() && callers.begin()->second.state() == WatchedProcess::State::kEnded) {
+      callers.erase(callers.begin());
+    }
+  } while (!callers.empty() || server->InUse());
   return absl::OkStatus();
 }
 

@@ -9,7 +9,8 @@ namespace hvd {
 std::optional<int> RunService(const std::string& mode) {
   absl::Status (*const serve)() = mode == "node"                ? ServeNode
                                   : mode == "rendezvous"        ? ServeCluster
-                                  : mode == "--serve-job"       ? ServeJob
+                                  : mode == "--serve-job"       ? ServeDriver
+                                  : mode == "--serve-ranks"     ? ServeRanks
                                   : mode == "--job-credentials" ? PrintJobCredentials
                                                                 : nullptr;
   if (serve == nullptr) return std::nullopt;

@@ -17,8 +17,11 @@ std::optional<int> RunService(const std::string& mode);
 absl::Status ServeNode();
 // `rendezvous`: the standing rendezvous of a cluster.
 absl::Status ServeCluster();
-// `--serve-job`: the rendezvous of one job that has no hvdrun.
-absl::Status ServeJob();
+// `--serve-job`: the rendezvous of one job that a Python driver runs.
+absl::Status ServeDriver();
+// `--serve-ranks`: the rendezvous of one job under another launcher. It lasts until the ranks that
+// have called on it have ended, and no agent uses it any more.
+absl::Status ServeRanks();
 // `--job-credentials`: prints the JobCredentials() of $HVD_JOB_TOKEN, for a Python driver.
 absl::Status PrintJobCredentials();
 

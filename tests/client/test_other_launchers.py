@@ -112,7 +112,7 @@ def test_a_job_outlives_its_rendezvous(cluster, tmp_path):
     """
     jobs = [rank(cluster, n, n, source, 2) for n in range(2)]
     jobs[0].wait_for_output("sum 3")
-    [server] = [pid for pid in jobs[0].pids() if "--serve-job" in command_line(pid)]
+    [server] = [pid for pid in jobs[0].pids() if "--serve-ranks" in command_line(pid)]
     os.kill(server, signal.SIGKILL)
     (tmp_path / "go").touch()
     finish(*jobs)
@@ -145,6 +145,17 @@ def test_variables_alone_on_one_machine_need_no_address_and_no_key(cluster):
     loop = 'for r in 0 1; do HOROVOD_RANK=$r "$@" & done; wait'
     job = start(cluster, 0, ["sh", "-c", loop, "sh", *smoke.command()], **env)
     assert places(job) == smoke.expected(2)
+
+
+@pytest.mark.parametrize("last", [0, 1, 2])
+@pytest.mark.parametrize("hosts", [(0, 0, 1), (0, 0, 0)])
+def test_a_rank_may_start_the_next_program_while_another_ends_the_last(cluster, hosts, last):
+    source = f"{TWICE}; time.sleep(0.5 * (hvd.rank() == {last}))"
+    thrice = ["sh", "-c", '"$@" && "$@" && "$@"', "sh", *smoke.command(source)]
+    env = {ADDRESS: "node1", PORT: 7000} if any(hosts) else {"HOROVOD_LOCAL_SIZE": 3}
+    env |= {"HOROVOD_SIZE": 3, "HVD_JOB_ID": "script"}
+    jobs = [start(cluster, host, thrice, HOROVOD_RANK=n, **env) for n, host in enumerate(hosts)]
+    assert places(*jobs) == sorted((smoke.expected(2, 1) if any(hosts) else smoke.expected(3)) * 3)
 
 
 def test_a_subset_forms_a_job_of_its_own(cluster):

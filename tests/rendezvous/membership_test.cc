@@ -121,6 +121,33 @@ TEST_CASE("whatever keeps a static job from forming refuses those who wait and t
   CHECK_THAT(rig.Heard(2), Contains(cause));
 }
 
+TEST_CASE("without a launcher, a rank's next program waits until all have ended the last") {
+  Rig rig;
+  rig.Send(0, Arrive{0, 2});
+  rig.Send(1, Arrive{1, 2});
+  REQUIRE(rig.Heard(0) == "generation 1 a0 b1");
+  rig.Send(0, Depart{0, Text("it exited")});
+  rig.Send(0, Arrive{0, 2});
+  CHECK(rig.Heard(0).empty());
+  rig.Send(1, Arrive{1, 2});  // Still the last program, which can't form again.
+  CHECK_THAT(rig.Heard(1), Contains("it exited"));
+
+  std::string expected = "generation 2 a0 c1";
+  SECTION("it goes on waiting") {}
+  SECTION("it dies meanwhile") {
+    rig.Send(0, Depart{0, Text("it died")});
+    expected = "ABORTED: it died";
+  }
+  SECTION("its agent goes meanwhile") {
+    rig.membership.Disconnect(0, rig.out);
+    expected = "";
+  }
+  rig.Send(1, Depart{1, Text("it exited too")});
+  rig.membership.Disconnect(1, rig.out);
+  rig.Send(2, Arrive{1, 2});
+  CHECK(rig.Heard(2) == expected);
+}
+
 TEST_CASE("only the first cause is relayed, and the launcher gets every host's details") {
   Rig rig = Running({});
   rig.Send(1, Report{1, Text("first"), "of b"});

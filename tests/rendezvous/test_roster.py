@@ -57,7 +57,7 @@ def hosts_in_status(machine):
 
 
 def end_the_rendezvous(jobs):
-    [server] = [pid for pid in jobs[0].pids() if "--serve-job" in command_line(pid)]
+    [server] = [pid for pid in jobs[0].pids() if "--serve-ranks" in command_line(pid)]
     os.kill(server, signal.SIGKILL)
 
 

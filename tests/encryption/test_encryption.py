@@ -241,18 +241,18 @@ def count_steps():
     @elastic.run
     def train(state):
         print("recovered" if errors else "trains", "among", hvd.size())
-        while True:
-            try:
+        try:
+            while True:
                 everyone = allgather_object((state.step, Path("stop").exists(), bytes(200_000)))
-            except hvd.HorovodInternalError as error:
-                errors.append(str(error))
-                raise
-            assert {step for step, *_ in everyone} == {state.step}
-            if any(stop for _, stop, _ in everyone):
-                return hvd.size(), errors
-            state.step += 1
-            state.commit()
-            time.sleep(0.05)
+                assert {step for step, *_ in everyone} == {state.step}
+                if any(stop for _, stop, _ in everyone):
+                    return hvd.size(), errors
+                state.step += 1
+                state.commit()  # It can raise the error too.
+                time.sleep(0.05)
+        except hvd.HorovodInternalError as error:
+            errors.append(str(error))
+            raise
 
     hvd.init()
     return train(elastic.ObjectState(broadcast_object, hvd.rank, step=0))

@@ -15,17 +15,9 @@ from harness import systems, wheels
 
 SCRIPTS = Path(__file__).with_name("guest")
 KUBERNETES = Path(sys.prefix, "kubernetes/bin")
-PACKAGES = [
-    *[
-        "apparmor",
-        "ca-certificates",
-        "containernetworking-plugins",
-        "conntrack",
-        "dnsmasq-base",
-        "docker.io",
-    ],
-    *["iproute2", "iptables", "numactl", "openssl", "procps", "python3"],
-]
+BASICS = ["iproute2", "openssl", "procps", "python3"]
+CONTAINERS = ["apparmor", "ca-certificates", "containernetworking-plugins", "docker.io"]
+PACKAGES = [*BASICS, *CONTAINERS, "conntrack", "dnsmasq-base", "iptables", "numactl"]
 pytestmark = [
     pytest.mark.root,
     pytest.mark.checkout,
@@ -34,19 +26,23 @@ pytestmark = [
 ]
 
 
+def fill_share(folder, wheel, checkout, **options):
+    wheels.unpack(wheel, folder / "site", **options)
+    shutil.copytree(checkout / "deploy", folder / "deploy")
+    shutil.copy(SCRIPTS / "rank.py", folder)
+
+
 @pytest.fixture(scope="module")
 def share(wheel, checkout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("share")
-    wheels.unpack(wheel, folder / "site")
-    shutil.copytree(checkout / "deploy", folder / "deploy")
-    shutil.copy(SCRIPTS / "rank.py", folder)
+    fill_share(folder, wheel, checkout)
     yield folder
     shutil.rmtree(folder)
 
 
-def run_script(share, name, **options):
+def run_script(share, name, packages=PACKAGES, **options):
     script = (SCRIPTS / "common.sh").read_text() + (SCRIPTS / name).read_text()
-    result = systems.boot(PACKAGES, share, script, **options)
+    result = systems.boot(packages, share, script, **options)
     assert result.returncode == 0, result.stdout[-12000:]
     return result.stdout
 
@@ -62,6 +58,13 @@ def ranks(size, hosts):
 def test_a_job_outlives_restarts_and_an_upgrade_of_the_services(share):
     output = run_script(share, "systemd.sh")
     assert "\nsystemd\n" in output
+    assert finished_ranks(output) == sorted(ranks(2, 2) * 2)
+
+
+def test_the_services_run_on_ubuntu_22_04(wheel, checkout, tmp_path):
+    fill_share(tmp_path, wheel, checkout, python="3.10")
+    output = run_script(tmp_path, "systemd.sh", [*BASICS, "e2fsprogs"], suite="jammy")
+    assert "\nsystemd 249 " in output
     assert finished_ranks(output) == sorted(ranks(2, 2) * 2)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from harness.job import Result, run_command
 
 CACHE = Path.home() / ".cache/hvd/systems"
+UBUNTU = "deb [trusted=yes] http://archive.ubuntu.com/ubuntu {} main universe"
 AVAILABLE = platform.machine() == "x86_64" and all(
     map(shutil.which, ["mmdebstrap", "mke2fs", "qemu-system-x86_64"])
 )
@@ -49,9 +50,11 @@ def cached(name, recipe, make):
     return folder
 
 
-def bootstrap(folder, packages, *flags, suite="bookworm", mirror=None, variant="apt"):
+def bootstrap(folder, packages, *flags, suite="bookworm", variant="apt"):
+    """Any other suite than Debian 12's is Ubuntu's."""
+    mirror = debian_mirror() if suite == "bookworm" else UBUNTU.format(suite)
     command = ["mmdebstrap", "--quiet", f"--variant={variant}", f"--include={','.join(packages)}"]
-    command += [*flags, suite, folder, mirror or debian_mirror()]
+    command += [*flags, suite, folder, mirror]
     subprocess.run(["unshare", "--mount", *command], check=True)
 
 
@@ -67,31 +70,35 @@ def enter(root, *, binds=None, network=False):
     return ["unshare", *spaces, "sh", "-ec", "; ".join([*steps, 'exec chroot . "$@"']), "sh"]
 
 
-def _make_disk(packages, folder):
+def _make_disk(packages, suite, folder):
     root = folder / "root"
-    bootstrap(root, ["linux-image-amd64", "systemd-sysv", "udev", "dbus", *packages])
+    kernel = "linux-image-amd64" if suite == "bookworm" else "linux-image-virtual"
+    to_boot = [kernel, "initramfs-tools", "systemd-sysv", "udev", "dbus"]
+    bootstrap(root, [*to_boot, *packages], suite=suite)
     (root / "etc/fstab").write_text("share /share 9p trans=virtio,msize=512000,cache=mmap 0 0\n")
     (root / "etc/hostname").write_text("guest\n")
+    (root / "etc/resolv.conf").unlink(missing_ok=True)  # It may be a link.
     (root / "etc/resolv.conf").write_text("")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n10.79.0.1 guest\n")
     (root / "etc/systemd/system/script.service").write_text(RUN_SERVICE)
     systemctl = ["systemctl", f"--root={root}", "--quiet"]
     subprocess.run([*systemctl, "enable", "script.service"], check=True)
     # A script starts those that it needs, since each takes long under emulation.
-    subprocess.run([*systemctl, "disable", "docker.service", "containerd.service"], check=True)
+    if "docker.io" in packages:
+        subprocess.run([*systemctl, "disable", "docker.service", "containerd.service"], check=True)
     for name in ("vmlinuz", "initrd.img"):
-        shutil.copy(root / name, folder)
+        shutil.copy(next(root.glob(f"boot/{name}-*")), folder / name)
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, folder / "disk", "8G"], check=True)
     shutil.rmtree(root)
 
 
-def boot(packages, share, script, *, timeout=1200):
-    """Runs a bash script as root in an emulated Debian 12, with systemd as process 1.
+def boot(packages, share, script, *, suite="bookworm", timeout=1200):
+    """Runs a bash script as root in an emulated machine, with systemd as process 1.
 
     The machine has two NUMA nodes of one processor each and no network card. It sees the folder
     `share` as /share, and its disk is as new at each boot.
     """
-    image = cached("guest", (packages, RUN_SERVICE), lambda folder: _make_disk(packages, folder))
+    image = cached(suite, (packages, RUN_SERVICE), lambda it: _make_disk(packages, suite, it))
     os.chmod(share, 0o755)
     (share / "script").write_text(script)
     for name in ("output", "status"):

@@ -34,7 +34,7 @@ def build(repository, *flags):
     return path
 
 
-def unpack(wheel, folder, *flags):
-    """Installs it and what it needs into a folder, for a Python 3.11. The commands are in bin."""
-    command = [UV, "pip", "install", "-q", "--system-certs", "--python-version=3.11", *flags]
+def unpack(wheel, folder, *flags, python="3.11"):
+    """Installs it and what it needs into a folder. The commands are in bin."""
+    command = [UV, "pip", "install", "-q", "--system-certs", f"--python-version={python}", *flags]
     subprocess.run([*command, "--link-mode=copy", "--target", folder, wheel], check=True)

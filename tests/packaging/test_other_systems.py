@@ -118,8 +118,8 @@ def test_every_import_resolves_on_glibc_2_28(enterprise_linux_8):
         trace += "LD_BIND_NOW='1', LD_TRACE_LOADED_OBJECTS='1'))"
         loader = ["/lib64/ld-linux-x86-64.so.2", f"/{path.relative_to(root)}"]
         output = run_in(root, ["/python/bin/python", "-ISc", trace, *loader]).output
-        needs_nothing = output.strip() == "statically linked"
-        assert needs_nothing or "libc.so.6 => /lib64" in output, output
+        assert re.search("linux-vdso|statically linked", output), output
+        assert "libc.so.6" not in output or "libc.so.6 => /lib64" in output, output
         assert "not found" not in output, output
         undefined = re.findall(r"undefined symbol: (\w+)", output)
         # Python and the user's oneCCL provide these.
@@ -243,7 +243,6 @@ def test_the_dockerfiles_build_step_works_in_a_bare_debian(checkout, tmp_path):
 @pytest.mark.root
 @pytest.mark.extended
 def test_the_demo_works_on_ubuntu_24_04(tmp_path):
-    mirror = "deb [trusted=yes] http://archive.ubuntu.com/ubuntu noble main universe"
-    systems.bootstrap(tmp_path, ["apt"], suite="noble", mirror=mirror, variant="minbase")
+    systems.bootstrap(tmp_path, ["apt"], suite="noble", variant="minbase")
     output = run_dev_in(tmp_path, "demo").stdout
     assert float(re.findall(r"accuracy\D*([\d.]+)", output)[-1]) >= 97

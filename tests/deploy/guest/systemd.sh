@@ -21,6 +21,7 @@ main_pid() { systemctl show --property=MainPID --value "$1"; }
 is_listed() { hvdctl hosts --rendezvous guest | grep guest; }
 
 cat /proc/1/comm
+systemctl --version
 install_services
 await is_listed
 job long /tmp/stop &

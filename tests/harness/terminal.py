@@ -48,7 +48,13 @@ class Terminal(contextlib.AbstractContextManager):
         return [line.rstrip() for line in self.screen.display if line.strip()]
 
     def wait_for(self, text, count=1):
-        with contextlib.suppress(AssertionError):
-            wait_until(lambda: "\n".join(self.lines()).count(text) >= count, text, 60)
-        assert "\n".join(self.lines()).count(text) >= count, "\n".join(self.lines())
-        return self.lines()
+        """Returns the lines as they were when they showed the text."""
+
+        def showing():
+            lines = self.lines()
+            return "\n".join(lines).count(text) >= count and lines
+
+        try:
+            return wait_until(showing, text, 60)
+        except AssertionError as error:
+            raise AssertionError("\n".join([str(error), *self.lines()])) from None

@@ -203,11 +203,10 @@ def test_each_rank_keeps_its_own_bar_and_colours():
             bar.update(10 - bar.n)
     """
     with Terminal(["hvdrun", *HOSTS, *python(source)]) as terminal:
-        for rank in range(3):
-            terminal.wait_for(f"| {3 * (rank + 1)}/10 [")
         terminal.wait_for("red line", 3)
-        lines = terminal.wait_for("/10 [", 3)
-        assert [line[:16] for line in lines[3:]] == [f"[{n}]<stderr>:bar{n}" for n in range(3)]
+        lines = terminal.wait_for("it/s]", 3)
+        bars = [f"[{n}]<stderr>:bar{n}:  {30 * (n + 1)}%" for n in range(3)]
+        assert [line.partition("|")[0] for line in lines[3:]] == bars
         assert all(line.endswith("]") and len(line) > 90 for line in lines[3:])  # They fit.
         assert [terminal.screen.buffer[0][x].fg for x in (0, 12, 16)] == [
             "default",

@@ -53,6 +53,8 @@ def test_status_shows_the_whole_job_from_any_of_its_machines(cluster):
         pids = [int(pid) for _, pid in sorted(job.wait_for_output(r"pid (\d) (\d+)", 3))]
         for machine in (cluster.head, cluster.hosts[0]):
             wait_until(lambda m=machine: status(m).get("slowest_rank") == 2, "the straggler")
+        # A host's first report has no rates yet.
+        wait_until(lambda: sum(it["bytes_per_second"] > 0 for it in ranks_of(status())) == 3, "all")
         now = status()
         assert (now["size"], [host["name"] for host in now["hosts"]]) == (3, ["node1", "node2"])
         assert [rank["pid"] for rank in ranks_of(now)] == pids

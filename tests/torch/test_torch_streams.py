@@ -21,6 +21,7 @@ from harness import CaseTable, fake_nvidia, fake_torch_gpu, wait_until
 from horovod.common.constants import ALLREDUCE
 from horovod.common.runtime import runtime
 from horovod.torch.distributed.work import Work
+from horovod.torch.streams import note_use
 
 
 def set_up():
@@ -382,6 +383,18 @@ def test_the_allocator_does_not_reuse_a_result_that_another_stream_has_yet_to_re
         litter = [torch.full_like(values, torch.nan) for _ in range(8)]
         producer.synchronize()
     assert seen.unique().tolist() == [hvd.size()] and litter[-1].isnan().all()
+
+
+@table.case(view={"conjugated": torch.conj, "negated": lambda values: values.conj().imag})
+def test_the_allocator_does_not_reuse_the_memory_behind_a_lazy_view(view):
+    reader = new_stream()
+    with computing_on(new_stream()), gate(reader):
+        values = torch.ones(OWN_BLOCK, dtype=torch.cfloat, device="cuda")
+        address = values.data_ptr()
+        note_use(view(values), reader)
+        del values
+        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+        assert [it["state"] for it in blocks if it["address"] == address] == ["active_pending_free"]
 
 
 @table.case

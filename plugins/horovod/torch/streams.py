@@ -24,7 +24,14 @@ def note_use(tensor: Tensor, stream: torch.cuda.Stream | None = None) -> None:
     """
     if tensor.is_cuda:
         for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
-            part.record_stream(stream or torch.cuda.current_stream(tensor.device))
+            _plain(part).record_stream(stream or torch.cuda.current_stream(tensor.device))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """On a lazily conjugated or negated view, record_stream() marks a copy and spoils the heap."""
+    if tensor.is_conj():
+        tensor = tensor.detach().conj()
+    return torch._neg_view(tensor.detach()) if tensor.is_neg() else tensor
 
 
 @never_compiled

@@ -56,6 +56,10 @@ struct Operand {
   Shape shape;
 };
 
+struct SquaredDifference {
+  float operator()(float x, float y) const { return (x - y) * (x - y); }
+};
+
 template <typename Function, int kSecondInput = 1>
 void Elementwise(void*, TF_OpKernelContext* context) {
   Operand x(context, 0), y(context, kSecondInput);
@@ -126,7 +130,9 @@ extern "C" void TF_InitKernel() {
   Register("AddV2", &Elementwise<std::plus<>>, "T", TF_FLOAT);
   Register("Sub", &Elementwise<std::minus<>>, "T", TF_FLOAT);
   Register("Mul", &Elementwise<std::multiplies<>>, "T", TF_FLOAT);
-  Register("Square", &Elementwise<std::multiplies<>, 0>, "T", TF_FLOAT);  // Grappler makes it.
+  // Grappler makes these two.
+  Register("Square", &Elementwise<std::multiplies<>, 0>, "T", TF_FLOAT);
+  Register("SquaredDifference", &Elementwise<SquaredDifference>, "T", TF_FLOAT);
   for (const TF_DataType type : {TF_FLOAT, TF_INT64, TF_UINT32}) {
     Register("AssignVariableOp", &Assign, "dtype", type);
   }

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Prints where each agent has put its exchanging thread and its windows.
 placement() {
-  rm -f /tmp/stop
+  rm -f /tmp/stop log
   hvdrun -H localhost:1,127.0.0.1:1 "${@:2}" python3 /share/rank.py /tmp/stop >log &
   await grep "rank 1 is running" log
   set +x

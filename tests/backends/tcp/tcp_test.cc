@@ -256,3 +256,11 @@ TEST_CASE("an address that this host does not have is named") {
 
 }  // namespace
 }  // namespace hvd
+
+#ifdef __SANITIZE_THREAD__
+// A ring's result lands on the bytes from which a peer has computed it. TSan can't see that order,
+// because it notes send()'s read only after the call, when the answer may already be in.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:hvd::TcpStream::Write\n";
+}
+#endif

@@ -193,6 +193,7 @@ absl::Status Agent::Admit(Caller& caller, absl::string_view bytes) {
   // For links and segments. A connection that can't be accepted would look like a silent host.
   HVD_RETURN_IF_ERROR(RequireSpareDescriptors(32));
   HVD_RETURN_IF_ERROR(Register(hello));
+  first_hello_->elastic |= hello.elastic;  // A job may become elastic while it runs.
 
   std::erase_if(hello.cpus, [](int cpu) { return cpu < 0 || cpu >= CPU_SETSIZE; });
   for (const int cpu : hello.cpus) {

@@ -55,6 +55,10 @@ struct RankBlock {
   alignas(kCacheLine) std::atomic<uint64_t> submitted;
   std::atomic<uint64_t> submitted_bytes, waited_nanos;
   char recent[kRecentNames][96];
+  // What the guards have found about this rank: see hvd_findings. Read without ordering.
+  std::atomic<uint32_t> replica_differences, non_finite;
+  std::atomic<float> straggler_cost, link_cost;
+  char finding[240];
   ByteRing submissions;
   ByteRing schedule;
 };
@@ -92,7 +96,7 @@ struct PlanBlock {
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
-static_assert(sizeof(HostBlock) == 5632 && sizeof(RankBlock) == 132736);
+static_assert(sizeof(HostBlock) == 5632 && sizeof(RankBlock) == 132992);
 static_assert(sizeof(StepCounters) == kCacheLine && sizeof(PlanBlock) == (1 << 20) + kCacheLine);
 
 }  // namespace hvd

@@ -11,7 +11,7 @@ namespace hvd {
 inline constexpr char kVersion[] = "1.0.0";
 // Raised whenever a record, a shared layout or a message between agents changes. The libraries,
 // agents and supervisors of one job must all have the same.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 // The version of the gRPC services. Their messages only gain fields, so older callers keep working.
 inline constexpr uint32_t kRpcVersion = 1;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -31,6 +32,13 @@ std::optional<Clock::duration> StallTime(Variables settings, const char* name,
   }
   const std::optional<Clock::duration> time = ParseSeconds(settings[name]);
   return time ? time : fallback;
+}
+
+// 0 unless the variable is a number.
+int NumberIn(const Variables& settings, const char* name) {
+  const auto found = settings.find(name);
+  int number = 0;
+  return found != settings.end() && absl::SimpleAtoi(found->second, &number) ? number : 0;
 }
 
 using Kind = Failure::Kind;
@@ -93,8 +101,10 @@ void Membership::Disconnect(AgentId agent, Actions& out) {
   if (!policy_.elastic && (batches_ == 0 || !gone.said_goodbye)) Abandon(cause, out);
 }
 
-void Membership::Add(const std::vector<int64_t>& workers) {
-  for (const int64_t id : workers) workers_[id] = {.batch = batches_, .expected = batches_ == 0};
+void Membership::Add(const std::vector<int64_t>& workers, bool awaited) {
+  for (const int64_t id : workers) {
+    workers_[id] = {.batch = batches_, .expected = awaited || batches_ == 0};
+  }
   has_newcomers_ = batches_ > 0;
   if (batches_++ == 0) size_ = static_cast<int>(workers.size());
 }
@@ -104,8 +114,9 @@ void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
   for (const int64_t id : workers) {
     const auto found = workers_.find(id);
     if (found == workers_.end()) continue;
-    if (found->second.veteran && !found->second.waiting) {
-      running = found->second.retiring = true;
+    if (found->second.veteran) {
+      has_retirees_ = found->second.retiring = true;
+      running |= !found->second.waiting;
     } else {
       Remove(id, Retired(), out);
     }
@@ -189,10 +200,10 @@ void Membership::JudgeAbsent(Clock::duration waited, Actions& out) {
   }
   if (waited <= policy_.patience) return;
   const double patience = Seconds(policy_.patience);
-  if (waiting_ >= policy_.min_size) {
+  if (CountReady() >= policy_.min_size) {
     return GiveUp(absent, {.kind = Kind::kWorkerDidNotStart, .amount = patience}, out);
   }
-  Abandon(NotViable(absl::StrCat("only ", waiting_, " of the ", policy_.min_size,
+  Abandon(NotViable(absl::StrCat("only ", CountReady(), " of the ", policy_.min_size,
                                  " workers needed were ready within the elastic timeout of ",
                                  patience, " s")),
           out, absl::StatusCode::kDeadlineExceeded);
@@ -241,8 +252,13 @@ void Membership::OnArrive(AgentId agent, const Arrive& arrive, Actions& out) {
   Worker& worker = workers_[arrive.worker];
   worker.agent = agent;
   worker.settings = arrive.settings;
+  worker.awaits_state = NumberIn(arrive.settings, "HVD_AWAITS_STATE") > 0;
   SetWaiting(worker, true);
-  if (worker.retiring) Remove(arrive.worker, Retired(), out);
+  if (const int needed = NumberIn(arrive.settings, "HVD_RANKS_NEEDED");
+      policy_.elastic && needed > policy_.min_size) {
+    policy_.min_size = needed;
+    out.news.emplace_back(RanksNeeded{needed});
+  }
   Advance(out);
 }
 
@@ -281,6 +297,7 @@ absl::Status Membership::Check(AgentId agent, const Arrive& arrive) const {
 void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
   if (succession_.Holds(agent, depart.worker, depart)) return;
   const auto found = workers_.find(depart.worker);
+  const bool was_waiting = found != workers_.end() && found->second.waiting;
   if (found != workers_.end() && found->second.agent == agent) SetWaiting(found->second, false);
   if (!depart.end) return;
   if (depart.told) out.news.emplace_back(WorkerTold{LauncherId(depart.worker)});
@@ -290,7 +307,7 @@ void Membership::OnDepart(AgentId agent, const Depart& depart, Actions& out) {
     Abandon(*depart.end, out);
     succession_.NoteEnd(depart.worker);
     if (succession_.HaveAllEnded(size_)) StartNextProgram(out);
-  } else if (found != workers_.end()) {
+  } else if (found != workers_.end() && (was_waiting || depart.end->wait_status != 0)) {
     // The worker stays expected until the launcher has decided who else goes with it.
     out.news.emplace_back(WorkerLost{depart.worker, *depart.end});
   }
@@ -361,7 +378,8 @@ void Membership::Abandon(const Failure& cause, Actions& out, absl::StatusCode co
   verdict_ = {code, Describe(follows ? *failure_ : cause)};
   if (policy_.elastic) out.news.emplace_back(Abandoned{cause});
   for (auto& [id, worker] : workers_) {
-    if (worker.waiting && worker.agent) Refuse(*worker.agent, id, verdict_, out);
+    const absl::Status reason = worker.retiring ? Retired() : verdict_;
+    if (worker.waiting && worker.agent) Refuse(*worker.agent, id, reason, out);
     SetWaiting(worker, false);
   }
 }
@@ -391,6 +409,7 @@ void Membership::Advance(Actions& out) {
   const auto any = [&](auto test) {
     return std::ranges::any_of(workers_, [&](const auto& entry) { return test(entry.second); });
   };
+  if (has_retirees_) ReleaseRetirees(out);
   if (generation_ > 0 && !any([](const Worker& worker) { return worker.veteran; })) {
     Abandon(NotViable("no worker that holds the job's state is left"), out);
     return;
@@ -400,8 +419,8 @@ void Membership::Advance(Actions& out) {
   if (!has_newcomers_ && waiting_ < std::ssize(workers_)) return;
   if (has_newcomers_) AdmitCompleteBatches(out);
   if (any([](const Worker& worker) { return worker.expected && !worker.waiting; })) return;
-  const auto ready =
-      std::ranges::count_if(workers_, [](const auto& entry) { return entry.second.expected; });
+  const auto ready = std::ranges::count_if(
+      workers_, [](const auto& entry) { return entry.second.expected && !entry.second.retiring; });
   if (ready < policy_.min_size || DropSuspect(out)) return;
   if (failure_ && suspicions_.IsHopeless()) {
     Abandon(NotViable(absl::StrCat(
@@ -417,6 +436,26 @@ void Membership::Advance(Actions& out) {
     return;
   }
   Form(out);
+}
+
+// One of them is kept until a worker that stays has arrived with the job's state.
+void Membership::ReleaseRetirees(Actions& out) {
+  std::vector<int64_t> leavers;
+  bool state_is_safe = false;
+  for (const auto& [id, worker] : workers_) {
+    state_is_safe |= worker.waiting && !worker.retiring && worker.holds_state();
+  }
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.waiting || !worker.retiring) continue;
+    if (!worker.holds_state() || std::exchange(state_is_safe, true)) leavers.push_back(id);
+  }
+  for (const int64_t id : leavers) Remove(id, Retired(), out);
+  has_retirees_ = std::ranges::any_of(workers_, [](const auto& it) { return it.second.retiring; });
+}
+
+int Membership::CountReady() const {
+  return static_cast<int>(std::ranges::count_if(
+      workers_, [](const auto& entry) { return entry.second.waiting && !entry.second.retiring; }));
 }
 
 bool Membership::DropSuspect(Actions& out) {
@@ -453,13 +492,15 @@ void Membership::Form(Actions& out) {
   next->nonce = absl::StrCat(nonce_, "-", generation_);
   std::map<AgentId, size_t> places;
   // Rank 0 must hold the state, and a worker that was added earlier may be admitted later.
-  std::set<std::pair<int64_t, int64_t>> by_seniority;
+  std::set<std::tuple<bool, bool, int64_t, int64_t>> by_seniority;
   for (const auto& [id, worker] : workers_) {
-    if (worker.expected && worker.waiting && worker.agent) by_seniority.emplace(worker.batch, id);
+    if (!worker.expected || !worker.waiting || !worker.agent) continue;
+    by_seniority.emplace(!worker.veteran, worker.awaits_state, worker.batch, id);
   }
   int rank = 0;
   worker_of_rank_.clear();
-  for (const auto& [batch, id] : by_seniority) {
+  for (const auto& seniority : by_seniority) {
+    const int64_t id = std::get<3>(seniority);
     Worker& worker = workers_[id];
     if (rank == 0) next->settings = worker.settings;
     const auto [place, is_new] = places.try_emplace(*worker.agent, next->hosts.size());
@@ -484,6 +525,7 @@ void Membership::Form(Actions& out) {
     out.letters.push_back({agent, Formed{next, static_cast<int>(place)}});
   }
   out.news.emplace_back(Formed{next});
+  if (has_retirees_) Broadcast(HostsUpdated{generation_, kHostsRemoved}, out);
 }
 
 std::vector<int64_t> Membership::WorkersOf(AgentId agent) const {

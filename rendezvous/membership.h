@@ -61,9 +61,13 @@ class Membership {
   void Disconnect(AgentId agent, Actions& out);
 
   // From the launcher, whose ids only grow. The first call names the workers of the first
-  // generation. Those of a later call join the job once all of them have arrived.
-  void Add(const std::vector<int64_t>& workers);
-  // These workers leave when their generation ends.
+  // generation. Those of a later call join the job once all of them have arrived. If they are
+  // `awaited`, the next generation does not form without them.
+  void Add(const std::vector<int64_t>& workers, bool awaited = false);
+  // From now on the job outlives its workers. Its size so far becomes its minimum.
+  void BecomeElastic() { policy_.elastic = true; }
+  // These workers leave when their generation ends, but the last holder of the job's state stays
+  // until it has passed that on.
   void Retire(const std::vector<int64_t>& workers, Actions& out);
   // These workers' processes are gone, or soon will be. With `failed`, their generation fails too.
   void End(const std::vector<int64_t>& workers, const Failure& cause, bool failed, Actions& out);
@@ -87,10 +91,13 @@ class Membership {
     std::optional<AgentId> agent;
     int64_t batch = 0;     // Which call of Add() named it.
     bool expected = true;  // The next generation waits for it.
-    bool veteran = false;  // It has been in a generation, and so holds the job's state.
+    bool veteran = false;  // It has been in a generation.
     bool waiting = false;
     bool retiring = false;
+    bool awaits_state = false;  // It says that its state is missing, or differs from the others'.
     Variables settings;
+
+    bool holds_state() const { return veteran && !awaits_state; }
   };
 
   void OnReport(AgentId agent, const Report& report, Clock::time_point now, Actions& out);
@@ -110,6 +117,8 @@ class Membership {
   void Fail(const Failure& cause, Actions& out);
   void Broadcast(const Notice& notice, Actions& out) const;
   void Advance(Actions& out);
+  void ReleaseRetirees(Actions& out);
+  int CountReady() const;
   void AdmitCompleteBatches(Actions& out);
   void Form(Actions& out);
   std::vector<int64_t> WorkersOf(AgentId agent) const;
@@ -126,6 +135,7 @@ class Membership {
   int64_t batches_ = 0;  // Stays 0 without a launcher.
   int waiting_ = 0;
   bool has_newcomers_ = false;  // While false, every worker is expected.
+  bool has_retirees_ = false;   // While false, no worker is retiring.
   int size_ = 0;                // The size that a static membership's workers agree on.
   absl::Status verdict_;        // Unless OK, why no generation will form again.
   int64_t generation_ = 0;

@@ -112,8 +112,11 @@ struct Overdue {  // Others wait in init() for these workers.
 struct Returned {  // A worker that was in a generation has called init() again.
   int64_t worker = 0;
 };
-using News =
-    std::variant<Formed, Failed, HostDetails, WorkerLost, WorkerTold, Abandoned, Overdue, Returned>;
+struct RanksNeeded {  // The program's process sets name more ranks than the job's minimum has.
+  int count = 0;
+};
+using News = std::variant<Formed, Failed, HostDetails, WorkerLost, WorkerTold, Abandoned, Overdue,
+                          Returned, RanksNeeded>;
 
 // What a membership wants sent, in order. A letter is a notice with the agent that it is for.
 struct Actions {

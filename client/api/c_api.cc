@@ -12,16 +12,14 @@
 #include "absl/strings/str_cat.h"
 #include "client/api/describe.h"
 #include "client/api/describe_message.h"
+#include "client/api/session_handle.h"
 #include "client/bootstrap/agent_program.h"
 #include "client/bootstrap/launch_info.h"
 #include "client/runtime/session.h"
 #include "hvd/hvd.h"
+#include "platform/settings.h"
 #include "platform/status_macros.h"
 #include "window/device/loader.h"
-
-struct hvd_session {
-  std::shared_ptr<hvd::Session> session;
-};
 
 namespace hvd {
 namespace {
@@ -100,7 +98,12 @@ absl::Status Init(const hvd_init_options* given, hvd_session** session) {
   };
   HVD_ASSIGN_OR_RETURN(const Hello hello, HelloFromEnvironment(subset, interrupted));
   HVD_ASSIGN_OR_RETURN(auto opened, Session::Open(hello, interrupted));
-  *session = new hvd_session{std::move(opened)};
+  hvd_topology topology = opened->link().topology();
+  // Programs pick their GPU by local rank, so a worker keeps the one that hvdrun has given it.
+  if (hello.elastic) {
+    topology.local_rank = NumberSetting("HVD_LOCAL_RANK", 0, INT_MAX).value_or(topology.local_rank);
+  }
+  *session = new hvd_session{std::move(opened), topology};
   return absl::OkStatus();
 }
 
@@ -126,11 +129,13 @@ absl::Status HandOut(const std::shared_ptr<Session>& session, const auto& reques
   return status;
 }
 
-absl::Status Submit(const std::shared_ptr<Session>& session, const hvd_request* given,
-                    hvd_op** handle) {
+absl::Status Submit(hvd_session& owner, const hvd_request* given, hvd_op** handle) {
+  const std::shared_ptr<Session>& session = owner.session;
   HVD_ASSIGN_OR_RETURN(const hvd_request request, Widen(given));
   const auto op = std::make_shared<Op>();
   HVD_RETURN_IF_ERROR(Describe(request, session->link().topology().size, *op));
+  if (!session->inherited()) owner.scan.Scan(request);
+  if (request.kind == HVD_JOIN) ++owner.joins;
   return HandOut(session, request, op, handle, [&](bool will_wait, std::optional<void*> stream) {
     return session->Submit(op, will_wait, stream);
   });
@@ -187,9 +192,7 @@ void hvd_session_free(hvd_session* session) {
   delete session;
 }
 
-const hvd_topology* hvd_session_topology(const hvd_session* session) {
-  return &session->session->link().topology();
-}
+const hvd_topology* hvd_session_topology(const hvd_session* session) { return &session->topology; }
 
 hvd_status hvd_session_check(hvd_session* session) {
   return ReportOn(session->session, session->session->Check());
@@ -228,7 +231,7 @@ hvd_status hvd_stop_timeline(hvd_session* session) {
 }
 
 hvd_status hvd_submit(hvd_session* session, const hvd_request* request, hvd_op** op) {
-  const auto submit = [&] { return hvd::Submit(session->session, request, op); };
+  const auto submit = [&] { return hvd::Submit(*session, request, op); };
   return ReportOn(session->session, hvd::CatchOutOfMemory("can't submit a collective", submit));
 }
 

@@ -6,6 +6,13 @@ void Completer::Finish(const OpPtr& op, const absl::Status& status) {
   turns_.CheckHeld();
   op->status.Update(status);
   ledger_.Retire(*op);
+  // A graph waits in no call of ours. Its wait is that for the last of its collectives.
+  RankBlock& block = link_.own_block();
+  if (op->awaited_since.time_since_epoch().count() != 0 && ledger_.in_flight() == 0 &&
+      block.callers == 0) {
+    const auto waited = std::chrono::steady_clock::now() - op->awaited_since;
+    block.waited_nanos.fetch_add(waited.count(), std::memory_order_relaxed);
+  }
   Announce(op);
 }
 

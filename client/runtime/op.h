@@ -55,7 +55,8 @@ struct hvd_op {
   absl::InlinedVector<int64_t, 1> input_elements;  // The signature may leave out their rows.
   bool is_message = false;  // A send or a receive, which the Messenger has in place of the ledger.
   int device_ordinal = HVD_CPU;
-  bool finishes_on_gpu = false;                   // See HVD_FINISH_ON_GPU.
+  bool finishes_on_gpu = false;                         // See HVD_FINISH_ON_GPU.
+  std::chrono::steady_clock::time_point awaited_since;  // Only of a collective with a callback.
   std::chrono::steady_clock::time_point left_at;  // When a caller that does not wait submitted it.
   std::weak_ptr<hvd::Session> session;
 

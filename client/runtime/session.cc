@@ -79,6 +79,7 @@ absl::Status Session::TrySubmit(const OpPtr& op, bool will_wait, std::optional<v
   }
   const Clock::time_point now = Clock::now();
   if (!will_wait) op->left_at = now;
+  if (has_callback) op->awaited_since = now;
   if (will_wait) CheckHealthIfDue(now);
   if (absl::Status refused = ledger_.Submit(op, manner); !refused.ok()) {
     if (!FinishNamesake(*op)) return refused;

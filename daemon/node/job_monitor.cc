@@ -93,6 +93,11 @@ class Monitor final : public JobMonitor {
       rank.set_collectives_per_second(rate(&RankSnapshot::collectives));
       rank.set_bytes_per_second(rate(&RankSnapshot::bytes));
       rank.set_waiting_share(std::min(rate(&RankSnapshot::waited_nanos) / 1e9, 1.0));
+      rank.set_replica_differences(seen.findings.replica_differences);
+      rank.set_non_finite(seen.findings.non_finite);
+      rank.set_straggler_cost(seen.findings.straggler_cost);
+      rank.set_link_cost(seen.findings.link_cost);
+      rank.set_finding(Printable(seen.findings.latest));
     }
     return answer;
   }

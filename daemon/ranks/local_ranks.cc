@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -351,15 +352,19 @@ std::vector<RankSnapshot> LocalRanks::Snapshot() const {
     const Rank& rank = ranks_[local_rank];
     const RankBlock& block = rank.port.block();
     const Negotiator::LocalWait& wait = context_.negotiator.wait_of(local_rank);
-    snapshots.push_back({.rank = rank.rank,
-                         .pid = rank.who.process->pid(),
-                         .stopped = rank.stopped_ticks > 0,
-                         .collectives = block.submitted,
-                         .bytes = block.submitted_bytes,
-                         .waited_nanos = block.waited_nanos,
-                         .waits_for = wait.on,
-                         .waited = (context_.negotiator.tick() - wait.since) * kTick,
-                         .recent = rank.port.RecentNames()});
+    snapshots.push_back(
+        {.rank = rank.rank,
+         .pid = rank.who.process->pid(),
+         .stopped = rank.stopped_ticks > 0,
+         .collectives = block.submitted,
+         .bytes = block.submitted_bytes,
+         .waited_nanos = block.waited_nanos,
+         .waits_for = wait.on,
+         .waited = (context_.negotiator.tick() - wait.since) * kTick,
+         .recent = rank.port.RecentNames(),
+         .findings = {block.replica_differences, block.non_finite, block.straggler_cost,
+                      block.link_cost,
+                      std::string(block.finding, strnlen(block.finding, sizeof(block.finding)))}});
   }
   return snapshots;
 }

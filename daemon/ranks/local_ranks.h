@@ -27,6 +27,12 @@ struct Applicant {
   Hello hello;
 };
 
+struct Findings {  // As in hvd_findings.
+  uint32_t replica_differences = 0, non_finite = 0;
+  float straggler_cost = 0, link_cost = 0;
+  std::string latest;
+};
+
 struct RankSnapshot {
   int rank = 0;
   pid_t pid = 0;
@@ -35,6 +41,7 @@ struct RankSnapshot {
   Blocked waits_for;  // Its name is empty if the rank is not blocked.
   std::chrono::milliseconds waited{};
   std::vector<std::string> recent;  // The names of its last collectives, oldest first.
+  Findings findings;
 };
 
 // A generation's ranks on this host. Passes what they write on to the negotiator and the schedule

@@ -28,6 +28,8 @@ constexpr char kUsage[] = R"(usage: hvdctl COMMAND
       check hosts, and say how to mend them; see hvdctl doctor --help
   check-gpu [-H HOSTS | --hostfile FILE | --rendezvous HOST] [FLAG...]
       check and time collectives on all GPUs; see hvdctl check-gpu --help
+  export-state FOLDER FILE
+      write a state folder's newest commit as a checkpoint; see hvdctl export-state --help
   hosts --rendezvous HOST
       print the registered hosts as a host file
   certificates FOLDER
@@ -103,6 +105,9 @@ int Main(int argc, char** argv) {
   }
   if (first == "check-gpu") {
     return launcher::BecomePython("horovod.runner.check_gpu", {argv + 2, argv + argc});
+  }
+  if (first == "export-state") {
+    return launcher::BecomePython("horovod.runner.export_state", {argv + 2, argv + argc});
   }
   if (first == "--version") return std::puts(kVersion) < 0;
   Flags flags;

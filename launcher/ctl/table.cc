@@ -61,6 +61,8 @@ std::string FormatJob(const wire::JobStatus& job) {
                       absl::StrFormat("%.1f", rank.collectives_per_second()),
                       absl::StrFormat("%.1f", rank.bytes_per_second() / 1e6),
                       absl::StrFormat("%.0f%%", 100 * rank.waiting_share()), StateOf(rank)});
+      if (!rank.finding().empty())
+        absl::StrAppend(&notes, "  Warning: ", Printable(rank.finding()), "\n");
       if (!job.has_slowest_rank() || job.slowest_rank() != rank.rank()) continue;
       absl::StrAppend(&notes, "  The others wait most for rank ", rank.rank(), " on host ",
                       Printable(host.name()), ".\n");

@@ -30,6 +30,8 @@ class Console {
   // Ends the worker's unfinished lines.
   void Flush(int64_t worker, int rank);
   std::vector<std::string> LastLines(int64_t worker) const;
+  // For a job that starts again, and uses the same ids.
+  void ForgetWorkers() { sources_.clear(); }
 
   // The part of each worker's order that asks for terminals.
   wire::Order::Start Terminals() const;

@@ -23,13 +23,15 @@ constexpr char kLoopback[] = "127.0.0.1";
 
 }  // namespace
 
-Fleet::Fleet(EventLoop& loop, const Options& options, Handlers handlers)
+Fleet::Fleet(EventLoop& loop, const Options& options, const Attempt& attempt, Handlers handlers)
     : loop_(loop),
       options_(options),
       handlers_(std::move(handlers)),
       job_("hvdrun-" + RandomHex(8)),
       token_(RandomHex(32)),
-      input_(options.exchange_fd ? std::optional(Contents(*options.exchange_fd)) : std::nullopt) {}
+      input_(options.exchange_fd ? std::optional(Contents(*options.exchange_fd)) : std::nullopt),
+      torchrun_{.id = job_, .restart_count = attempt.number},
+      replaces_ranks_(attempt.restarts_left > 0) {}
 
 absl::Status Fleet::Serve(const Workers& workers, const rendezvous::Policy& policy) {
   // A discovery script that lists this machine by its public name may list other machines later.
@@ -39,7 +41,8 @@ absl::Status Fleet::Serve(const Workers& workers, const rendezvous::Policy& poli
   one_machine_ =
       std::ranges::all_of(workers,
                           [&](const auto& entry) { return confines(entry.second.slot.host); }) &&
-      (!options_.elastic || std::ranges::all_of(options_.hosts, confines, &HostSlots::name));
+      ((!options_.elastic && options_.max_restarts == 0) ||
+       std::ranges::all_of(options_.hosts, confines, &HostSlots::name));
   if (!options_.elastic) first_host_ = workers.begin()->second.slot.host;
   // Each host takes three descriptors.
   if (rlimit files{}; !one_machine_ && getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -65,6 +68,7 @@ absl::Status Fleet::Serve(const Workers& workers, const rendezvous::Policy& poli
 }
 
 void Fleet::Edit(const action::Edit& edit) {
+  became_elastic_ |= std::holds_alternative<action::BecomeElastic>(edit);
   if (server_ != nullptr) server_->Edit(job_, [&](auto& job, auto& out) { Apply(edit, job, out); });
 }
 
@@ -168,7 +172,8 @@ void Fleet::Open(const std::string& host) {
   setup.set_port(local ? 0 : server_->port());
   setup.set_interfaces(options_.interfaces);
   setup.set_mps(options_.mps);
-  setup.set_elastic(options_.elastic);
+  setup.set_elastic(options_.elastic || became_elastic_);
+  setup.set_replaces_ranks(replaces_ranks_);
   setup.set_serves_store(host == first_host_ && ServesStore(options_));
   setup.set_grace_seconds(options_.grace.count());
   if (input_) setup.set_input(*input_);
@@ -184,6 +189,8 @@ void Fleet::OnSupervisorEvent(const std::string& host, const wire::Event& event)
     handlers_.on_output(event.output());
   } else if (event.has_request()) {
     handlers_.on_request(event.request());
+  } else if (event.has_note()) {
+    handlers_.on_note(event.note());
   } else if (event.has_ready() && host == first_host_) {
     torchrun_.master = {event.address(), event.store_port()};
   } else if (event.has_exit()) {
@@ -216,22 +223,57 @@ void Fleet::AnnounceReadyHosts() {
   });
 }
 
+void Fleet::NumberHosts(const Workers& workers) {
+  for (const auto& [id, worker] : workers) {
+    host_numbers_.try_emplace(worker.slot.host, host_numbers_.size());
+  }
+  torchrun_.host_count = static_cast<int>(host_numbers_.size());
+}
+
+Variables Fleet::VariablesOf(const Worker& worker) {
+  Variables variables =
+      TorchrunVariables(options_, torchrun_, worker.placement, host_numbers_[worker.slot.host]);
+  variables.insert(worker.placement.begin(), worker.placement.end());
+  return variables;
+}
+
+void Fleet::Seat(const WorkerIds& ids, const Workers& workers) {
+  for (const int64_t id : ids) {
+    wire::Order order;
+    order.mutable_seat()->set_worker(id);
+    for (const std::string& entry : Assignments(VariablesOf(workers.at(id)))) {
+      order.mutable_seat()->add_environment(entry);
+    }
+    Send(workers.at(id).slot.host, order);
+  }
+}
+
+void Fleet::Kill(const WorkerIds& ids, const Workers& workers) {
+  for (const int64_t id : ids) {
+    wire::Order order;
+    order.set_kill(id);
+    Send(workers.at(id).slot.host, order);
+  }
+}
+
 void Fleet::Start(const WorkerIds& ids, const Workers& workers, const wire::Order::Start& common) {
   std::map<std::string, int> ranks_on_machine;  // This machine is "".
-  std::map<std::string, int> host_numbers;
   for (const auto& [id, worker] : workers) {
     if (worker.active()) ++ranks_on_machine[IsLocal(worker.slot.host) ? "" : worker.slot.host];
-    host_numbers.try_emplace(worker.slot.host, host_numbers.size());
   }
-  torchrun_.host_count = static_cast<int>(host_numbers.size());
+  NumberHosts(workers);
   if (!options_.elastic && IsLocal(first_host_)) torchrun_.master.host = local_route_;
   for (const int64_t id : ids) {
     const Worker& worker = workers.at(id);
     HostLink& link = *links_.at(worker.slot.host);
     running_on_first_host_ += worker.slot.host == first_host_;
-    Variables variables =
-        TorchrunVariables(options_, torchrun_, worker.placement, host_numbers[worker.slot.host]);
-    variables.insert(worker.placement.begin(), worker.placement.end());
+    Variables variables = worker.role == Worker::Role::kSpare
+                              ? Variables{{"HVD_SPARE", "1"},
+                                          {"HVD_WORKER_ID", absl::StrCat(id)},
+                                          {"HOROVOD_HOSTNAME", worker.slot.host},
+                                          {"TORCHELASTIC_RUN_ID", job_}}
+                              : VariablesOf(worker);
+    if (became_elastic_) variables["HOROVOD_ELASTIC"] = "1";
     wire::Order order;
     wire::Order::Start& start = *order.mutable_start() = common;
     start.set_worker(id);

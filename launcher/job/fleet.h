@@ -16,6 +16,12 @@
 
 namespace hvd::launcher {
 
+// One start of the whole job.
+struct Attempt {
+  int number = 0;
+  int restarts_left = 0;
+};
+
 class Fleet {
  public:
   using Workers = std::map<int64_t, Worker>;
@@ -24,9 +30,10 @@ class Fleet {
     std::function<void(Event)> on_event;
     std::function<void(const wire::Event::Output&)> on_output;
     std::function<void(const wire::Event::Request&)> on_request;
+    std::function<void(const wire::Note&)> on_note;
   };
 
-  Fleet(EventLoop& loop, const Options& options, Handlers handlers);
+  Fleet(EventLoop& loop, const Options& options, const Attempt& attempt, Handlers handlers);
 
   // Starts the rendezvous: on loopback alone if the job can never leave this machine.
   absl::Status Serve(const Workers& workers, const rendezvous::Policy& policy);
@@ -36,6 +43,9 @@ class Fleet {
   void Open(const std::string& host);
   // `ids` are on hosts that are ready. `common` has what their orders share.
   void Start(const WorkerIds& ids, const Workers& workers, const wire::Order::Start& common);
+  // Like Start(), for spares that are running.
+  void Seat(const WorkerIds& ids, const Workers& workers);
+  void Kill(const WorkerIds& ids, const Workers& workers);
   void Close(const std::string& host);
   // Closes all hosts, whose ranks get this signal.
   void Interrupt(int signal);
@@ -52,6 +62,9 @@ class Fleet {
   bool IsLocal(const std::string& host);
   void OnSupervisorEvent(const std::string& host, const wire::Event& event);
   void AnnounceReadyHosts();
+  // The variables of a worker that has a slot. Call NumberHosts() first.
+  Variables VariablesOf(const Worker& worker);
+  void NumberHosts(const Workers& workers);
   void CloseStoreHostIfLast();
 
   EventLoop& loop_;
@@ -66,7 +79,10 @@ class Fleet {
   std::string local_route_;             // The address that this machine's agents use.
   std::set<std::string> unannounced_;   // Hosts that are open, and not yet reported as ready.
   std::string first_host_;              // Of a static job's rank 0.
-  TorchrunJob torchrun_{.id = job_};
+  TorchrunJob torchrun_;
+  std::map<std::string, int> host_numbers_;
+  const bool replaces_ranks_;
+  bool became_elastic_ = false;
   int running_on_first_host_ = 0;
   bool first_host_is_done_ = false;  // It stays open only for the store.
   std::unique_ptr<RendezvousServer> server_;

@@ -21,7 +21,7 @@ constexpr int kTickMs = 250;
 // A wrapper such as `timeout` passes on a signal that the terminal has sent to hvdrun too.
 constexpr auto kEchoTime = std::chrono::milliseconds(100);
 
-PolicyOptions PolicyOptionsOf(const Options& options, double time_scale) {
+PolicyOptions PolicyOptionsOf(const Options& options, double time_scale, const Attempt& attempt) {
   using Source = PolicyOptions::Source;
   PolicyOptions result{
       .source = options.discovery_script.empty() ? Source::kList : Source::kDiscovery,
@@ -31,6 +31,8 @@ PolicyOptions PolicyOptionsOf(const Options& options, double time_scale) {
       .min_size = options.min_size,
       .max_size = options.max_size,
       .reset_limit = options.reset_limit,
+      .max_restarts = attempt.restarts_left,
+      .spares = attempt.restarts_left > 0 ? options.spares : 0,
       .elastic_timeout = options.elastic_timeout,
       .time_scale = time_scale,
       .seed = std::random_device()()};
@@ -40,11 +42,15 @@ PolicyOptions PolicyOptionsOf(const Options& options, double time_scale) {
 
 class Launcher {
  public:
-  Launcher(const Options& options, double time_scale)
-      : options_(options), policy_options_(PolicyOptionsOf(options, time_scale)) {}
+  Launcher(const Options& options, double time_scale, const Attempt& attempt, Console& console)
+      : options_(options),
+        attempt_(attempt),
+        policy_options_(PolicyOptionsOf(options, time_scale, attempt)),
+        console_(console) {}
+
+  int restarts_left() const { return signalled_at_ ? 0 : policy_.restarts_left(); }
 
   int Run(wire::JobOutcome& outcome) {
-    for (const std::string& note : options_.notes) console_.Say(note);
     if (const absl::Status made = console_.MakeOutputFolder(); !made.ok()) Fail(made);
     std::optional<int> exit_code = Step();
     for (; !exit_code; exit_code = Step()) loop_.RunOnce(kTickMs);
@@ -54,6 +60,13 @@ class Launcher {
     }
     outcome = OutcomeOf(*exit_code, policy_.incident());
     if (*exit_code == kJobFailed) console_.Say("the job failed: " + outcome.report());
+    if (*exit_code == 0 && options_.environment.contains("HVD_STATE_DIR") &&
+        !policy_.program_is_elastic()) {
+      console_.Say(
+          "warning: the state folder was not used, since the program has no function under "
+          "hvd.elastic.run");
+    }
+    if (!last_line_.empty()) console_.Say(last_line_);
     if (*exit_code == 0 && !formed_ && !Lookup(options_.environment, "HVD_TORCH_BACKEND").empty()) {
       console_.Say(
           "warning: no rank has joined the job, so --torch-backend hvd has had no effect on the "
@@ -102,23 +115,25 @@ class Launcher {
 
   void Perform(const Action& action) {
     std::visit(
-        rendezvous::Cases{[&](const action::Serve&) {
-                            const absl::Status served = fleet_.Serve(
-                                policy_.workers(),
-                                RendezvousPolicy(policy_options_, options_.environment));
-                            if (!served.ok()) Fail(served);
-                          },
-                          [&](const action::OpenHost& it) { fleet_.Open(it.host); },
-                          [&](const action::CloseHost& it) { fleet_.Close(it.host); },
-                          [&](const action::StartWorkers& it) {
-                            fleet_.Start(it.workers, policy_.workers(), console_.Terminals());
-                          },
-                          [&](const action::Say& it) {
-                            it.verbose_only ? console_.Trace(it.message) : console_.Say(it.message);
-                          },
-                          [&](const action::Edit& it) { fleet_.Edit(it); },
-                          // hvdrun picks its hosts itself, and stops only whole hosts.
-                          [](const action::StopWorkers&) {}, [](const action::Want&) {}},
+        rendezvous::Cases{
+            [&](const action::Serve&) {
+              const absl::Status served = fleet_.Serve(
+                  policy_.workers(), RendezvousPolicy(policy_options_, options_.environment));
+              if (!served.ok()) Fail(served);
+            },
+            [&](const action::OpenHost& it) { fleet_.Open(it.host); },
+            [&](const action::CloseHost& it) { fleet_.Close(it.host); },
+            [&](const action::StartWorkers& it) {
+              fleet_.Start(it.workers, policy_.workers(), console_.Terminals());
+            },
+            [&](const action::Say& it) {
+              it.verbose_only ? console_.Trace(it.message) : console_.Say(it.message);
+            },
+            [&](const action::Edit& it) { fleet_.Edit(it); },
+            [&](const action::SeatSpares& it) { fleet_.Seat(it.workers, policy_.workers()); },
+            [&](const action::StopWorkers& it) { fleet_.Kill(it.workers, policy_.workers()); },
+            // hvdrun picks its hosts itself.
+            [](const action::Want&) {}},
         action);
   }
 
@@ -159,6 +174,24 @@ class Launcher {
     }
   }
 
+  void OnNote(const wire::Note& note) {
+    const int64_t id = note.worker();
+    if (!policy_.workers().contains(id)) return;
+    switch (note.kind()) {
+      case wire::Note::HOLDS_STATE:
+        return Tell(event::HoldsState{id});
+      case wire::Note::SPARE_READY:
+        return Tell(event::StandsBy{id});
+      case wire::Note::RAISED:
+        return Tell(event::Raised{id, note.text()});
+      case wire::Note::SLOW_RANK:
+      case wire::Note::SLOW_HOST:
+        return Tell(event::Slow{id, note.kind() == wire::Note::SLOW_HOST});
+      default:
+        last_line_ = note.text();
+    }
+  }
+
   void OnEvent(Event event) {
     if (auto* exited = std::get_if<event::Exited>(&event)) {
       console_.Flush(exited->worker, policy_.workers().at(exited->worker).rank);
@@ -177,9 +210,10 @@ class Launcher {
   void Fail(const absl::Status& why) { Tell(event::DriverFailed{std::string(why.message())}); }
 
   const Options& options_;
+  const Attempt attempt_;
   const PolicyOptions policy_options_;
   JobPolicy policy_{policy_options_, Clock::now()};
-  Console console_{options_};
+  Console& console_;
   Discovery discovery_{options_, policy_options_.time_scale};
   EventLoop loop_;
   const Fd signals_ = CatchSignals();
@@ -188,13 +222,16 @@ class Launcher {
                                        }};
   Fleet fleet_{loop_,
                options_,
+               attempt_,
                {.on_event = [this](Event event) { OnEvent(std::move(event)); },
                 .on_output = [this](const wire::Event::Output& output) { OnOutput(output); },
-                .on_request = [this](const wire::Event::Request& it) { keyboard_.Handle(it); }}};
+                .on_request = [this](const wire::Event::Request& it) { keyboard_.Handle(it); },
+                .on_note = [this](const wire::Note& note) { OnNote(note); }}};
   Keyboard keyboard_{loop_, [this](const wire::Order::Input& input) { SendInput(input); }};
   std::optional<int64_t> debugged_;
   std::optional<Clock::time_point> signalled_at_;
   bool formed_ = false;
+  std::string last_line_;
   wire::StatusAnswer description_ = fleet_.Describe({});
   StatusSocket status_{loop_, [this] { return description_; }};
 };
@@ -202,7 +239,18 @@ class Launcher {
 }  // namespace
 
 int Launch(const Options& options, double time_scale, wire::JobOutcome& outcome) {
-  return Launcher(options, time_scale).Run(outcome);
+  Console console(options);
+  for (const std::string& note : options.notes) console.Say(note);
+  for (Attempt attempt{0, options.max_restarts};;) {
+    Launcher launcher(options, time_scale, attempt, console);
+    const int exit_code = launcher.Run(outcome);
+    if (exit_code != kJobFailed || launcher.restarts_left() == 0) return exit_code;
+    attempt = {attempt.number + 1, launcher.restarts_left() - 1};
+    console.Say(absl::StrCat("starting all ranks again (restart ",
+                             options.max_restarts - attempt.restarts_left, " of ",
+                             options.max_restarts, ")"));
+    console.ForgetWorkers();
+  }
 }
 
 }  // namespace hvd::launcher

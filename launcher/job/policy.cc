@@ -104,7 +104,7 @@ void JobPolicy::On(const event::HostReady& ready) {
 
 void JobPolicy::On(const event::HostPreempted& preempted) {
   if (phase_ == Phase::kStopping) return;
-  if (!options_.elastic) {
+  if (!elastic_) {
     const Failure cause{Kind::kSupervisorFailed, {{preempted.host}}, "it got SIGTERM"};
     incident_.AddCause(cause);
     return LoseHost(preempted.host, cause);
@@ -130,7 +130,7 @@ void JobPolicy::On(const event::AgentLost& lost) {
   if (phase_ == Phase::kStopping) return;
   const std::string& host = lost.cause.suspects.front().host;
   incident_.AddCause(lost.cause);
-  if (options_.elastic) return LoseHost(host, lost.cause);
+  if (elastic_) return LoseHost(host, lost.cause);
   // The workers are not dismissed, so that they can still handle their errors.
   Edit(action::End{roster_.On(host), lost.cause, /*failed=*/true});
   BeginFailing();
@@ -141,7 +141,7 @@ void JobPolicy::On(const event::HostClosed& closed) {
   for (const int64_t id : roster_.On(closed.host)) {
     Worker& worker = roster_.workers()[id];
     // A slot that was offered meanwhile keeps its worker, for which the host is opened again.
-    if (worker.started) worker.exited = true;
+    if (worker.started || worker.role == Role::kSpare) worker.exited = true;
   }
 }
 
@@ -157,6 +157,8 @@ void JobPolicy::On(event::Exited& exited) {
   Trace(Describe(how));
   if (phase_ == Phase::kStopping || worker.role == Role::kDismissed) {
     if (worker.active()) incident_.AddStopped(std::move(exit));
+  } else if (worker.role == Role::kSpare) {
+    LoseSpare(worker, how);
   } else if (worker.role == Role::kRetiring) {
     Edit(action::End{{id}, how, failed});
   } else if (!failed) {
@@ -168,7 +170,7 @@ void JobPolicy::On(event::Exited& exited) {
   } else if (may_recover()) {
     incident_.AddExit(std::move(exit));
     unrecovered_ |= worker.member;
-    LoseWorker(id, how);
+    LoseWorker(id, how, /*has_exited=*/true);
   } else {
     incident_.AddExit(std::move(exit));
     Edit(action::End{{id}, how, failed});
@@ -190,13 +192,17 @@ void JobPolicy::On(const event::Withdrew& withdrew) {
 
 void JobPolicy::On(const event::Signalled& signalled) {
   if (phase_ == Phase::kStopping) return;
+  restarts_.Forfeit();
   Say(absl::StrCat("stopping the job on SIG", sigabbrev_np(signalled.number)));
   Stop(phase_ == Phase::kFailing ? kJobFailed : 128 + signalled.number);
 }
 
 void JobPolicy::On(const event::OutputClosed& /*closed*/) { Stop(128 + SIGPIPE); }
 
-void JobPolicy::On(const event::DriverFailed& failed) { Fail(NotViable(failed.why)); }
+void JobPolicy::On(const event::DriverFailed& failed) {
+  restarts_.Forfeit();
+  Fail(NotViable(failed.why));
+}
 
 void JobPolicy::On(const rendezvous::News& news) {
   std::visit(
@@ -216,6 +222,7 @@ void JobPolicy::On(const rendezvous::News& news) {
                         [&](const rendezvous::WorkerTold& it) { incident_.AddTold(it.worker); },
                         [&](const rendezvous::Overdue& it) { OnOverdue(it); },
                         [&](const rendezvous::WorkerLost& it) { OnLoss(it); },
+                        [&](const rendezvous::RanksNeeded& it) { min_size_ = it.count; },
                         [&](const rendezvous::Abandoned& it) {
                           if (phase_ == Phase::kRunning) Fail(it.cause);
                         }},
@@ -224,13 +231,14 @@ void JobPolicy::On(const rendezvous::News& news) {
 
 void JobPolicy::OnGeneration(const Generation& generation) {
   // The job goes on without the workers that are lost, and may be done before their exits are due.
-  if (options_.elastic) SettleLosses(Clock::time_point::max());
+  if (elastic_) SettleLosses(Clock::time_point::max());
   roster_.Assign(generation);
   generation_ = generation.number;
   if (generation_ == 1 || phase_ != Phase::kRunning) return;
   incident_ = {};
   unrecovered_ = false;
-  if (!options_.elastic) return;
+  restarts_.EndIncident();
+  if (!elastic_) return;
   size_t size = 0;
   for (const Host& host : generation.hosts) size += host.ranks.size();
   Say(absl::StrCat("the job goes on with ", size, size == 1 ? " rank" : " ranks"));
@@ -265,6 +273,7 @@ void JobPolicy::Decide() {
     AskForSlots();
   } else if (may_recover()) {
     Refit();
+    KeepSpares();
   }
   if (may_recover()) CheckViable();
   CheckOver();
@@ -288,7 +297,7 @@ void JobPolicy::Gather() {
   phase_ = Phase::kRunning;
 }
 
-void JobPolicy::Refit() {
+void JobPolicy::Refit(bool awaits_spares) {
   std::set<std::string> closing;
   for (const auto& [host, state] : hosts_) {
     if (state == HostState::kClosing) closing.insert(host);
@@ -297,7 +306,12 @@ void JobPolicy::Refit() {
   for (const auto& [id, worker] : roster_.workers()) {
     if (worker.role == Role::kDismissed && !worker.exited) closing.insert(worker.slot.host);
   }
-  const Roster::Change change = roster_.Fit(listed_hosts_, closing, now_);
+  const Roster::Change change = roster_.Fit(listed_hosts_, closing, now_, min_size_);
+  for (const int64_t id : change.seated) {
+    Trace("a spare becomes " + Describe(AsSuspect(id)));
+    Edit(action::Add{{id}, awaits_spares && roster_.workers()[id].stands_by});
+    actions_.emplace_back(action::SeatSpares{{id}});
+  }
   for (const WorkerIds& batch : change.added) {
     Trace(absl::StrCat("adding ", batch.size(), " workers on host ", AsSuspect(batch[0]).host));
     Edit(action::Add{batch});
@@ -327,6 +341,7 @@ void JobPolicy::SettleLosses(Clock::time_point due_by) {
 void JobPolicy::UpdateHosts() {
   std::set<std::string> needed;
   for (auto& [id, worker] : roster_.workers()) {
+    if (worker.role == Role::kSpare) continue;
     const bool too_late = worker.role != Role::kActive || phase_ >= Phase::kFailing;
     if (!worker.started && too_late) worker.exited = true;
     if (worker.exited || worker.role == Role::kDismissed || phase_ == Phase::kStopping) continue;
@@ -346,10 +361,10 @@ void JobPolicy::UpdateHosts() {
 void JobPolicy::StartWorkers() {
   // A static job starts nothing unless it can start everything.
   const auto is_opening = [](const auto& entry) { return entry.second == HostState::kOpening; };
-  if (!options_.elastic && std::ranges::any_of(hosts_, is_opening)) return;
+  if (!elastic_ && std::ranges::any_of(hosts_, is_opening)) return;
   WorkerIds ids;
   for (auto& [id, worker] : roster_.workers()) {
-    if (worker.started || !worker.active()) continue;
+    if (worker.started || worker.exited) continue;
     const auto host = hosts_.find(worker.slot.host);
     if (host == hosts_.end() || host->second != HostState::kReady) continue;
     worker.started = true;
@@ -361,14 +376,21 @@ void JobPolicy::StartWorkers() {
 // Fails at once where waiting for the elastic timeout could not help.
 void JobPolicy::CheckViable() {
   const int active = roster_.CountActive();
-  const bool was_short = std::exchange(short_of_workers_, active < options_.min_size);
+  const bool was_short = std::exchange(short_of_workers_, active < min_size_);
   if (!short_of_workers_) return;
-  const bool more_may_come = options_.source != Source::kList || (options_.backoff && active > 0);
-  const bool all_failed = std::ranges::all_of(
-      roster_.workers(), [](const auto& entry) { return entry.second.role == Role::kDismissed; });
-  const std::string shortage =
-      absl::StrCat(active, active == 1 ? " worker is" : " workers are", " left, of the ",
-                   options_.min_size, " that the job needs");
+  // A worker that had to be killed is replaced once it has ended.
+  const bool awaits_exit = std::ranges::any_of(roster_.workers(), [&](const auto& entry) {
+    const Worker& it = entry.second;
+    return it.role == Role::kDismissed && !it.exited && !roster_.IsBarred(it.slot.host, now_);
+  });
+  const bool more_may_come =
+      options_.source != Source::kList || ((options_.backoff || awaits_exit) && active > 0);
+  const bool all_failed = std::ranges::all_of(roster_.workers(), [](const auto& entry) {
+    return entry.second.role == Role::kDismissed || entry.second.role == Role::kSpare;
+  });
+  const std::string shortage = absl::StrCat(
+      active, active == 1 ? " worker is" : " workers are", " left, of the ", min_size_,
+      min_size_ > options_.min_size ? " that the job's process sets name" : " that the job needs");
   if (all_failed || !more_may_come) return Fail(NotViable(shortage));
   if (was_short) return;
   Say(absl::StrCat(shortage, "; waiting up to ", options_.elastic_timeout / std::chrono::seconds(1),
@@ -377,9 +399,11 @@ void JobPolicy::CheckViable() {
 
 void JobPolicy::CheckOver() {
   if (phase_ != Phase::kFinishing && phase_ != Phase::kFailing) return;
-  const bool awaited = std::ranges::any_of(roster_.workers(), [](const auto& entry) {
+  // Only members are told of a failure, so a restart has no reason to wait for the others.
+  const bool hurries = phase_ == Phase::kFailing && restarts_left() > 0;
+  const bool awaited = std::ranges::any_of(roster_.workers(), [&](const auto& entry) {
     const Worker& it = entry.second;
-    return it.started && !it.exited && it.role != Role::kDismissed && (it.member || it.active());
+    return it.runs() && (it.member || (it.active() && !hurries));
   });
   if (phase_ == Phase::kFinishing && !awaited) Stop(unrecovered_ && !has_result() ? kJobFailed : 0);
   if (phase_ == Phase::kFailing && (!awaited || now_ >= deadline_)) Stop(kJobFailed);
@@ -387,37 +411,9 @@ void JobPolicy::CheckOver() {
 
 // Transitions. ------------------------------------------------------------------------------------
 
-// A failed worker takes its whole host out, since the host may well be the reason. Where a
-// scheduler picks the hosts, it would only offer the same one again.
-void JobPolicy::LoseWorker(int64_t id, const Failure& cause) {
-  Worker& worker = roster_.workers().at(id);
-  if (options_.source != Source::kOffers) return LoseHost(worker.slot.host, cause);
-  const bool needed = worker.active();
-  worker.role = Role::kDismissed;
-  Edit(action::End{{id}, cause, /*failed=*/true});
-  actions_.emplace_back(action::StopWorkers{{id}});
-  if (options_.backoff) no_offers_until_ = now_ + options_.backoff->shortest;
-  if (may_recover()) {
-    Say(Describe(cause) + "; asking for another worker");
-  } else if (needed && !has_result()) {
-    BeginFailing();
-  }
-}
-
-void JobPolicy::LoseHost(const std::string& host, const Failure& cause) {
-  const bool needed = std::ranges::any_of(
-      roster_.On(host), [&](int64_t id) { return roster_.workers()[id].active(); });
-  Edit(action::End{roster_.Blacklist(host, now_), cause, /*failed=*/true});
-  if (may_recover()) {
-    Say(absl::StrCat(Describe(cause), "; blacklisting host ", host));
-  } else if (needed) {
-    BeginFailing();
-  }
-}
-
 void JobPolicy::Finish(const Failure& first_exit) {
   phase_ = Phase::kFinishing;
-  if (!options_.elastic) return;
+  if (!elastic_) return;
   WorkerIds latecomers;
   for (auto& [id, worker] : roster_.workers()) {
     if (!worker.active() || worker.member || generation_ == 0) continue;
@@ -444,10 +440,8 @@ void JobPolicy::BeginFailing() {
 void JobPolicy::Stop(int exit_code) {
   if (std::exchange(phase_, Phase::kStopping) == Phase::kStopping) return;
   exit_code_ = exit_code;
-  cut_short_ = std::ranges::any_of(roster_.workers(), [](const auto& entry) {
-    const Worker& it = entry.second;
-    return it.started && !it.exited && it.role != Role::kDismissed;
-  });
+  cut_short_ =
+      std::ranges::any_of(roster_.workers(), [](const auto& it) { return it.second.runs(); });
 }
 
 Suspect JobPolicy::AsSuspect(int64_t id) const {

@@ -11,6 +11,7 @@
 
 #include "launcher/job/incident.h"
 #include "launcher/job/policy_messages.h"
+#include "launcher/job/restarts.h"
 
 namespace hvd::launcher {
 
@@ -31,6 +32,9 @@ struct PolicyOptions {
   int min_size = 1;
   int max_size = 1;
   std::optional<int> reset_limit;
+  // Above 0, a job that is not elastic becomes so, at its fixed size, if its program is.
+  int max_restarts = 0;
+  int spares = 0;  // For each host.
   Clock::duration elastic_timeout = std::chrono::seconds(600);
   // Without it, a failed host never returns, and a scheduler is asked for a new slot at once.
   std::optional<Backoff> backoff;
@@ -52,6 +56,9 @@ class JobPolicy {
 
   // Set once the job is over and all its hosts are closed.
   std::optional<int> exit_code() const;
+  // How often the whole job may start again, if it has failed.
+  int restarts_left() const { return restarts_.left(); }
+  bool program_is_elastic() const { return program_is_elastic_; }
   // Whether a change of the hosts could still matter.
   bool takes_hosts() const { return phase_ <= Phase::kRunning; }
   const Incident& incident() const { return incident_; }
@@ -82,6 +89,10 @@ class JobPolicy {
   void On(const event::HostClosed& closed);
   void On(event::Exited& exited);
   void On(const event::Withdrew& withdrew);
+  void On(const event::HoldsState& holds);
+  void On(const event::StandsBy& stands_by);
+  void On(const event::Raised& raised);
+  void On(const event::Slow& slow);
   void On(const event::Signalled& signalled);
   void On(const event::OutputClosed& closed);
   void On(const event::DriverFailed& failed);
@@ -92,7 +103,9 @@ class JobPolicy {
 
   void Decide();
   void Gather();
-  void Refit();
+  // With `awaits_spares`, the next generation does not form without those that are ready.
+  void Refit(bool awaits_spares = false);
+  void KeepSpares();
   void AskForSlots();
   void SettleLosses(Clock::time_point due_by);
   void UpdateHosts();
@@ -100,14 +113,21 @@ class JobPolicy {
   void CheckViable();
   void CheckOver();
 
-  void LoseWorker(int64_t id, const Failure& cause);
+  // These are in policy_recovery.cc, with the events for workers' notes.
+  void LoseWorker(int64_t id, const Failure& cause, bool has_exited = false);
+  void LoseOfferedWorker(int64_t id, const Failure& cause);
+  void LoseSpare(Worker& spare, const Failure& how);
   void LoseHost(const std::string& host, const Failure& cause);
+  // Whether only the lost worker's host has other workers with the job's state.
+  bool HasLastHolders(int64_t lost) const;
+  bool FailIfBug(const Worker& worker, bool even_on_one_host);
+
   void Finish(const Failure& first_exit);
   void Fail(const Failure& cause);
   void BeginFailing();
   void Stop(int exit_code);
 
-  bool may_recover() const { return options_.elastic && phase_ == Phase::kRunning; }
+  bool may_recover() const { return elastic_ && phase_ == Phase::kRunning; }
   // Whether a worker has returned its result to a driver such as Ray's. No later loss of a worker
   // takes that result from the caller.
   bool has_result() const {
@@ -123,6 +143,13 @@ class JobPolicy {
   const PolicyOptions options_;
   Clock::time_point now_;
   std::vector<Action> actions_;
+
+  bool elastic_ = options_.elastic;
+  int min_size_ = options_.min_size;
+  bool program_is_elastic_ = false;  // A worker has said that it holds the state.
+  Restarts restarts_{options_.max_restarts};
+  std::map<std::string, std::string> host_of_exception_;  // Where each was first raised.
+  std::map<std::string, int> spares_failed_;              // In a row, by host.
 
   Phase phase_ = Phase::kGathering;
   Clock::time_point deadline_;  // For gathering, or for failing.

@@ -43,6 +43,20 @@ struct Exited {
 struct Withdrew {  // The worker has left without a result, which ends no elastic job.
   int64_t worker = 0;
 };
+struct HoldsState {  // The worker runs an elastic function, and has the job's state.
+  int64_t worker = 0;
+};
+struct StandsBy {  // A spare has loaded.
+  int64_t worker = 0;
+};
+struct Raised {  // An exception has ended the worker's elastic function.
+  int64_t worker = 0;
+  std::string identity;  // Equal for exceptions of one type from one place.
+};
+struct Slow {  // The worker, or its host's link, has long held the others up, and is to go.
+  int64_t worker = 0;
+  bool whole_host = false;
+};
 struct Signalled {
   int number = 0;
 };
@@ -53,10 +67,11 @@ struct DriverFailed {
 
 }  // namespace event
 
-using Event = std::variant<event::Discovered, event::Offered, event::HostReady,
-                           event::HostPreempted, event::HostLost, event::AgentLost,
-                           event::HostClosed, event::Exited, event::Withdrew, event::Signalled,
-                           event::OutputClosed, event::DriverFailed, rendezvous::News>;
+using Event =
+    std::variant<event::Discovered, event::Offered, event::HostReady, event::HostPreempted,
+                 event::HostLost, event::AgentLost, event::HostClosed, event::Exited,
+                 event::Withdrew, event::HoldsState, event::StandsBy, event::Raised, event::Slow,
+                 event::Signalled, event::OutputClosed, event::DriverFailed, rendezvous::News>;
 
 namespace action {
 
@@ -70,11 +85,13 @@ struct CloseHost {  // End all of the job's processes there, and answer with Hos
 struct StartWorkers {  // The roster has their slots and variables.
   WorkerIds workers;
 };
-// These two are only for jobs whose slots are offered.
+struct SeatSpares {  // They are running already, and now have their slots and variables.
+  WorkerIds workers;
+};
 struct StopWorkers {
   WorkerIds workers;
 };
-struct Want {  // How many more slots the job would take now.
+struct Want {  // How many more slots the job would take now, if its slots are offered.
   int count = 0;
 };
 struct Say {
@@ -85,7 +102,9 @@ struct Say {
 // Changes of the membership. rendezvous/membership.h explains them.
 struct Add {
   WorkerIds workers;
+  bool awaited = false;
 };
+struct BecomeElastic {};
 struct Retire {
   WorkerIds workers;
 };
@@ -98,17 +117,18 @@ struct Abandon {
   Failure cause;
   bool retires = false;  // Workers that call init() again exit with 0, instead of getting an error.
 };
-using Edit = std::variant<Add, Retire, End, Abandon>;
+using Edit = std::variant<Add, BecomeElastic, Retire, End, Abandon>;
 
 }  // namespace action
 
 using Action =
     std::variant<action::Serve, action::OpenHost, action::CloseHost, action::StartWorkers,
-                 action::StopWorkers, action::Want, action::Say, action::Edit>;
+                 action::SeatSpares, action::StopWorkers, action::Want, action::Say, action::Edit>;
 
 inline void Apply(const action::Edit& edit, rendezvous::Job& job, rendezvous::Actions& out) {
   std::visit(rendezvous::Cases{
-                 [&](const action::Add& it) { job.Find("").Add(it.workers); },
+                 [&](const action::Add& it) { job.Find("").Add(it.workers, it.awaited); },
+                 [&](const action::BecomeElastic&) { job.Find("").BecomeElastic(); },
                  [&](const action::Retire& it) { job.Find("").Retire(it.workers, out); },
                  [&](const action::End& it) { job.End(it.workers, it.cause, it.failed, out); },
                  [&](const action::Abandon& it) {

@@ -5,35 +5,72 @@
 namespace hvd::launcher {
 
 Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& busy,
-                           Clock::time_point now) {
-  std::map<std::string, int> vacant;
-  for (const HostSlots& host : hosts) vacant[host.name] = host.slots;
-  std::erase_if(leaving_, [&](const std::string& host) { return !vacant.contains(host); });
-  for (const std::string& host : leaving_) vacant.erase(host);
-  for (const auto& [host, record] : records_) {
-    if (now < record.barred_until) vacant.erase(host);
-  }
+                           Clock::time_point now, int min_size) {
+  std::map<std::string, int> slots;
+  for (const HostSlots& host : hosts) slots[host.name] = host.slots;
+  std::erase_if(leaving_, [&](const std::string& host) { return !slots.contains(host); });
+  for (const std::string& host : leaving_) slots.erase(host);
 
   Change change;
+  // A worker that is on its way out still holds its slot, and perhaps a GPU.
+  std::set<std::pair<std::string, int>> taken = closed_slots_;
   for (auto& [id, worker] : workers_) {
-    if (!worker.active() || vacant[worker.slot.host]-- > 0) continue;
+    if (worker.exited) continue;
+    const std::pair slot(worker.slot.host, worker.local_rank);
+    taken.insert(slot);
+    if (!worker.active()) continue;
+    if (worker.local_rank < slots[slot.first] && !closed_slots_.contains(slot)) continue;
     worker.role = Worker::Role::kRetiring;
     change.retired.push_back(id);
   }
-  // A retiring worker still holds its slot, and perhaps a GPU.
-  for (const auto& [id, worker] : workers_) {
-    if (worker.role == Worker::Role::kRetiring && !worker.exited) --vacant[worker.slot.host];
-  }
-  int room = max_size_ - CountActive();
+  int room = CountRoom(min_size);
   for (const HostSlots& host : hosts) {
-    const int count = busy.contains(host.name) ? 0 : std::min(room, vacant[host.name]);
-    if (count <= 0) continue;
-    room -= count;
-    WorkerIds& batch = change.added.emplace_back();
-    for (int i = 0; i < count; ++i) batch.push_back(Append({host.name}));
+    if (busy.contains(host.name) || IsBarred(host.name, now)) continue;
+    WorkerIds batch;
+    for (int local_rank = 0; local_rank < slots[host.name] && room > 0; ++local_rank) {
+      if (taken.contains({host.name, local_rank})) continue;
+      const std::optional<int64_t> spare = FindSpare(host.name);
+      const int64_t id = spare ? *spare : Append({host.name});
+      (workers_[id].started ? change.seated : batch).push_back(id);
+      workers_[id].role = Worker::Role::kActive;
+      workers_[id].local_rank = local_rank;
+      --room;
+    }
+    if (!batch.empty()) change.added.push_back(std::move(batch));
   }
-  if (!change.added.empty()) PlaceUnstarted();
+  if (!change.added.empty() || !change.seated.empty()) PlaceUnstarted(change.seated);
   return change;
+}
+
+// If all members are retiring, one of them will be in the next generation, to pass the state on.
+int Roster::CountRoom(int min_size) const {
+  const auto has_member = [&](Worker::Role role) {
+    return std::ranges::any_of(workers_, [&](const auto& entry) {
+      return entry.second.member && !entry.second.exited && entry.second.role == role;
+    });
+  };
+  const bool hands_over = has_member(Worker::Role::kRetiring) && !has_member(Worker::Role::kActive);
+  return max_size_ - (hands_over && max_size_ > min_size) - CountActive();
+}
+
+// The oldest, which is the likeliest to have loaded.
+std::optional<int64_t> Roster::FindSpare(const std::string& host) const {
+  if (!has_spares_) return std::nullopt;
+  for (const int64_t id : On(host)) {
+    if (workers_.at(id).role == Worker::Role::kSpare) return id;
+  }
+  return std::nullopt;
+}
+
+void Roster::AddSpares(const std::string& host, int count, Clock::time_point now) {
+  if (IsBarred(host, now) || leaving_.contains(host)) return;
+  for (const int64_t id : On(host)) count -= workers_[id].role == Worker::Role::kSpare;
+  for (; count > 0; --count) {
+    const int64_t id = Append({host});
+    workers_[id].role = Worker::Role::kSpare;
+    workers_[id].rank = static_cast<int>(id);  // A label for its output.
+    has_spares_ = true;
+  }
 }
 
 WorkerIds Roster::Add(const std::vector<Slot>& slots) {
@@ -54,7 +91,7 @@ int64_t Roster::Append(Slot slot) {
   return id;
 }
 
-void Roster::PlaceUnstarted() {
+void Roster::PlaceUnstarted(const WorkerIds& seated) {
   std::map<int64_t, Slot> slots;
   for (const auto& [id, worker] : workers_) {
     if (worker.active()) slots[id] = worker.slot;
@@ -63,14 +100,17 @@ void Roster::PlaceUnstarted() {
       std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.member; });
   for (auto& [id, placement] : Place(slots)) {
     Worker& worker = workers_[id];
-    if (worker.started) continue;
+    if (worker.started && std::ranges::count(seated, id) == 0) continue;
     worker.rank = placement.rank;
     worker.placement = std::move(placement.variables);
     worker.placement["HVD_NEWCOMER"] = under_way ? "1" : "0";
+    if (worker.local_rank < 0) continue;
+    worker.placement["HOROVOD_LOCAL_RANK"] = worker.placement["HVD_LOCAL_RANK"] =
+        std::to_string(worker.local_rank);
   }
 }
 
-WorkerIds Roster::Blacklist(const std::string& host, Clock::time_point now) {
+void Roster::Bar(const std::string& host, Clock::time_point now) {
   Record& record = records_[host];
   record.barred_until = Clock::time_point::max();
   if (backoff_) {
@@ -81,6 +121,15 @@ WorkerIds Roster::Blacklist(const std::string& host, Clock::time_point now) {
     record.barred_until = now + std::min(wait, backoff_->longest);
   }
   ++record.failures;
+}
+
+bool Roster::IsBarred(const std::string& host, Clock::time_point now) const {
+  const auto record = records_.find(host);
+  return record != records_.end() && now < record->second.barred_until;
+}
+
+WorkerIds Roster::Blacklist(const std::string& host, Clock::time_point now) {
+  Bar(host, now);
   WorkerIds dismissed = On(host);
   for (const int64_t id : dismissed) workers_[id].role = Worker::Role::kDismissed;
   return dismissed;

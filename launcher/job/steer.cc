@@ -115,7 +115,7 @@ class Steering {
   void Perform(const Action& action) {
     wire::DriverOrder order;
     std::visit(rendezvous::Cases{
-                   [](const action::Serve&) {},
+                   [](const action::Serve&) {}, [](const action::SeatSpares&) {},
                    [&](const action::OpenHost& it) { Tell(event::HostReady{it.host}); },
                    [&](const action::CloseHost& it) {
                      for (const auto& [id, worker] : policy_->workers()) {

@@ -43,8 +43,8 @@ Variables TorchrunVariables(const Options& options, const TorchrunJob& job,
                     {"ROLE_WORLD_SIZE", variables["WORLD_SIZE"]},
                     {"MASTER_ADDR", address.empty() ? job.master.host : address},
                     {"MASTER_PORT", port.empty() ? own_port : port},
-                    {"TORCHELASTIC_RESTART_COUNT", "0"},
-                    {"TORCHELASTIC_MAX_RESTARTS", "0"},
+                    {"TORCHELASTIC_RESTART_COUNT", absl::StrCat(job.restart_count)},
+                    {"TORCHELASTIC_MAX_RESTARTS", absl::StrCat(options.max_restarts)},
                     {"TORCHELASTIC_USE_AGENT_STORE", job.master.port ? "True" : "False"},
                     {"HVD_MASTER_PORT", address.empty() && port.empty() ? own_port : ""}});
   return variables;

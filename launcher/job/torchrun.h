@@ -15,6 +15,7 @@ bool ServesStore(const Options& options);
 
 struct TorchrunJob {
   std::string id;
+  int restart_count = 0;
   int host_count = 0;
   Endpoint master;  // Rank 0's host. The port is 0 if no store is served.
 };

@@ -3,6 +3,7 @@
 #include <wordexp.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -24,6 +25,7 @@ namespace {
 
 constexpr auto kListingTimeout = std::chrono::seconds(30);
 constexpr int kLongestCooldown = 3600;
+constexpr int kMostSpares = 64;
 constexpr double kLongestGraceSeconds = 1e6;  // Within what poll() can wait.
 
 template <typename... Parts>
@@ -220,6 +222,32 @@ absl::Status SetTorch(const Arguments& arguments, Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status SetRecovery(const Arguments& arguments, Options& options) {
+  options.spares = Number(arguments, "spares").value_or(0);
+  options.max_restarts = Number(arguments, "max-restarts").value_or(options.spares);
+  if (options.spares > kMostSpares) return Misuse("--spares can be at most ", kMostSpares);
+  if (options.spares > 0 && options.max_restarts == 0) {
+    return Misuse("--spares is of no use with --max-restarts 0");
+  }
+  if (options.max_restarts > 0 && (options.through_mpirun || options.exchange_fd)) {
+    return Misuse("--max-restarts and --spares do not go with --mpi or horovod.run()");
+  }
+  if (arguments.values.contains("evict-stragglers") && !options.elastic) {
+    return Misuse("--evict-stragglers needs --min-np or --host-discovery-script");
+  }
+  if (const auto mode = arguments.values.find("guards"); mode != arguments.values.end()) {
+    if (mode->second != "warn" && mode->second != "error" && mode->second != "off") {
+      return Misuse("--guards must be warn, error or off, not '", mode->second, "'");
+    }
+  }
+  if (!arguments.values.contains("state-dir")) return absl::OkStatus();
+  std::string& folder = options.environment["HVD_STATE_DIR"];
+  if (folder.empty()) return Misuse("--state-dir needs a folder's name");
+  std::error_code ignored;
+  folder = std::filesystem::absolute(folder, ignored);  // A rank may start in another folder.
+  return absl::OkStatus();
+}
+
 // Splits --mpi-args as a shell would. Without mpirun, only its variables count.
 absl::Status SetMpi(const Arguments& arguments, Options& options) {
   wordexp_t split{};
@@ -319,6 +347,7 @@ absl::StatusOr<Options> MakeOptions(Arguments arguments, Variables environment) 
   }
   HVD_ASSIGN_OR_RETURN(options.slurm, UsesSlurm(arguments, options));
   options.exchange_fd = Number(arguments, "exchange-fd");
+  HVD_RETURN_IF_ERROR(SetRecovery(arguments, options));
   options.interfaces = text("network-interface");
   options.mps = text("mps") == "1";
   return options;

@@ -36,6 +36,8 @@ struct Options {
   std::chrono::seconds elastic_timeout{600};
   std::optional<int> reset_limit;
   std::optional<Cooldown> cooldown;
+  int max_restarts = 0;
+  int spares = 0;  // For each host.
 
   std::vector<std::string> ssh_flags;
   std::chrono::seconds start_timeout{30};

@@ -40,7 +40,11 @@ absl::StatusOr<Site> Prepare(const wire::Order::Setup& setup, Mps& mps, Failure:
       *absl::StrSplit(Lookup(site.environment, "SSH_CONNECTION"), ' ').begin());
   for (const std::string& entry : setup.environment()) Assign(site.environment, entry);
   site.environment.erase("HOROVOD_SECRET_KEY");
-  site.environment.erase("HOROVOD_ELASTIC");
+  // An hvdrun that a rank has started must not pass on what was meant for that rank.
+  for (const char* name :
+       {"HOROVOD_ELASTIC", "HVD_AWAITS_STATE", "HVD_LOCAL_RANK", "HVD_RANKS_NEEDED", "HVD_SPARE"}) {
+    site.environment.erase(name);
+  }
   if (setup.elastic()) site.environment["HOROVOD_ELASTIC"] = "1";
   kind = Failure::Kind::kNoFolder;
   if (chdir(setup.directory().c_str()) != 0) {

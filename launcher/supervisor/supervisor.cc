@@ -8,6 +8,7 @@
 
 #include "launcher/supervisor/cores.h"
 #include "launcher/supervisor/inputs.h"
+#include "launcher/supervisor/notes.h"
 #include "launcher/supervisor/outputs.h"
 #include "launcher/supervisor/torch_store.h"
 #include "launcher/system/child.h"
@@ -86,6 +87,7 @@ class Supervisor {
       ready.set_store_port(port);
     }
     HVD_RETURN_IF_ERROR(inputs_.ListenForDebuggers(debugger_socket_));
+    HVD_RETURN_IF_ERROR(notes_.Listen(note_socket_));
     return StartAgent();
   }
 
@@ -127,6 +129,7 @@ class Supervisor {
       variables.try_emplace("OMP_NUM_THREADS", absl::StrCat(std::max(cores_ / ranks, 1)));
     }
     variables["HVD_DEBUGGER"] = absl::StrCat(debugger_socket_, " ", start.worker());
+    variables["HVD_SUPERVISOR"] = absl::StrCat(note_socket_, " ", start.worker());
     variables.try_emplace("PYTHONBREAKPOINT", "horovod.common.debugger.set_trace");
     const auto open = [&](Stream stream, bool is_terminal) {
       return outputs_.Open(start.worker(), stream, is_terminal ? &start.window() : nullptr);
@@ -182,7 +185,31 @@ class Supervisor {
     } else if (order.has_debugging()) {
       debugging_ = order.debugging();
       TellAgentOfDebugging();
+    } else if (order.has_seat()) {
+      const auto& variables = order.seat().environment();
+      notes_.Seat(order.seat().worker(), {variables.begin(), variables.end()});
+    } else if (order.has_kill()) {
+      Kill(order.kill());
     }
+  }
+
+  // What a worker has left running, such as a loader's processes, may hold its GPU's memory.
+  void Kill(int64_t victim) const {
+    for (const auto* processes : {&workers_, &uncollected_}) {
+      for (const auto& [pid, worker] : *processes) {
+        if (worker == victim) kill(-pid, SIGKILL);
+      }
+    }
+  }
+
+  std::vector<std::string> OnNote(const wire::Note& note) {
+    outputs_.Drain();
+    wire::Event event;
+    *event.mutable_note() = note;
+    Send(event);
+    if (note.kind() != wire::Note::HOLDS_STATE || !site_.setup.replaces_ranks()) return {};
+    elastic_ = true;
+    return {"HOROVOD_ELASTIC=1"};
   }
 
   void OnRequest(const Inputs::Request& request) {
@@ -225,6 +252,7 @@ class Supervisor {
     int status = 0;
     pid_t pid = 0;
     while ((pid = waitpid(-1, &status, WNOHANG)) > 0) OnExit(pid, status);
+    uncollected_.clear();
     return pid == 0;
   }
 
@@ -233,7 +261,7 @@ class Supervisor {
     if (pid != agent_ && !workers_.contains(pid)) return;
     outputs_.Drain();
     if (pid == agent_) return OnAgentExit(wait_status);
-    SendExit(workers_.extract(pid).mapped(), wait_status);
+    SendExit(uncollected_.insert(workers_.extract(pid)).position->second, wait_status);
     if (!workers_.empty()) return;
     idle_at_ = Clock::now() + kIdleTimeout;
     if (stopping_ && !terminated_) TerminateSoon(kTerminationGrace);
@@ -244,7 +272,7 @@ class Supervisor {
     if (stopping_) return listener_.Close();
     const std::string what = "hvd-agent " + DescribeExit(wait_status);
     agent_deaths_ = Clock::now() - agent_started_ < kIdleTimeout ? agent_deaths_ + 1 : 1;
-    if (site_.setup.elastic() && agent_deaths_ < kMaxAgentDeaths && StartAgent().ok()) {
+    if (elastic_ && agent_deaths_ < kMaxAgentDeaths && StartAgent().ok()) {
       outputs_.Say(kAgentWorker,
                    absl::StrCat("hvdrun: host ", site_.setup.host(), ": ", what, "; replacing it"));
       return;
@@ -314,8 +342,12 @@ class Supervisor {
   const std::string debugger_socket_ =
       AgentSocketName(site_.setup.job(), site_.setup.host() + "/debugger");
   Inputs inputs_{loop_, [this](const Inputs::Request& request) { OnRequest(request); }};
+  const std::string note_socket_ =
+      AgentSocketName(site_.setup.job(), site_.setup.host() + "/notes");
+  Notes notes_{loop_, [this](const wire::Note& note) { return OnNote(note); }};
   TorchStore store_{loop_, site_, outputs_};
-  std::map<pid_t, int64_t> workers_;  // Those that run.
+  std::map<pid_t, int64_t> workers_;      // Those that run.
+  std::map<pid_t, int64_t> uncollected_;  // Those that have ended, and still own their ids.
 
   Fd listener_;  // Kept, so that ranks can wait in line for a new agent.
   Fd agent_input_;
@@ -323,6 +355,7 @@ class Supervisor {
   Clock::time_point agent_started_;
   int agent_deaths_ = 0;
 
+  bool elastic_ = site_.setup.elastic();
   bool debugging_ = false;
   bool leaving_ = false;
   bool stopping_ = false;

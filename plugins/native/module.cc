@@ -1,6 +1,7 @@
 // horovod.common._native: libhvd for Python, with no framework's headers.
 #include <utility>
 
+#include "plugins/native/guards.h"
 #include "plugins/native/session.h"
 #include "plugins/native/sigterm.h"
 
@@ -48,6 +49,15 @@ PyObject* ForwardSigterm(PyObject* /*module*/, PyObject* pid) {
   Py_RETURN_NONE;
 }
 
+PyObject* AnnounceSigterm(PyObject* /*module*/, PyObject* descriptor) {
+  int32_t pipe = 0;
+  if (!ReadNumber(descriptor, pipe)) return nullptr;
+  AnnounceSigtermOn(pipe);
+  Py_RETURN_NONE;
+}
+
+PyObject* EndBySigterm(PyObject* /*module*/, PyObject* /*unused*/) { DieOfSigterm(); }
+
 PyObject* Version(PyObject* /*module*/, PyObject* /*unused*/) {
   return PyUnicode_FromString(hvd_version());
 }
@@ -76,6 +86,9 @@ int AddTypes(PyObject* module) {
 extern "C" HVD_API PyObject* PyInit__native() {
   static PyMethodDef functions[] = {{"init", Init, METH_VARARGS, nullptr},
                                     {"forward_sigterm", ForwardSigterm, METH_O, nullptr},
+                                    {"announce_sigterm", AnnounceSigterm, METH_O, nullptr},
+                                    {"die_of_sigterm", EndBySigterm, METH_NOARGS, nullptr},
+                                    {"survey", Survey, METH_VARARGS, nullptr},
                                     {"version", Version, METH_NOARGS, nullptr},
                                     {"cuda_built", CudaBuilt, METH_NOARGS, nullptr},
                                     {"nccl_version", NcclVersion, METH_NOARGS, nullptr},

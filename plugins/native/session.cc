@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "plugins/native/guards.h"
 #include "plugins/native/messages.h"
 
 namespace hvd::python {
@@ -266,6 +267,9 @@ Ref NewSessionType() {
                                   {"topology", Topology, METH_NOARGS, nullptr},
                                   {"host_updates", HostUpdates, METH_NOARGS, nullptr},
                                   {"address", Address, METH_NOARGS, nullptr},
+                                  {"scan_inputs", ScanInputs, METH_O, nullptr},
+                                  {"vitals", Vitals, METH_NOARGS, nullptr},
+                                  {"report_findings", ReportFindings, METH_VARARGS, nullptr},
                                   {}};
   return Box<Session>::NewType("horovod.common._native.Session", methods);
 }

@@ -10,6 +10,11 @@ namespace hvd::python {
 // or ignores SIGTERM.
 void ForwardSigtermTo(pid_t supervisor);
 
+// Likewise, but the handler writes a byte to `pipe`: 'F' if it has forwarded the signal, and
+// otherwise 'T'. After a 'T' the process runs on, and the reader must call DieOfSigterm().
+void AnnounceSigtermOn(int pipe);
+[[noreturn]] void DieOfSigterm();
+
 }  // namespace hvd::python
 
 #endif  // PLUGINS_NATIVE_SIGTERM_H_

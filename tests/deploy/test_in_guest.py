@@ -92,7 +92,7 @@ def make_base_image(folder):
     (root / "etc/pip.conf").write_text("[install]\nno-index=1\nfind-links=/packages\ncompile=0\n")
     (root / "usr/bin/micromamba").touch()
     download = ["pip", "download", "-q", "--python-version=3.11", "--only-binary=:all:"]
-    download += ["--dest", root / "packages", "numpy", "cloudpickle"]
+    download += ["--dest", root / "packages", "numpy", "cloudpickle", "safetensors"]
     subprocess.run([sys.executable, "-m", *download], check=True)
     subprocess.run(["tar", "-cf", folder / "base.tar", "-C", root, "."], check=True)
     shutil.rmtree(root)

@@ -1,12 +1,12 @@
 """Runs a real elastic job on hosts in network namespaces, and injects random faults. Needs root.
 
-It fails on a hang, a wrong sum, a replica that differs, a lost commit or a process left behind.
+It fails on a hang, a wrong sum, a replica that differs, a lost commit, durable or not, or a process left behind.
 """
 
 import argparse
 import collections
 import contextlib
-import json
+import math
 import os
 import random
 import re
@@ -15,8 +15,12 @@ import statistics
 import time
 from pathlib import Path
 
+from chaos_history import History
+
 from harness import Cluster, start
 from harness.job import command_line
+from horovod.common.durable import commits
+from horovod.common.durable.packing import Unpickler
 
 WORKER = Path(__file__).with_name("chaos_worker.py")
 SILENCE_SECONDS = 3
@@ -26,7 +30,16 @@ FLAGS = [
     *("--min-np", 1, "--blacklist-cooldown-range", 1, 1, "--elastic-timeout", 2 * STALL_SECONDS),
     *("--stall-check-warning-time-seconds", 2),
     *("--stall-check-shutdown-time-seconds", STALL_SECONDS),
+    *("--state-interval", 0.2, "--evict-stragglers"),
 ]
+# Each start of hvdrun draws one of these.
+RECOVERIES = [
+    [],
+    ["--max-restarts", 3],
+    ["--max-restarts", 1000],
+    ["--max-restarts", 1000, "--spares", 1],
+]
+SETS_CHANCE = 0.2
 # The faults that take seconds to detect are the rarer ones.
 WEIGHTS = {
     "kill a rank": 20,
@@ -44,49 +57,22 @@ WEIGHTS = {
     "cut a host off one way": 2,
     "cut a link": 2,
 }
+# These have a round to themselves, and a method that is named after them.
+LONE_WEIGHTS = {
+    "corrupt a replica": 3,
+    "yield a NaN": 3,
+    "slow a rank": 0.5,
+    "replace all hosts": 0.5,
+    "kill a rank of a lone host": 0.5,
+    "kill hvdrun": 1,
+    "kill all ranks": 1,
+    "end the time": 1,
+    "damage a commit": 0.5,
+    "raise on rank 1": 0.5,
+}
+ALL_WEIGHTS = WEIGHTS | LONE_WEIGHTS
+CORRUPT, NAN, SLOW = (signal.SIGRTMIN + i for i in range(3))
 SECOND_FAULT_CHANCE = 0.25
-
-
-class History:
-    """Follows the workers' log, and checks it."""
-
-    def __init__(self, file):
-        self._file, self._partial = file, ""
-        self._digests = {}  # By step, of the commits that have returned on some rank.
-        self._last_step = collections.Counter()  # Of those commits, by generation.
-        self._starts = {}
-        self._committers = collections.defaultdict(dict)
-        self.commit = {"at": 0, "step": 0, "generation": 0}  # The last that all ranks have made.
-        self.members = {}  # The hosts of its pids.
-
-    def read(self):
-        *lines, self._partial = (self._partial + self._file.read()).split("\n")
-        for entry in map(json.loads, lines):
-            assert entry["event"] != "error", entry["text"]
-            if entry["event"] == "start":
-                self._on_start(entry)
-            else:
-                self._on_commit(entry)
-
-    def _on_start(self, entry):
-        generation, step, digest = entry["generation"], entry["step"], entry["digest"]
-        first = self._starts.setdefault(generation, entry)
-        assert (step, digest) == (first["step"], first["digest"]), f"{entry} differs from {first}"
-        earlier = [last for number, last in self._last_step.items() if number < generation]
-        assert step >= max(earlier, default=0), f"{entry} has lost the commit of {max(earlier)}"
-        assert digest == self._digests.get(step, digest), f"{entry} is not what was committed"
-
-    def _on_commit(self, entry):
-        generation, step, digest = entry["generation"], entry["step"], entry["digest"]
-        assert digest == self._digests.setdefault(step, digest), f"{entry} differs from its peers"
-        self._last_step[generation] = max(step, self._last_step[generation])
-        for number, first in self._starts.items():
-            assert number <= generation or first["step"] >= step, f"{first} has lost {entry}"
-        committers = self._committers[step]
-        committers[entry["pid"]] = entry
-        if len(committers) == entry["size"] and step > self.commit["step"]:
-            self.commit = min(self._committers.pop(step).values(), key=lambda each: each["at"])
-            self.members = {pid: each["host"] for pid, each in committers.items()}
 
 
 def send(pids, number):
@@ -95,69 +81,235 @@ def send(pids, number):
             os.kill(pid, number)
 
 
+def step_of(commit):
+    return Unpickler(commit.values, lambda _: None).load()["checkpoint"]["step"]
+
+
 class Chaos:
-    def __init__(self, cluster, seed, report):
+    def __init__(self, cluster, seed, report, ddp):
         self._cluster, self._random, self._report = cluster, random.Random(seed), report
+        self._ddp = ddp
         self._hosts = {host.name: host for host in cluster.hosts}
         self._slots = {name: 1 + index % 2 for index, name in enumerate(self._hosts)}
         self._absent_until = {}
         self._repairs = []
+        self._commits = commits.Commits(cluster.folder / "state")
+        self._job = self._listed = None
+        self._has_damage = False
         self.counts = collections.Counter()
         self.recoveries = collections.defaultdict(list)
 
     def run(self, kinds):
         folder, kinds = self._cluster.folder, collections.deque(kinds)
+        self._timeout = HANG_SECONDS * (len(kinds) + 2)
         (folder / "log").touch()
-        self._list_hosts()
-        options = {
-            "np": sum(self._slots.values()),
-            "flags": [*FLAGS, "--host-discovery-script", f"cat {folder}/available"],
-            "via": self._cluster.head.enter,
-            "env": self._cluster.env | {"HVD_SILENCE_TIMEOUT_SECONDS": SILENCE_SECONDS},
-            "timeout": HANG_SECONDS * (len(kinds) + 2),
-        }
-        with open(folder / "log") as log, start(WORKER, folder, **options) as job:
-            self._job, self.history = job, History(log)
+        with open(folder / "log") as log, contextlib.ExitStack() as self._jobs:
+            self.history = History(log)
             try:
-                self._wait_for_progress()
+                self._launch()
                 while kinds:
                     self._round(kinds)
                 (folder / "stop").touch()
-                output = job.wait().output
+                self._check_output(self._job.wait().output)
                 self.history.read()
             except AssertionError as error:
-                raise AssertionError(job.describe(error)) from None
+                raise AssertionError(self._job.describe(error)) from None
         self._cluster.assert_idle()
-        crashes = re.findall(r".*SIG(?:SEGV|ABRT|BUS|ILL|FPE).*", output)
-        assert not crashes, crashes
+
+    def _launch(self):
+        """The same command each time, but for the rules of recovery."""
+        self._jobs.close()
+        self._absent_until, self._closed_slots = {}, collections.Counter()
+        self._list_hosts()
+        self._has_sets = self._random.random() < SETS_CHANCE
+        flags = [*FLAGS, *self._random.choice(RECOVERIES), "--state-dir", self._commits.folder]
+        flags += ["--host-discovery-script", f"cat {self._cluster.folder}/available"]
+        flags += ["--elastic-timeout", 60] if self._ddp else []
+        env = {"HVD_SILENCE_TIMEOUT_SECONDS": SILENCE_SECONDS, "HVD_STRAGGLER_SECONDS": 3}
+        env |= {"CHAOS_SETS": self._has_sets or None, "CHAOS_DDP": self._ddp or None}
+        options = {"via": self._cluster.head.enter, "env": self._cluster.env | env}
+        options |= {"np": sum(self._slots.values()), "flags": flags, "timeout": self._timeout}
+        self._job = self._jobs.enter_context(start(WORKER, self._cluster.folder, **options))
+        self._lives = self.history.counts["lives"] + 1
+        self._wait_for_progress()
+
+    def _check_output(self, output):
+        surprises = re.findall(r".*(?:SIG(?:SEGV|ABRT|BUS|ILL|FPE)|is damaged).*", output)
+        assert len(surprises) <= self._has_damage, surprises
 
     def _round(self, kinds):
         """One fault, sometimes another during its recovery. One host with the state is spared."""
-        self._wait(lambda: len(self._working_hosts()) > 1, "a second host")
+        least = 3 if self._has_sets else 2  # The set needs two ranks.
+        self._wait(lambda: len(self._working_hosts()) >= least, "enough hosts")
         hosts = self._working_hosts()
         spared = hosts.pop(self._random.randrange(len(hosts)))
+        hosts = hosts[:1] if self._has_sets else hosts
         time.sleep(self._random.uniform(0, 0.1))
         began, done = time.monotonic(), []
-        while kinds and (not done or self._random.random() < SECOND_FAULT_CHANCE):
-            if done:
-                time.sleep(self._random.uniform(0, 0.05))
+        if is_lone := kinds[0] in LONE_WEIGHTS:
+            self._note(kinds[0], "alone")
+            done.append(kinds.popleft())
+            getattr(self, "_" + done[0].lower().replace(" ", "_"))()
+        while kinds and kinds[0] in WEIGHTS and not is_lone:
             victim = self._hosts[self._random.choice(hosts)]
             if not self._inject(kinds[0], victim, self._hosts[spared]):
                 break
+            self._note(kinds[0], victim.name)
             done.append(kinds.popleft())
-            self.counts[done[-1]] += 1
-            self._report(f"{self.counts.total()}: {done[-1]} ({victim.name})")
-        self._wait_for_progress()
+            if self._random.random() >= SECOND_FAULT_CHANCE:
+                break
+            time.sleep(self._random.uniform(0, 0.05))
+        if not is_lone:
+            self._wait_for_progress()
         if len(done) == 1:
             self.recoveries[done[0]].append(self.history.commit["at"] - began)
         while self._repairs:
             self._repairs.pop()()
         self._wait_for_progress()
 
+    def _note(self, kind, where):
+        self.counts[kind] += 1
+        self._report(f"{self.counts.total()}: {kind} ({where})")
+
+    # Faults that no rank sees as a failure.
+
+    def _pick_member(self, least=1):
+        """A rank that will stay, of a job with at least so many."""
+
+        def stayers():
+            hosts = self._working_hosts()
+            return [pid for pid, host in self.history.members.items() if host in hosts]
+
+        self._wait(lambda: len(stayers()) >= least, f"{least} ranks")
+        return self._random.choice(stayers())
+
+    def _corrupt_a_replica(self):
+        pid = self._pick_member(least=4)
+        self.history.mended.clear()
+        send([pid], CORRUPT)
+        self._wait(lambda: pid in self.history.mended or not command_line(pid), "a mended replica")
+        self._wait_for_progress()
+
+    def _yield_a_nan(self):
+        pid = self._pick_member()
+        self.history.named.clear()
+        send([pid], NAN)
+        self._wait(lambda: self.history.named or not command_line(pid), "the NaN's origin")
+        assert self.history.named <= {pid}, f"{self.history.named} are named for {pid}'s NaN"
+        self._wait_for_progress()
+
+    def _slow_a_rank(self):
+        pid = self._pick_member(least=4)
+        host = self.history.members[pid]
+        send([pid], SLOW)
+        self._wait(lambda: not command_line(pid), "the straggler's eviction")
+        self._closed_slots[host] += 1
+        self._wait_for_progress()
+
+    # Faults in which no host is spared.
+
+    def _keep_only(self, hosts):
+        self._absent_until = {name: math.inf for name in self._hosts if name not in hosts}
+        self._wait(lambda: set(self.history.members.values()) <= set(hosts), f"only {hosts}")
+        self._repairs.append(self._absent_until.clear)
+
+    def _replace_all_hosts(self):
+        old = self._working_hosts()[: len(self._hosts) // 2]
+        new = [name for name in self._hosts if name not in old]
+        self._slots |= {old[0]: 2, new[0]: 2}  # Enough for the process set.
+        self._keep_only(old)
+        self._keep_only(new)
+
+    def _kill_a_rank_of_a_lone_host(self):
+        host = self._random.choice(self._working_hosts())
+        self._slots[host] = 3
+        self._keep_only([host])
+        self._wait(lambda: self._count_on(host) >= 3, "three ranks")
+        send([self._pick_member()], signal.SIGKILL)
+        self._wait_for_progress()
+
+    def _count_on(self, host):
+        return sum(
+            it == host and bool(command_line(pid)) for pid, it in self.history.members.items()
+        )
+
+    # Faults that end the job.
+
+    def _durable_steps(self):
+        """Newest first. The job may be removing the older ones."""
+        steps = []
+        for place in self._commits.complete().values():
+            with contextlib.suppress(OSError, commits.Damaged):
+                steps.append(step_of(commits.read(place)))
+        return steps
+
+    def _expect_durable(self):
+        self.history.least_resumed = self._wait(self._durable_steps, "a durable commit")[0]
+
+    def _await_end(self):
+        self._wait(lambda: not command_line(self._job.pid), "the job to end", may_end=True)
+        result = self._job.wait(check=False)
+        self._check_output(result.output)
+        self._has_damage = False
+        return result
+
+    def _kill_hvdrun(self):
+        self._expect_durable()
+        send([self._job.pid], signal.SIGKILL)
+        self._await_end()
+        self._launch()  # Perhaps before the old ranks have gone.
+
+    def _kill_all_ranks(self):
+        self._expect_durable()
+        pids = [pid for host in self._hosts.values() for pid in self._workers_on(host)]
+        send(pids, signal.SIGSTOP)  # So that none passes the state on meanwhile.
+        send(pids, signal.SIGKILL)
+        self._lives += 1
+        self._wait(
+            lambda: self.history.counts["lives"] == self._lives or not command_line(self._job.pid),
+            "a restart or the end",
+            may_end=True,
+        )
+        if not command_line(self._job.pid):
+            assert self._await_end().returncode == 1
+            self._launch()
+        self._closed_slots.clear()
+        self._wait_for_progress()
+
+    def _end_the_time(self, damages=False):
+        self.history.read()
+        self.history.least_resumed = self.history.commit["step"]
+        send([self._job.pid], signal.SIGTERM)
+        assert self._await_end().returncode == 128 + signal.SIGTERM
+        if damages and len(steps := self._durable_steps()) > 1:
+            self.history.least_resumed, self._has_damage = steps[1], True
+            place = next(iter(self._commits.complete().values()))
+            file = self._random.choice(sorted(place.iterdir()))
+            data = bytearray(file.read_bytes())
+            at = self._random.randrange(len(data))
+            data[at] ^= 1 << self._random.randrange(8)
+            file.write_bytes(self._random.choice([data, data[:at]]))
+        self._launch()
+
+    def _damage_a_commit(self):
+        self._end_the_time(damages=True)
+
+    def _raise_on_rank_1(self):
+        self._expect_durable()
+        (bug := self._cluster.folder / "bug").touch()
+        result = self._await_end()
+        assert (
+            result.returncode == 1 and "Bug: on rank 1" in result.stderr.split("the job failed")[-1]
+        )
+        bug.unlink()
+        self._launch()
+
+    def _workers_on(self, host):
+        return [pid for pid in host.pids() if str(WORKER) in command_line(pid)]
+
     def _inject(self, kind, host, spared):
         """Returns whether the host still had what the fault needs."""
-        ranks = [pid for pid in host.pids() if str(WORKER) in command_line(pid)]
-        ranks = [pid for pid in ranks if pid in self.history.members]
+        ranks = [pid for pid in self._workers_on(host) if pid in self.history.members]
         agents = host.pids("hvd-agent")
         if not ranks or not agents:
             return False
@@ -210,29 +362,40 @@ class Chaos:
                 del self._absent_until[name]
         present = [name for name in self._hosts if name not in self._absent_until]
         draft = self._cluster.folder / "draft"
-        draft.write_text("".join(f"{name}:{self._slots[name]}\n" for name in present))
+        slots = {name: self._slots[name] + self._closed_slots[name] for name in present}
+        if slots == self._listed:
+            return
+        self._listed = slots
+        draft.write_text("".join(f"{name}:{count}\n" for name, count in slots.items()))
         draft.replace(draft.with_name("available"))
 
     def _wait_for_progress(self):
         """Waits for a commit whose ranks all logged it after this call."""
         since = time.monotonic()
-        self._wait(lambda: self.history.commit["at"] > since + 0.02, "a commit")
+        self._wait(
+            lambda: (
+                self.history.counts["lives"] == self._lives
+                and self.history.commit["at"] > since + 0.02
+            ),
+            "a commit",
+        )
 
-    def _wait(self, condition, what):
+    def _wait(self, condition, what, may_end=False):
         deadline = time.monotonic() + HANG_SECONDS
         while True:
             self.history.read()
             self._list_hosts()
-            if condition():
-                return
-            assert command_line(self._job.pid), "the job has ended"
+            assert self.history.counts["lives"] <= self._lives, "the job has started again"
+            if value := condition():
+                return value
+            assert may_end or command_line(self._job.pid), "the job has ended"
             assert time.monotonic() < deadline, f"a hang: waited {HANG_SECONDS} s for {what}"
             time.sleep(0.03)
 
 
-def run(kinds, seed, host_count, report=print):
+def run(kinds, seed, host_count, report=print, ddp=False):
     with Cluster(host_count) as cluster:
-        chaos = Chaos(cluster, seed, report)
+        chaos = Chaos(cluster, seed, report, ddp)
         chaos.run(kinds)
     return chaos
 
@@ -240,25 +403,25 @@ def run(kinds, seed, host_count, report=print):
 def main():
     parser = argparse.ArgumentParser(prog="./dev chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--hosts", type=int, default=4, choices=range(2, 33), metavar="N")
+    parser.add_argument("--hosts", type=int, default=4, choices=range(3, 33), metavar="N")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--ddp", action="store_true", help="train with DDP, which starts slowly")
     options = parser.parse_args()
     if os.geteuid() != 0:
         parser.error("network namespaces need root")
     print(f"seed {options.seed}")
-    kinds = random.Random(options.seed).choices([*WEIGHTS], [*WEIGHTS.values()], k=options.faults)
+    kinds = random.Random(options.seed).choices(
+        [*ALL_WEIGHTS], [*ALL_WEIGHTS.values()], k=options.faults
+    )
     began = time.monotonic()
-    chaos = run(kinds, options.seed, options.hosts)
-    print(f"\n{'fault':<24}{'count':>6}  median seconds to the next commit")
-    for kind in WEIGHTS:
+    chaos = run(kinds, options.seed, options.hosts, ddp=options.ddp)
+    print(f"\n{'fault':<28}{'count':>6}  median seconds to the next commit")
+    for kind in ALL_WEIGHTS:
         times = chaos.recoveries[kind]
         median = f"{statistics.median(times):.2f}" if times else ""
-        print(f"{kind:<24}{chaos.counts[kind]:>6}  {median}")
-    last = chaos.history.commit
-    print(
-        f"\npassed: {chaos.counts.total()} faults, {last['generation']} generations and "
-        f"{last['step']} steps in {time.monotonic() - began:.0f} s"
-    )
+        print(f"{kind:<28}{chaos.counts[kind]:>6}  {median}")
+    totals = ", ".join(f"{count} {what}" for what, count in chaos.history.counts.items())
+    print(f"\npassed: {chaos.counts.total()} faults in {time.monotonic() - began:.0f} s: {totals}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from harness import run_command, wheels
 from harness.job import TESTS
 
 FOLDER = Path(sys.prefix, "older")
-TOOLS = ["cloudpickle", "hypothesis", "ml_dtypes", "pytest", "scikit-learn", "tqdm"]
+TOOLS = ["cloudpickle", "hypothesis", "ml_dtypes", "pytest", "safetensors", "scikit-learn", "tqdm"]
 OLDEST = ["torch==2.1.2", "tensorflow-cpu==2.13.1"]
 MATRIX = [
     OLDEST,

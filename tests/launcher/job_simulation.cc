@@ -112,26 +112,27 @@ class Simulation {
   }
 
   void Perform(const Action& action) {
-    std::visit(
-        rv::Cases{[](const action::Serve&) {}, [&](const action::OpenHost& it) { Open(it.host); },
-                  [&](const action::CloseHost& it) {
-                    Send("to " + it.host, [=, this] { Close(it.host); });
-                  },
-                  [&](const action::StartWorkers& it) {
-                    for (const int64_t id : it.workers) Start(id);
-                  },
-                  [&](const action::StopWorkers& it) {
-                    for (const int64_t id : it.workers) {
-                      Send("to " + HostOf(id), [=, this] { Exit(id, kKilled); });
-                    }
-                  },
-                  [&](const action::Want& it) { Offer(it.count); },
-                  [&](const action::Say& it) { Log(it.message); },
-                  [&](const action::Edit& it) {
-                    if (const auto* end = std::get_if<action::End>(&it)) CheckDismissal(*end);
-                    Decide([&](rv::Actions& out) { Apply(it, job_, out); });
-                  }},
-        action);
+    std::visit(rv::Cases{[](const action::Serve&) {}, [](const action::SeatSpares&) {},
+                         [&](const action::OpenHost& it) { Open(it.host); },
+                         [&](const action::CloseHost& it) {
+                           Send("to " + it.host, [=, this] { Close(it.host); });
+                         },
+                         [&](const action::StartWorkers& it) {
+                           for (const int64_t id : it.workers) Start(id);
+                         },
+                         [&](const action::StopWorkers& it) {
+                           for (const int64_t id : it.workers) {
+                             Send("to " + HostOf(id), [=, this] { Exit(id, kKilled); });
+                           }
+                         },
+                         [&](const action::Want& it) { Offer(it.count); },
+                         [&](const action::Say& it) { Log(it.message); },
+                         [&](const action::Edit& it) {
+                           if (const auto* end = std::get_if<action::End>(&it))
+                             CheckDismissal(*end);
+                           Decide([&](rv::Actions& out) { Apply(it, job_, out); });
+                         }},
+               action);
   }
   std::string HostOf(int64_t id) const { return policy_.workers().at(id).slot.host; }
 

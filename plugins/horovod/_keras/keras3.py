@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -61,7 +62,10 @@ class _Distributed(Distributed):
         keys = self._gradient_keys(variables)
         if _BACKEND == "tensorflow":
             return list(hvd.gradients.reduce_gradients(reduction, grads, variables, keys))
-        return reduction.reduce(grads, variables, hvd.grouped_allreduce, ops.zeros, keys=keys)
+        watch = importlib.import_module(f"horovod.{_BACKEND}.guard").watch_variables
+        return reduction.reduce(
+            grads, variables, hvd.grouped_allreduce, ops.zeros, keys=keys, watch=watch
+        )
 
     def _reduce_on_last_pass(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         """Keras accumulates the earlier passes. The last pass reduces the sums and zeroes them."""

@@ -5,12 +5,14 @@ from typing import Any
 
 from horovod._keras import slots
 from horovod._keras.optimizers import agree_on_passes
-from horovod._keras.versions import inner_of, read_variables, without_tables, write_variables
+from horovod._keras.versions import inner_of, view_variables, without_tables, write_variables
 from horovod.common import basics
 from horovod.common.agreement import on_any_rank
+from horovod.common.durable.writing import Contents
 from horovod.common.elastic_variables import VariableState, adapt_everywhere
 from horovod.common.matching import keyed_variables
 from horovod.common.objects import broadcast_object
+from horovod.common.state import overwrites_commit
 
 
 class KerasState(VariableState):
@@ -22,6 +24,8 @@ class KerasState(VariableState):
         self.model = model
         self._given_optimizer = optimizer
         self._awaits_optimizer = False
+        # From a state folder, until the program has compiled the model: its blueprint and arrays.
+        self._resumed_optimizer: tuple[slots.Blueprint, dict[str, Any]] | None = None
         super().__init__(**kwargs)
 
     @property
@@ -42,8 +46,56 @@ class KerasState(VariableState):
     def finish_sync(self) -> None:
         """Sends the optimizer's state, if some rank had no optimizer yet during sync()."""
         if self._awaits_optimizer:
-            self._write(*self._receive())
-            self._saved_arrays = self._arrays() | self._saved_arrays
+            self._send_optimizer()
+
+    @overwrites_commit
+    def _send_optimizer(self) -> None:
+        if self._resumed_optimizer and self.optimizer is not None:
+            (blueprint, arrays), self._resumed_optimizer = self._resumed_optimizer, None
+            self._awaits_optimizer, saved = False, self._saved_arrays
+            weights = self._parts_of(self._arrays())["model"]
+            self._adapt(None, blueprint)
+            self._load(weights | arrays)
+            self._saved_arrays = saved
+        self._write(*self._receive())
+        self._saved_arrays = self._arrays() | self._saved_arrays
+
+    def _parts_of(self, arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        weights = keyed_variables(without_tables(self.model.weights))
+        return {
+            "model": {key: it for key, it in arrays.items() if key in weights},
+            "optimizer": {key: it for key, it in arrays.items() if key not in weights},
+        }
+
+    def _parts(self) -> dict[str, dict[str, Any]]:
+        pending = self._resumed_optimizer
+        return self._parts_of(self._saved_arrays) | ({"optimizer": pending[1]} if pending else {})
+
+    def _contents(self) -> Contents:
+        blueprint = self._resumed_optimizer[0] if self._resumed_optimizer else self._blueprint()
+        trainable = [layer.trainable for layer in self.model._flatten_layers()]
+        extras = {"trainable": trainable, "blueprint": blueprint and tuple(blueprint)}
+        return super()._contents().joined(Contents({}, lambda: extras, {}))
+
+    def _resume(self, checkpoint: dict[str, Any], extras: dict[str, Any]) -> None:
+        weights, arrays = checkpoint.pop("model"), checkpoint.pop("optimizer")
+        blueprint = extras["blueprint"] and slots.Blueprint(*extras["blueprint"])
+        if blueprint and self.optimizer is None:
+            self._resumed_optimizer, blueprint, arrays = (blueprint, arrays), None, {}
+        self._adapt(extras["trainable"], blueprint)
+        super()._resume(checkpoint | {"variables": weights | arrays}, extras)
+
+    def _adapt(self, trainable: list[bool] | None, blueprint: slots.Blueprint | None) -> None:
+        layers = list(self.model._flatten_layers())
+        if (
+            trainable
+            and len(trainable) == len(layers)
+            and trainable != [x.trainable for x in layers]
+        ):
+            self._set_trainable(layers, trainable)
+        # A config may hold arrays.
+        if blueprint and repr(blueprint) != repr(self._blueprint()):
+            self._rebuild_optimizer(blueprint)
 
     def _tracked_optimizer(self) -> Any:
         """Includes the LossScaleOptimizer that compile() may have put around the optimizer."""
@@ -64,26 +116,19 @@ class KerasState(VariableState):
         return keyed_variables(weights) | slots.optimizer_variables(optimizer, weights)
 
     def _read(self, variables: Sequence[Any]) -> Sequence[Any]:
-        return read_variables(variables)
+        return view_variables(variables)
 
     def _write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         write_variables(variables, arrays)
 
     def _receive(self) -> tuple[list[Any], list[Any]]:
         lacks = self.optimizer is None
-        self._awaits_optimizer = all(on_any_rank("elastic.has_optimizer", lacks, not lacks))
-        layers = list(self.model._flatten_layers())
-        own = [layer.trainable for layer in layers], self._blueprint()
-        trainable, blueprint = broadcast_object(own, name="elastic.model")
-
-        def adapt() -> None:
-            if trainable != own[0] and len(trainable) == len(layers):
-                self._set_trainable(layers, trainable)
-            if repr(blueprint) != repr(self._blueprint()):  # A config may hold arrays.
-                self._rebuild_optimizer(blueprint)
-
+        has = not lacks or self._resumed_optimizer
+        self._awaits_optimizer = all(on_any_rank("elastic.has_optimizer", lacks, has))
+        own = [layer.trainable for layer in self.model._flatten_layers()], self._blueprint()
+        roots = broadcast_object(own, name="elastic.model")
         # A rebuild on rank 0 would lose the state that it is about to send.
-        adapt_everywhere(adapt if basics.rank() else lambda: None)
+        adapt_everywhere(lambda: self._adapt(*roots) if basics.rank() else None)
         agree_on_passes(self._tracked_optimizer(), root_rank=0)
         return super()._receive()
 

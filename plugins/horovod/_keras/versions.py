@@ -8,6 +8,8 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from horovod.common.array_kinds import view_of
+
 
 def default_keras() -> Any:
     """The Keras package that the program uses, for calls that pass no Keras object."""
@@ -67,6 +69,15 @@ def _graph_backend() -> Any:
 def read_variables(variables: Sequence[Any]) -> list[Any]:
     backend = _graph_backend()
     return backend.batch_get_value(variables) if backend else [x.numpy() for x in variables]
+
+
+def view_variables(variables: Sequence[Any]) -> list[Any]:
+    """Like read_variables(), but the arrays may be the variables' own memory."""
+    if _graph_backend():
+        return read_variables(variables)
+    if variables and hasattr(getattr(variables[0], "_value", None), "detach"):
+        importlib.import_module("horovod.torch.array_kind")
+    return [*map(view_of, variables)]
 
 
 def write_variables(variables: Sequence[Any], values: Iterable[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 class Op:
     """A submitted collective. Its tensors stay alive until it finishes, even if this is dropped."""
@@ -90,9 +90,27 @@ class Session:
     def address(self) -> int:
         """The hvd_session*, for native kernels. It is valid while this object lives."""
 
+    def scan_inputs(self, bytes_per_tensor: int, /) -> None:
+        """See hvd_scan_inputs() in guards.h."""
+
+    def vitals(self) -> tuple[int, float, float, list[tuple[int, int]]]:
+        """The fields of hvd_vitals, then the address and elements of each new hvd_sighting."""
+
+    def report_findings(
+        self, differences: int, non_finite: int, straggler: float, link: float, latest: bytes, /
+    ) -> None:
+        """See hvd_findings."""
+
 def init(hooks: ModuleType, ranks: Iterable[int], /) -> Session: ...
 def forward_sigterm(supervisor: int, /) -> None:
     """Passes SIGTERM on to the supervisor, unless the supervisor sent it. See sigterm.h."""
+
+def announce_sigterm(pipe: int, /) -> None:
+    """Has SIGTERM write to the pipe, and no longer end the process. See sigterm.h."""
+
+def die_of_sigterm() -> NoReturn: ...
+def survey(address: int, size: int, dtype: int, /) -> tuple[int, bool]:
+    """A checksum of so many bytes, and whether they are all finite. See hvd_survey()."""
 
 def version() -> str: ...
 def cuda_built() -> bool: ...

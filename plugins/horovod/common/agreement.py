@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 
-from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, Max
+from horovod.common.constants import ALLREDUCE, GLOBAL_SET_ID, Max, Sum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.objects import broadcast_object
 from horovod.common.runtime import runtime
@@ -18,6 +18,13 @@ def on_any_rank(name: str, *conditions: object) -> list[bool]:
     flags = array("B", map(bool, conditions))
     runtime.session.run(ALLREDUCE, flags, flags, name, GLOBAL_SET_ID, Max)
     return list(map(bool, flags))
+
+
+def count_ranks(name: str, *conditions: object) -> list[int]:
+    """For each condition, on how many ranks it holds."""
+    counts = array("i", map(bool, conditions))
+    runtime.session.run(ALLREDUCE, counts, counts, name, GLOBAL_SET_ID, Sum)
+    return list(counts)
 
 
 def fingerprint(*values: object) -> int:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from horovod.common import _native
+from horovod.common import _native, time_summary  # noqa: F401 (It follows each session.)
 from horovod.common.constants import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import (

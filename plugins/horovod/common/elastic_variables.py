@@ -1,16 +1,18 @@
 """Elastic training for frameworks whose state is a list of variables, run in compiled graphs."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from horovod.common import basics, elastic
+from horovod.common.array_kinds import kind_of
 from horovod.common.arrays import broadcast_arrays
-from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+from horovod.common.durable.writing import Contents
+from horovod.common.exceptions import HorovodMismatchError, HorovodStateError
 from horovod.common.objects import allgather_object, broadcast_object
-from horovod.common.runtime import runtime
+from horovod.common.snapshot import retake
+from horovod.common.state import overwrites_commit
 
 
 def from_rank_0(arrays: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -59,12 +61,18 @@ class VariableState(elastic.ObjectState):
     def _write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         raise NotImplementedError
 
-    def _arrays(self) -> dict[str, Any]:
+    def _views(self) -> dict[str, Any]:
+        """These may be the variables' own memory."""
         variables = self._variables()
-        return dict(zip(variables, map(np.array, self._read([*variables.values()])), strict=True))
+        return dict(zip(variables, map(np.asarray, self._read([*variables.values()])), strict=True))
 
+    def _arrays(self, spoiled: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Copies, in the memory of `spoiled` as far as that fits."""
+        return dict(retake(spoiled, self._views()))
+
+    @overwrites_commit
     def save(self) -> None:
-        self._saved_arrays = self._arrays()
+        self._saved_arrays = self._arrays(self._saved_arrays)
         super().save()
 
     def restore(self) -> None:
@@ -75,12 +83,40 @@ class VariableState(elastic.ObjectState):
         self._write([variables[key] for key in keys], [saved[key].copy() for key in keys])
         super().restore()
 
+    @overwrites_commit
     def sync(self) -> None:
         # All that can fail comes before the first write, so that no commit is left half replaced.
         variables, arrays = self._receive()
         super().sync()
         self._write(variables, arrays)
-        self._saved_arrays = self._arrays()
+        self._saved_arrays = self._arrays(self._saved_arrays)
+
+    def _arrays_now_and_saved(self) -> tuple[Any, Any]:
+        return self._views(), self._saved_arrays
+
+    def _contents(self) -> Contents:
+        parts = self._parts()
+        own = Contents(parts, dict, {}, tuple(parts))
+        return own.joined(super()._contents())
+
+    def _parts(self) -> dict[str, dict[str, Any]]:
+        """The saved arrays, under the names of the state's attributes that they belong to."""
+        return {"variables": self._saved_arrays}
+
+    def _resume(self, checkpoint: dict[str, Any], extras: dict[str, Any]) -> None:
+        self._load(checkpoint.pop("variables"))
+        super()._resume(checkpoint, extras)
+
+    def _load(self, arrays: dict[str, Any]) -> None:
+        variables = self._variables()
+        try:
+            _check_fit(
+                variables, arrays, {key: it.dtype.name for key, it in arrays.items() if kind_of(it)}
+            )
+        except ValueError as error:
+            raise HorovodStateError(f"this program can't resume from the commit: {error}") from None
+        self._write([*variables.values()], [arrays[key].copy() for key in variables])
+        self._saved_arrays = arrays
 
     def _receive(self) -> tuple[list[Any], list[Any]]:
         """Returns this rank's variables, and rank 0's values for them."""
@@ -109,34 +145,12 @@ def _check_fit(
         )
     for key, variable in variables.items():
         dtype, shape = _dtype_name(variable), arrays[key].shape
-        if dtype != dtypes[key] or not _fits(variable, shape):
-            raise ValueError(f"{key} is {dtype} {variable.shape}, not {dtypes[key]} {shape}")
-
-
-def _is_programs_answer(error: Exception) -> bool:
-    """Whether the program caught a failure, and raised an error of its own in its place."""
-
-    def may_be_failure(each: BaseException | None) -> bool:
-        package = type(each).__module__.partition(".")[0]
-        return isinstance(each, HorovodInternalError) or package in ("tensorflow", "jax", "jaxlib")
-
-    return may_be_failure(error.__context__) and not may_be_failure(error)
+        if dtype != dtypes.get(key, dtype) or not _fits(variable, shape):
+            raise ValueError(
+                f"{key} is {dtype} {variable.shape}, not {dtypes.get(key, dtype)} {shape}"
+            )
 
 
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
     """Makes func(state, ...) start again from the last commit after a failure or a resize."""
-
-    @functools.wraps(func)
-    def translating(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return func(*args, **kwargs)
-        except HorovodInternalError:
-            raise
-        except Exception as error:
-            # A graph hides a failed collective inside one of the framework's own errors.
-            if not runtime.session.reported_end() or _is_programs_answer(error):
-                raise
-            runtime.session.check()  # Raises with the cause, unless a rank left in good order.
-            raise HorovodInternalError(str(error)) from error
-
-    return elastic.run(translating)
+    return elastic.run(elastic.unwrapping_failures(func))

@@ -17,6 +17,14 @@ class HorovodChildError(HorovodInternalError):
     """A rank's child process, such as a loader's worker, called a collective. The job goes on."""
 
 
+class HorovodStateError(RuntimeError):
+    """A state folder can't be used, or holds nothing that this program can resume from."""
+
+
+class HorovodGuardError(RuntimeError):
+    """With HVD_GUARDS=error: the replicas differ, or a parameter is no longer finite."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The hosts of an elastic job have changed. All ranks raise it at the same commit."""
 

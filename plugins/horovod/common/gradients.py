@@ -1,12 +1,17 @@
 """How a list of gradients is reduced, for frameworks that hand over all of them at once."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from horovod.common.agreement import fingerprint
 from horovod.common.arrays import buckets, byte_size
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
+from horovod.common.guards.guard import Guard, guards
+from horovod.common.guards.parameters import Subject
 from horovod.common.matching import explaining_guards, guard_shape, variable_key
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import is_elastic
@@ -22,6 +27,33 @@ def list_layers(local_layers: Any) -> list[Any]:
         if not hasattr(layer, "trainable_weights"):
             raise ValueError(f"local_layers must be Keras layers, not {type(layer).__name__}")
     return layers
+
+
+# A framework's way to run a step of a guard. It gets a function that returns the guard, the
+# variables and their reduced gradients. It returns the gradients to use in their place.
+Watch = Callable[[Callable[[], Guard], Sequence[Any], list[Any]], list[Any]]
+
+
+class Weight(NamedTuple):
+    """Stands for a variable, in a framework that has only arrays."""
+
+    name: str
+    shape: tuple[int, ...]
+    array: Any
+
+
+def _is_variable(source: Any) -> bool:
+    """A tape's source may also be a plain tensor, which is no replica."""
+    if isinstance(source, Weight):
+        return True
+    return hasattr(source, "assign") and bool(
+        getattr(source.shape, "is_fully_defined", lambda: True)()
+    )
+
+
+def _subject_of(variables: Sequence[Any]) -> Subject:
+    names = [getattr(it, "path", None) or it.name for it in variables]
+    return Subject(names, [math.prod(it.shape) for it in variables])
 
 
 def _is_sparse(gradient: Any) -> bool:
@@ -65,6 +97,7 @@ class Reduction:
         }
         # By identity, as variables are not hashable. Holding them keeps their ids unique.
         self._local: dict[int, Any] = {}
+        guards.prepare()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of the global process set would keep its ranks when an elastic job changes."""
@@ -96,6 +129,7 @@ class Reduction:
         divide_by_size: Callable[[Any], Any] | None = None,
         name: str = "gradients",
         keys: Sequence[object] | None = None,
+        watch: Watch | None = None,
     ) -> list[Any]:
         """Returns the reduced gradients. None stays None. The callables are the framework's.
 
@@ -126,6 +160,18 @@ class Reduction:
                 # Standing plans and int8's error feedback both need the same name in each step.
                 reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **arguments)
             for index, gradient in zip(group, reduced, strict=False):
+                results[index] = gradient
+        watched = [index for index in shared if _is_variable(variables[index])]
+        if watch and watched and guards.are_on:
+            members = [variables[index] for index in watched]
+            tag = (
+                f"{name}.{fingerprint(guard_shape(contents), [tuple(it.shape) for it in members])}"
+            )
+            find = functools.partial(
+                guards.find, self.process_set, tag, lambda: _subject_of(members)
+            )
+            passed = watch(find, members, [results[index] for index in watched])
+            for index, gradient in zip(watched, passed, strict=True):
                 results[index] = gradient
         return results
 

@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +13,7 @@ from horovod.common.constants import (
     NO_REDUCTION,
     REMOVE_PROCESS_SET,
 )
-from horovod.common.runtime import runtime
+from horovod.common.runtime import is_elastic, runtime
 
 
 def is_mpi_communicator(value: object) -> bool:
@@ -82,6 +84,20 @@ class Registry:
         for process_set in static_sets:
             if process_set is not global_process_set:
                 self.add(process_set)
+        if is_elastic() and len(self.sets) > 1:
+            self._keep_ranks_named()
+
+    def _keep_ranks_named(self) -> None:
+        """Has the rendezvous form no later generation that is too small for these sets."""
+        count = 1 + max(it.ranks[-1] for it in self.sets.values() if it is not global_process_set)
+        os.environ["HVD_RANKS_NEEDED"] = str(count)
+        if runtime.topology.generation == 1 and runtime.topology.rank == 0 and not runtime.in_child:
+            print(
+                f"hvd: a process set names rank {count - 1}, so this elastic job never goes on "
+                f"with fewer than {count} ranks. Ranks are numbered afresh after each change, and "
+                "a set keeps its numbers, not its processes.",
+                file=sys.stderr,
+            )
 
     def close(self) -> None:
         for process_set in self.sets.values():

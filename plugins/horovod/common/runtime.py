@@ -1,10 +1,20 @@
 """This process's membership in a job."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
-from horovod.common import _native, children, hooks, launchers, preemption, rank_hooks, tracebacks
+from horovod.common import (
+    _native,
+    children,
+    hooks,
+    launchers,
+    preemption,
+    rank_hooks,
+    supervisor,
+    tracebacks,
+)
 from horovod.common.exceptions import HorovodChildError, HorovodInternalError
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
@@ -38,7 +48,7 @@ class _NoSession:
         raise self._error(self._message)
 
     submit = begin = run = send = receive = as_rows = wait_all = _refuse
-    check = host_updates = address = _refuse
+    check = host_updates = address = scan_inputs = vitals = report_findings = _refuse
 
 
 class _ChildSession(_NoSession):
@@ -68,6 +78,16 @@ def env_flag(name: str) -> bool:
         raise ValueError(f"{name} must be 0 or 1, not {value!r}") from None
 
 
+def env_seconds(name: str, default: float) -> float:
+    value = os.environ.get(name, "").strip()
+    try:
+        if 0 <= (seconds := float(value or default)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be a number of seconds from 0, not {value!r}")
+
+
 def is_elastic() -> bool:
     return env_flag("HOROVOD_ELASTIC")
 
@@ -89,6 +109,7 @@ class Runtime:
         self._joined_pid: int | None = None
         # Adapters add callbacks here, to reset what belongs to one session.
         self.after_start: list[Callable[[], None]] = []
+        self.before_stop: list[Callable[[], None]] = []
         self.after_stop: list[Callable[[], None]] = []
 
     @property
@@ -117,6 +138,7 @@ class Runtime:
             callback()
 
     def _join(self, ranks: Sequence[int]) -> None:
+        supervisor.wait_for_slot()
         if is_elastic():
             preemption.leave_on_sigterm()
         self.session = _native.init(hooks, ranks)
@@ -144,6 +166,8 @@ class Runtime:
     def stop(self) -> None:
         if not self.started:
             return
+        for callback in self.before_stop:
+            callback()
         reported_end = self.session.reported_end()
         self.session.shutdown()
         if not is_elastic():  # An elastic worker keeps its place between generations.

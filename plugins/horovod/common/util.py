@@ -103,3 +103,9 @@ def split_list(items: Sequence[T], count: int) -> list[Sequence[T]]:
 
 def num_rank_is_power_2(num_rank: int) -> bool:
     return num_rank > 0 and num_rank & (num_rank - 1) == 0
+
+
+def and_more(items: Sequence[object], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest

@@ -46,7 +46,7 @@ def _path_text(path: Any) -> str:
     return "/".join(jax.tree_util.keystr((key,)).strip("[]'.") for key in path)
 
 
-def _in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any], Any]]:
+def in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any], Any]]:
     """Returns the leaves sorted by path, their paths, and a function that makes a tree of results.
 
     An array or a flat list has no paths: it is a plain group, as in the other frameworks.
@@ -65,7 +65,7 @@ def _in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any
 
 
 def _on_tree(call: Collective, tree: Any, compression: Any = NoneCompressor) -> Any:
-    leaves, paths, unflatten = _in_key_order(tree)
+    leaves, paths, unflatten = in_key_order(tree)
     # An alltoall takes one tensor, and a group needs room for its guard.
     size = 1 if call.kind == ALLTOALL else MAX_GROUP_TENSORS - 1
     contents = guard_shape((paths, len(leaves))) if paths or len(leaves) > size else None
@@ -142,7 +142,7 @@ def broadcast_parameters(
     tree: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set
 ) -> Any:
     """Returns the root's parameters or optimizer state, which may hold PRNG keys. Not under jit."""
-    leaves, paths, unflatten = _in_key_order(tree)
+    leaves, paths, unflatten = in_key_order(tree)
     call = Collective(BROADCAST, "variables", process_set, root_rank=root_rank)
     own, arrays = [*map(to_array, leaves)], []
     # A rank without leaves takes part too, so that it hears if another rank has some.

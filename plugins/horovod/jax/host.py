@@ -1,7 +1,7 @@
 """The route through host memory. Under jit it is a callback, which every JAX platform has."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,19 @@ def perform_with_known_shapes(step: Step, *operands: Any) -> list[Any]:
 def lower(context: Any, token: Any, operands: Sequence[Any], step: Step) -> tuple[Any, list[Any]]:
     """Emits a callback that runs after `token`. Returns the next token and the results."""
     callback = functools.partial(perform_with_known_shapes, step)
-    rule = mlir.lower_fun(lambda *xs: io_callback(callback, context.avals_out, *xs, ordered=True))
+    return lower_in_order(
+        context,
+        token,
+        lambda *xs: io_callback(callback, context.avals_out, *xs, ordered=True),
+        operands,
+    )
+
+
+def lower_in_order(
+    context: Any, token: Any, function: Callable[..., Any], operands: Sequence[Any]
+) -> tuple[Any, list[Any]]:
+    """Like lower(), for any function whose only effects are ordered callbacks."""
+    rule = mlir.lower_fun(function)
     inner = context.replace(tokens_in=mlir.TokenSet({_OrderedIOEffect: token}), tokens_out=None)
     results = rule(inner, *operands)
     return inner.tokens_out.get(_OrderedIOEffect), list(results)

@@ -1,13 +1,30 @@
 """The Optax wrapper."""
 
+import functools
 from typing import Any
 
+import numpy as np
+
 from horovod.common import frameworks
+from horovod.common.agreement import fingerprint
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
 from horovod.common.gradients import Reduction
+from horovod.common.guards.guard import guards
+from horovod.common.guards.parameters import Subject
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.jax.collectives import allreduce
+from horovod.jax.collectives import allreduce, in_key_order, key_impl_of
+from horovod.jax.guard import watch_values
+
+
+def _watch(params: Any, process_set: ProcessSet) -> None:
+    leaves, paths, _ = in_key_order(params)
+    names = paths or [f"parameter {place}" for place in range(len(leaves))]
+    pairs = [(name, it) for name, it in zip(names, leaves, strict=True) if key_impl_of(it) is None]
+    subject = Subject([name for name, _ in pairs], [np.size(it) for _, it in pairs])
+    if pairs:
+        find = functools.partial(guards.find, process_set, fingerprint(subject), lambda: subject)
+        watch_values(find, [leaf for _, leaf in pairs])
 
 
 def DistributedOptimizer(
@@ -35,6 +52,8 @@ def DistributedOptimizer(
             # Optimizers such as polyak_sgd and reduce_on_plateau decide by these values.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
             extra |= allreduce(steering, op=op, name="loss", process_set=process_set)
+            if params is not None and guards.are_on:
+                _watch(params, process_set)
         return inner.update(gradients, state, params, **extra)
 
     class Distributed(optax.GradientTransformationExtraArgs):

@@ -116,6 +116,10 @@ def _lower(context: Any, *operands: Any, step: Step) -> list[Any]:
     return results
 
 
-# On a TPU each callback needs channels of its own, so JAX must not reuse a call's lowering.
-_caches_lowerings = "cacheable" in inspect.signature(mlir.register_lowering).parameters
-mlir.register_lowering(collective, _lower, **({"cacheable": False} if _caches_lowerings else {}))
+def register_uncached(primitive: Primitive, rule: Any) -> None:
+    """On a TPU each callback needs channels of its own, so JAX must not reuse a call's lowering."""
+    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    mlir.register_lowering(primitive, rule, **({"cacheable": False} if caches else {}))
+
+
+register_uncached(collective, _lower)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -10,7 +10,9 @@ import mxnet as mx
 from horovod.common.casting import compressed
 from horovod.common.compression import NoneCompressor
 from horovod.common.exceptions import HorovodMismatchError
-from horovod.common.gradients import Reduction
+from horovod.common.gradients import Reduction, Weight
+from horovod.common.guards.guard import Guard
+from horovod.common.guards.parameters import Parameters
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet.mpi_ops import broadcast_, grouped_allreduce_
@@ -22,13 +24,24 @@ def _zeros(shape: tuple[int, ...]) -> Any:
         return mx.nd.empty(shape)
 
 
+def _watch(find: Callable[[], Guard], weights: Sequence[Any], reduced: list[Any]) -> list[Any]:
+    find().step(Parameters(lambda place: weights[place].array.asnumpy()))
+    return reduced
+
+
 def _reduce_in_place(
-    reduction: Reduction, gradients: Sequence[Any], keys: Sequence[object], name: str
+    reduction: Reduction,
+    gradients: Sequence[Any],
+    weights: Sequence[Weight],
+    keys: Sequence[object],
+    name: str,
 ) -> None:
     def allreduce(tensors: list[Any], compression: Any, **settings: Any) -> list[Any]:
         return compressed(compression, tensors, lambda some: grouped_allreduce_(some, **settings))
 
-    results = reduction.reduce(gradients, gradients, allreduce, _zeros, name=name, keys=keys)
+    results = reduction.reduce(
+        gradients, weights, allreduce, _zeros, name=name, keys=keys, watch=_watch
+    )
     for gradient, result in zip(gradients, results, strict=True):
         if result is not gradient:
             result.copyto(gradient)
@@ -80,18 +93,23 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return copy.copy, (self._optimizer,)
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        self._reduce(index, grad)
+        self._reduce(index, weight, grad)
         self._optimizer.update(index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        self._reduce(index, grad)
+        self._reduce(index, weight, grad)
         self._optimizer.update_multi_precision(index, weight, grad, state)
 
-    def _reduce(self, index: Any, grad: Any) -> None:
-        indices, gradients = (index, grad) if isinstance(grad, (list, tuple)) else ([index], [grad])
+    def _reduce(self, index: Any, weight: Any, grad: Any) -> None:
+        is_list = isinstance(grad, (list, tuple))
+        indices, arrays, gradients = (
+            (index, weight, grad) if is_list else ([index], [weight], [grad])
+        )
+        names = [str(self.idx2name.get(each, each)) for each in indices]
+        weights = [Weight(name, it.shape, it) for name, it in zip(names, arrays, strict=True)]
         keys = [self._key_of(each) for each in indices]
         first = keys[0] if isinstance(indices[0], str) else indices[0]
-        _reduce_in_place(self._reduction, gradients, keys, f"gradients.{first}")
+        _reduce_in_place(self._reduction, gradients, weights, keys, f"gradients.{first}")
 
     def _key_of(self, index: Any) -> object:
         """Gluon's trainer numbers the parameters by sorted name, where dense10 precedes dense9."""
@@ -156,7 +174,9 @@ class DistributedTrainer(mx.gluon.Trainer):
     def _allreduce_grads(self) -> None:
         trained = [(key, x) for key, x in self._keyed if x.grad_req != "null"]
         pairs = [(key, gradient) for key, x in trained for gradient in x.list_grad()]
-        _reduce_in_place(self._reduction, [x for _, x in pairs], [x for x, _ in pairs], "gradients")
+        weights = [Weight(x.name, it.shape, it) for _, x in trained for it in x._data]
+        keys, gradients = [key for key, _ in pairs], [gradient for _, gradient in pairs]
+        _reduce_in_place(self._reduction, gradients, weights, keys, "gradients")
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from horovod._keras.state import KerasState
 from horovod._keras.versions import without_tables
+from horovod.common.array_kinds import view_of
 from horovod.common.elastic import ObjectState, State
 from horovod.common.elastic_variables import VariableState, run
 from horovod.common.matching import keyed_variables
@@ -36,7 +37,7 @@ class TensorFlowState(VariableState):
 
     def _read(self, variables: Sequence[Any]) -> Sequence[Any]:
         if self.session is None:
-            return [variable.numpy() for variable in variables]
+            return [*map(view_of, variables)]
         return list(self.session.run(variables))
 
     def _write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from horovod.common.arrays import Collective
 from horovod.common.constants import ALLREDUCE
 from horovod.common.gradients import Reduction
 from horovod.common.runtime import runtime
+from horovod.tensorflow.guard import watch_variables
 from horovod.tensorflow.kernels import membership
 from horovod.tensorflow.mpi_ops import divide_by_size, reduce_group
 
@@ -39,7 +40,10 @@ def reduce_gradients(
     gradients: Sequence[Any],
     variables: Sequence[Any],
     keys: Sequence[object] | None = None,
+    are_replicas: bool = True,
 ) -> list[Any]:
+    """The variables `are_replicas` unless each rank has taken a local step."""
+
     def allreduce(tensors: list[Any], name: str, compression: Any, **_: Any) -> list[Any]:
         call = Collective(ALLREDUCE, name, reduction.process_set, reduction.op, *reduction.factors)
         return reduce_group(call, tensors, compression)
@@ -51,7 +55,10 @@ def reduce_gradients(
         return list(gradients)
     if reduction.sparse_as_dense:
         gradients = densify(gradients)
-    reduced = reduction.reduce(gradients, variables, allreduce, tf.zeros, divide, keys=keys)
+    watch = watch_variables if are_replicas else None
+    reduced = reduction.reduce(
+        gradients, variables, allreduce, tf.zeros, divide, keys=keys, watch=watch
+    )
     return mark_reduced(reduction, reduced)
 
 

@@ -208,7 +208,7 @@ class _DistributedAdasumOptimizer(_DistributedOptimizer):
 
         def combine() -> list[Any]:
             deltas = [end - start for start, end in zip(starts, ends, strict=True)]
-            combined = reduce_gradients(self._reduction, deltas, variables)
+            combined = reduce_gradients(self._reduction, deltas, variables, are_replicas=False)
             return [start + delta for start, delta in zip(starts, combined, strict=True)]
 
         values = tf.nest.flatten(tf.cond(is_last, combine, lambda: ends))

@@ -14,6 +14,7 @@ from horovod.torch import grad_guard
 from horovod.torch.buckets import Settings, Slot, tag_of
 from horovod.torch.compiler import never_compiled
 from horovod.torch.grad_guard import Reader, add_hook, raw_grad
+from horovod.torch.guard import Watch, watch_of
 from horovod.torch.reductions import allreduce_
 from horovod.torch.roster import Roster
 
@@ -29,6 +30,7 @@ class DeltaCombiner:
         self._tag = ""
         self._hooks: list[RemovableHandle] = []
         self._is_watching = False
+        self._watch: Watch | None = None
 
     @never_compiled
     def follow_roster(self) -> None:
@@ -39,6 +41,8 @@ class DeltaCombiner:
             Slot(parameter, name) for parameter, name in self._roster.trainable().items()
         ]
         self._tag = tag_of(sorted(slot.name for slot in self._slots))
+        names = self._roster.trainable()
+        self._watch = watch_of(names, self._tag, self._settings.process_set)
         # After a step that GradScaler skipped, the next pass may be the only sign of a new step.
         register = Tensor.register_post_accumulate_grad_hook
         self._hooks = [add_hook(s.parameter, register, lambda _: self.watch()) for s in self._slots]
@@ -99,5 +103,7 @@ class DeltaCombiner:
         # Adding in place would count a change twice where two parameters share their memory.
         for weight, start, (delta, context) in zip(weights, starts, deltas, strict=True):
             torch.add(start, compression.decompress(delta, context), out=weight)
+        if self._watch:
+            self._watch.before_update()
         self.watch()
         return loss

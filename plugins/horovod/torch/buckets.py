@@ -104,6 +104,7 @@ class Layout:
         self.tag = tag_of(
             [[(s.name, *s.parameter.size()) for s in bucket.slots] for bucket in self.buckets]
         )
+        self.watch: Any = None  # The Watch of guard.py, if guards are on.
         Layout.alive.add(self)
 
 

@@ -41,8 +41,12 @@ class _Helper:
     settings: Settings
     engine: Any  # A Reducer, or for Adasum a DeltaCombiner.
     roster: Roster
-    has_peers: bool
+    is_distributed: bool
     skips_synchronize: bool = False
+
+    @property
+    def has_peers(self) -> bool:
+        return self.is_distributed and self.roster.is_member()
 
     def refuse_capture(self, method: str) -> None:
         """Even with nothing left to reduce now, a replay would meet unreduced gradients."""
@@ -112,6 +116,7 @@ class _ReducingOptimizer(_DistributedBase):
             kwargs["closure"] = lambda: _evaluate(helper, closure)
         loss = helper.optimizer.step(**kwargs)
         helper.engine.handle(Event.STEP_ENDS)
+        helper.engine.after_update()
         return loss
 
     @never_compiled
@@ -245,17 +250,19 @@ def DistributedOptimizer(
 
     settings = Settings(op, *factors, compression, sparse_as_dense, process_set, groups)
 
-    roster, passes = Roster(optimizer, names), backward_passes_per_step
+    roster, passes = Roster(optimizer, names, process_set), backward_passes_per_step
     is_distributed = runtime.topology.size > 1 or is_elastic() or forces_exchange()
-    has_peers = is_distributed and bool(process_set.included())
     base: type[_DistributedBase]
     engine: Reducer | DeltaCombiner
     if op == Adasum and is_distributed:
         _check_adasum(process_set, parameters)
         base, engine = _AdasumOptimizer, DeltaCombiner(roster, settings, passes)
     else:
-        base, engine = _ReducingOptimizer, Reducer(roster if has_peers else None, settings, passes)
-    helper = _Helper(optimizer, settings, engine, roster, has_peers)
+        base, engine = (
+            _ReducingOptimizer,
+            Reducer(roster if is_distributed else None, settings, passes),
+        )
+    helper = _Helper(optimizer, settings, engine, roster, is_distributed)
     wrapper = wrap(optimizer, base, __name__, helper)
     weakref.finalize(wrapper, engine.detach).atexit = False
     engine.follow_roster()

@@ -23,6 +23,7 @@ from horovod.torch.buckets import Bucket, Layout, Settings, Slot
 from horovod.torch.compiler import never_compiled
 from horovod.torch.grad_guard import Reader, add_hook, raw_grad
 from horovod.torch.grad_memory import GradientMemory
+from horovod.torch.guard import watch_of
 from horovod.torch.notes import Flag
 from horovod.torch.roster import Roster
 from horovod.torch.rounds import Rounds
@@ -112,6 +113,11 @@ class Reducer:
             raise
         except HorovodInternalError:  # An elastic job is restoring its last commit.
             self.handle(Event.RESET)
+
+    @never_compiled
+    def after_update(self) -> None:
+        if self._layout.watch:
+            self._layout.watch.after_update()
 
     def forget_session(self) -> None:
         self.handle(Event.RESET)
@@ -331,6 +337,8 @@ class Reducer:
             self._rounds.restart()
             some_rank_steps = notes.any_rank(Flag.IN_STEP)
             self._reset()
+            if self._layout.watch:
+                self._layout.watch.before_update()
         if self._layout_is_outdated and self._roster is not None:
             names = self._roster.trainable()
             arrivals = [Slot(p, n) for p, n in names.items() if id(p) not in self._parameter_ids]
@@ -413,6 +421,7 @@ class Reducer:
         for parameter, name in names.items():
             slots.setdefault(parameter, Slot(parameter, name)).name = name
         self._layout = Layout([slots[parameter] for parameter in names], self._settings.groups)
+        self._layout.watch = watch_of(names, self.tag, self._settings.process_set)
         self._rounds = Rounds(self._layout, self._settings, self._memory)
         self._parameter_ids = set(map(id, self._layout.parameters))
         self._classes = set(map(type, self._layout.parameters))

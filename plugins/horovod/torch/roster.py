@@ -5,20 +5,37 @@ import weakref
 import torch
 from torch import Tensor
 
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.runtime import runtime
+
 
 class Roster:
     """Follows the optimizer's groups, which the program may change in any way at any time."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, given_names: dict[Tensor, str]) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        given_names: dict[Tensor, str],
+        process_set: ProcessSet,
+    ) -> None:
         # Hooks on the parameters hold this object, and must not keep the optimizer alive.
         self._optimizer = weakref.proxy(optimizer)
         self._given_names = given_names
         self._group_ids: list[list[int]] = []
+        self._process_set, self._is_member = process_set, False
+
+    def is_member(self) -> bool:
+        """An elastic job's reset may move this worker into the process set, or out of it."""
+        if runtime.started and self._process_set.process_set_id is not None:
+            is_global = self._process_set is global_process_set
+            self._is_member = is_global or bool(self._process_set.included())
+        return self._is_member
 
     def has_changed(self) -> bool:
         """Since the last call."""
         before = self._group_ids
-        self._group_ids = [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+        groups = self._optimizer.param_groups if self.is_member() else []
+        self._group_ids = [list(map(id, group["params"])) for group in groups]
         return before != self._group_ids
 
     def names(self) -> dict[Tensor, str]:
@@ -32,5 +49,6 @@ class Roster:
     def trainable(self) -> dict[Tensor, str]:
         """The names of the optimizer's parameters that can have gradients, frozen or not."""
         names = self.names()
-        members = (p for group in self._optimizer.param_groups for p in group["params"])
+        groups = self._optimizer.param_groups if self.is_member() else []
+        members = (p for group in groups for p in group["params"])
         return {p: names[p] for p in members if p.is_floating_point() or p.is_complex()}

@@ -159,6 +159,8 @@ class Rounds:
         round_ = self._open
         assert round_ is not None
         bucket.await_streams()
+        if bucket.on_gpu and self._layout.watch:
+            self._layout.watch.parameters.sample(bucket.parameters)
         if round_.is_first:
             self._send_gradients(round_, bucket)
         else:

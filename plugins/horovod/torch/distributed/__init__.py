@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from horovod.common import basics, rank_hooks
-from horovod.torch.distributed import old_pytorch, own_job, stores
+from horovod.torch.distributed import old_pytorch, own_job, renewal, stores
 from horovod.torch.distributed.group import BACKEND, ProcessGroupHvd
 from horovod.torch.distributed.ordering import follow_callbacks
 
@@ -55,6 +55,7 @@ dist.Backend.register_backend(BACKEND, _create_group, extended_api=True, devices
 dist.Backend.default_device_backend_map.update(_defaults)
 stores.replace_rendezvous()
 old_pytorch.mend()
+renewal.follow_wrappers()
 rank_hooks.confine_hvdruns_store()
 if rank_hooks.puts_torch_on_hvd():
     _put_all_groups_on_hvd()

@@ -106,7 +106,17 @@ class Channel:
         self._side: torch.cuda.Stream | None = None  # Made for the first GPU tensor.
         self._lock = threading.Lock()
 
+    @property
+    def is_outdated(self) -> bool:
+        return self._session is not runtime.session
+
     def _track(self) -> Track:
+        # Not a HorovodInternalError, or an elastic job would reset again and again.
+        if self.is_outdated and runtime.started:
+            raise ValueError(
+                "this process group is from before the job's last reset: make it, and all that "
+                "uses it, inside the elastic function"
+            )
         if in_callback():
             completer.step_aside()
         return self._order.track()

@@ -17,7 +17,7 @@ class DirectCalls:
     """Its calls take the same names as Channel.start(), so each rank may choose either way."""
 
     def __init__(self, set_id: int, track: Track, names: Sequence[str], timeout: Timeout) -> None:
-        self._begin = runtime.session.begin
+        self._session, self._begin = runtime.session, runtime.session.begin
         self._set_id, self._track, self._names, self._timeout = set_id, track, names, timeout
 
     def run(
@@ -33,6 +33,8 @@ class DirectCalls:
         """Returns the finished operation, or None if the call must go through Channel.start()."""
         track, names = self._track, self._names
         if this_thread.sequence is not MAIN_SEQUENCE or self._timeout.refusal:
+            return None
+        if self._session is not runtime.session:
             return None
         with track.lock:
             while track.recent and track.recent[0].done:

@@ -67,7 +67,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
         leave_job: Callable[[], None] | None = None,
     ) -> None:
         """`leave_job` is for a default group that has formed a job of its own."""
-        self._leave_job = leave_job
+        self._leave_job, self.first_timeout = leave_job, timeout
         self._rank, self._size = ranks.index(runtime.topology.rank), len(ranks)
         super().__init__(self._rank, self._size)
         self._name, self._description = name, "undefined"
@@ -126,6 +126,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
     def _await_others(self) -> None:
         """This rank's exit would end their collectives."""
         is_rank = runtime.started and not runtime.in_child
+        is_rank = is_rank and not self._channel.is_outdated
         if not self._is_default or not is_rank or sys.exc_info()[0] is not None:
             return
         # The others may rightly have more to do than the timeout allows for a call.

@@ -11,6 +11,8 @@ from torch.nn import Module
 from horovod.common.agreement import raise_together
 from horovod.common.basics import rank
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.snapshot import retake
+from horovod.torch import array_kind  # noqa: F401 (It makes tensors known to retake().)
 from horovod.torch.elastic import layout
 from horovod.torch.functions import broadcast_optimizer_state
 from horovod.torch.pickling import broadcast_in_place, broadcast_value
@@ -39,12 +41,14 @@ class StateHandler:
 class StateDictHandler(StateHandler):
     """For any value with state_dict() and load_state_dict()."""
 
+    _saved: Any = None
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.save()
 
     def save(self) -> None:
-        self._saved = copy.deepcopy(self.value.state_dict())
+        self._saved = retake(self._saved, self.value.state_dict())
 
     def restore(self) -> None:
         # The value may keep and change what it loads, and the commit may be needed again.
@@ -79,7 +83,7 @@ class ModelStateHandler(StateDictHandler):
 
     def save(self) -> None:
         state, described = self._describe()
-        self._saved, self._layout = copy.deepcopy(state), described
+        self._saved, self._layout = retake(self._saved, state), described
         self._submodules = dict(self._module.named_modules(remove_duplicate=False))
 
     def restore(self) -> None:

@@ -9,9 +9,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from horovod.common.basics import rank
+from horovod.common.durable.writing import Contents
 from horovod.common.elastic import ObjectState
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
+from horovod.common.state import overwrites_commit
+from horovod.torch.elastic import storing
 from horovod.torch.elastic.handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -95,6 +98,7 @@ class TorchState(ObjectState):
         # What restore() must put back for each name that has gained or lost its handler: the
         # handler that it had at the last commit, or else its saved value.
         self._displaced: dict[str, tuple[StateHandler | None, Any]] = {}
+        self._origin: storing.Origin | None = None
         self._was_committed = False  # Until then, assignments only complete the state.
         plain = {name: value for name, value in values.items() if name not in self._handlers}
         super().__init__(broadcast_object, rank, **plain)
@@ -108,6 +112,7 @@ class TorchState(ObjectState):
                 self._displaced.clear()  # They may hold a module that has just come.
         super().__setattr__(name, value)
 
+    @overwrites_commit
     def _track(self, name: str, value: Any) -> None:
         """Gives `name` the handler that suits its new value, or makes it a plain value."""
         handler = self._handlers.get(name)
@@ -161,6 +166,7 @@ class TorchState(ObjectState):
         self._displaced.clear()
         self._was_committed = True
 
+    @overwrites_commit
     def save(self) -> None:
         self._save_handlers()
         super().save()
@@ -173,6 +179,7 @@ class TorchState(ObjectState):
             handler.restore()
         super().restore()
 
+    @overwrites_commit
     def sync(self) -> None:
         entries: dict[str, _Entry] = broadcast_object(self._entries(), name="elastic.attributes")
         lacking = [name for name, entry in entries.items() if self._lacks(name, entry)]
@@ -200,6 +207,47 @@ class TorchState(ObjectState):
         # Nothing can fail from here on, so the saved state is always that of a single commit.
         self._save_handlers()
 
+    def _arrays_now_and_saved(self) -> tuple[Any, Any]:
+        models = {k: v for k, v in self._handlers.items() if isinstance(v, ModelStateHandler)}
+        return (
+            {name: handler.value.state_dict() for name, handler in models.items()},
+            {name: handler._saved for name, handler in models.items()},
+        )
+
+    def _committed_handlers(self) -> dict[str, StateHandler]:
+        """In the order in which they may refer to each other."""
+        handlers = self._handlers | {name: it for name, (it, _) in self._displaced.items()}
+        return dict(
+            sorted(
+                ((k, v) for k, v in handlers.items() if v),
+                key=lambda it: (_stage(it[1].value), it[0]),
+            )
+        )
+
+    def _contents(self) -> Contents:
+        plain = super()._contents()
+        for name, (handler, value) in self._displaced.items():
+            plain.checkpoint.pop(name, None)
+            plain.checkpoint.update({} if handler else {name: value})
+        handlers = self._committed_handlers()
+        self._origin = self._origin or storing.Origin.of(handlers)
+        return plain.joined(storing.contents(handlers, self._origin, self._known))
+
+    def _resume(self, checkpoint: dict[str, Any], extras: dict[str, Any]) -> None:
+        resumed: list[str] = []
+        for name, stored in extras["handlers"].items():
+            if "value" in stored:
+                vars(self)[name] = storing.make_value(name, stored["value"], self._known(resumed))
+                self._track(name, vars(self)[name])
+            storing.resume(
+                self._handlers[name], checkpoint.pop(name), stored, self._parameters(resumed)
+            )
+            resumed.append(name)
+        for name in self._handlers.keys() - set(resumed):
+            setattr(self, name, None)
+        self._displaced.clear()
+        super()._resume(checkpoint, extras)
+
     def _added_attributes(self) -> dict[str, Any]:
         return {k: v for k, v in super()._added_attributes().items() if k not in self._handlers}
 
@@ -217,6 +265,7 @@ class TorchState(ObjectState):
 
     def _known(self, synced: list[str]) -> dict[Hashable, object]:
         """The objects that every rank has, to which a value that is sent may refer."""
+        synced = [name for name in synced if name in self._handlers]
         known: dict[Hashable, object] = {name: self._handlers[name].value for name in synced}
         for name, module in self._modules(synced).items():
             known.update(module.named_modules(prefix=name))

@@ -1,0 +1,1 @@
+"""Checks that run beside each optimizer's steps. See docs/guards.md."""

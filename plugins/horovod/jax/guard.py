@@ -1,0 +1,74 @@
+"""Runs a guard after the reduction of gradients, also under jit.
+
+There it is a callback that only counts, and now and then a second one that gets the parameters.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from horovod.common.guards.guard import Guard
+from horovod.common.guards.parameters import Parameters
+from horovod.jax import host
+from horovod.jax.primitive import EFFECT, register_uncached, wait_for_compiled_calls
+
+_step = Primitive("hvd_guard")
+_step.multiple_results = True
+_step.def_effectful_abstract_eval(lambda *_, **__: ([], {EFFECT}))
+# Under vmap the operands are many models' parameters, which are no replica of one.
+batching.fancy_primitive_batchers[_step] = lambda *_, **__: ([], [])
+
+
+@_step.def_impl
+def _step_now(*values: Any, find: Callable[[], Guard]) -> list[Any]:
+    wait_for_compiled_calls()
+    find().step(Parameters(values.__getitem__))
+    return []
+
+
+def _lower(context: Any, *operands: Any, find: Callable[[], Guard]) -> list[Any]:
+    # A callback would make a GPU wait for the host in every step, and can't be exported.
+    platforms = context.platforms or context.module_context.platforms
+    is_asked_for = bool(os.environ.get("HVD_GUARDS"))
+    is_exported = context.module_context.lowering_parameters.for_export
+    is_sharded = getattr(context.module_context.axis_context, "num_devices", 1) != 1
+    if is_exported or is_sharded or (tuple(platforms) != ("cpu",) and not is_asked_for):
+        context.set_tokens_out(context.tokens_in)
+        return []
+
+    def inspect(*values: Any) -> None:
+        find().inspect(Parameters(values.__getitem__))
+
+    def step(*values: Any) -> list[Any]:
+        flag = jax.ShapeDtypeStruct((), np.bool_)
+        is_due = io_callback(lambda: np.bool_(find().count()), flag, ordered=True)
+        jax.lax.cond(
+            is_due, lambda: io_callback(inspect, None, *values, ordered=True), lambda: None
+        )
+        return []
+
+    token, _ = host.lower_in_order(context, context.tokens_in.get(EFFECT), step, operands)
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+    return []
+
+
+register_uncached(_step, _lower)
+
+
+def watch_values(find: Callable[[], Guard], values: Sequence[Any]) -> None:
+    _step.bind(*(jax.lax.stop_gradient(jnp.asarray(it)) for it in values), find=find)
+
+
+def watch_variables(
+    find: Callable[[], Guard], variables: Sequence[Any], reduced: list[Any]
+) -> list[Any]:
+    """For Keras on JAX, where a variable's value is the one that the compiled step was given."""
+    watch_values(find, [variable.value for variable in variables])
+    return reduced

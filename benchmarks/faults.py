@@ -13,7 +13,7 @@ import threading
 import time
 
 from processes import process_tree
-from report import HERE, Target, duration, print_table
+from report import HERE, Target, duration, output_of, print_table
 
 PATIENCE = 10  # Seconds to wait for a report.
 LONG_PATIENCE = 60  # Seconds to wait for a start or a restart.
@@ -30,15 +30,16 @@ FAULTS = {
         2,
     ),
     "replace": ("a rank is killed: a step on two ranks again", "resumed at", None),
+    "spare": ("the same, with a spare", "resumed at", 0.25),
     "shrink": ("a rank is killed: a step on the one that is left", "resumed at", 0.5),
 }
 RECOVERIES = {
-    # One second is the shortest cooldown before hvdrun uses the failed rank's host again.
-    "replace": ["--min-np", "2", "--blacklist-cooldown-range", "1", "1"],
+    "replace": ["--max-restarts", "1"],
+    "spare": ["--spares", "1"],
     "shrink": ["--min-np", "1"],
 }
 # torchrun has no agent on the data path, and restarts a node's ranks only all together.
-HVD_ALONE = {"agent", "shrink"}
+HVD_ALONE = {"agent", "spare", "shrink"}
 
 
 def command(launcher, fault):
@@ -96,6 +97,14 @@ def seconds_to_report(launcher, fault):
     return times.get("report", math.inf) - times["fault"]
 
 
+def seconds_to_import():
+    """Up to the first optimizer, for which PyTorch loads its compiler."""
+    program = "import os, torch; torch.optim.SGD([torch.ones(1)]); os._exit(0)"
+    began = time.monotonic()
+    output_of(sys.executable, "-c", program)
+    return time.monotonic() - began
+
+
 def faults(options):
     """The time to detect each fault, and to recover from a kill, beside torchrun."""
     rows, targets = [], []
@@ -111,6 +120,12 @@ def faults(options):
             row.append(duration(seconds * 1e6) if seconds < math.inf else f"none in {patience} s")
             if launcher == "hvdrun" and limit:
                 targets.append(Target(f"{label} (seconds)", seconds, at_most=limit))
+            if launcher == "hvdrun" and fault == "replace":
+                loading = statistics.median(seconds_to_import() for _ in range(options.runs))
+                targets.append(
+                    Target("the same, beyond the import (seconds)", seconds - loading, at_most=0.3)
+                )
         rows.append([*row, ""][:3])
+    rows.append(["Python's start and PyTorch's import alone", duration(loading * 1e6), ""])
     print_table(["two ranks", "hvd, as two hosts", "torchrun, DDP on Gloo"], rows)
     return targets

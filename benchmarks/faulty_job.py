@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 FAULT_STEP = 50
+SPARE_SECONDS = 8  # For one to load.
 # DDP gets the time after which hvd gives up a silent host. Its own default is 30 minutes.
 TIMEOUT = datetime.timedelta(seconds=4)
 
@@ -31,10 +32,12 @@ def signal_agent(number):
 
 
 def cause(fault, other_collective):
+    if fault == "spare":
+        time.sleep(SPARE_SECONDS)
     say("fault")
     if fault in ("agent", "host"):
         signal_agent(signal.SIGKILL if fault == "agent" else signal.SIGSTOP)
-    if fault in ("kill", "replace", "shrink"):
+    if fault in ("kill", "replace", "spare", "shrink"):
         signal.raise_signal(signal.SIGKILL)
     if fault in ("stop", "host"):
         signal.raise_signal(signal.SIGSTOP)

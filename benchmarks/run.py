@@ -6,6 +6,7 @@ from pathlib import Path
 import between_hosts
 import every_kind
 import one_host
+import recovery
 import scale
 from report import HERE, print_table
 
@@ -23,6 +24,9 @@ BENCHMARKS = {
     "tensorflow": one_host.tensorflow,
     "resources": one_host.resources,
     "faults": faults.faults,
+    "guards": recovery.guards,
+    "commits": recovery.commits,
+    "kills": recovery.throughput,
     "hosts": between_hosts.allreduce,
     "hosts-train": between_hosts.train,
     "agents": scale.agents,

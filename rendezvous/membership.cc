@@ -125,6 +125,13 @@ void Membership::Retire(const std::vector<int64_t>& workers, Actions& out) {
   Advance(out);
 }
 
+void Membership::Reinstate(int64_t worker, Actions& out) {
+  const auto found = workers_.find(worker);
+  if (found == workers_.end() || !std::exchange(found->second.retiring, false)) return;
+  out.news.emplace_back(Reinstated{worker});
+  Advance(out);
+}
+
 void Membership::End(const std::vector<int64_t>& workers, const Failure& cause, bool failed,
                      Actions& out) {
   if (!policy_.elastic) {

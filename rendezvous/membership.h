@@ -69,6 +69,8 @@ class Membership {
   // These workers leave when their generation ends, but the last holder of the job's state stays
   // until it has passed that on.
   void Retire(const std::vector<int64_t>& workers, Actions& out);
+  // Undoes Retire(), unless the worker has left already.
+  void Reinstate(int64_t worker, Actions& out);
   // These workers' processes are gone, or soon will be. With `failed`, their generation fails too.
   void End(const std::vector<int64_t>& workers, const Failure& cause, bool failed, Actions& out);
   // No generation will form again, and workers that ask for one get an error with `code`. The

@@ -115,8 +115,11 @@ struct Returned {  // A worker that was in a generation has called init() again.
 struct RanksNeeded {  // The program's process sets name more ranks than the job's minimum has.
   int count = 0;
 };
+struct Reinstated {  // The worker was retiring, and now stays.
+  int64_t worker = 0;
+};
 using News = std::variant<Formed, Failed, HostDetails, WorkerLost, WorkerTold, Abandoned, Overdue,
-                          Returned, RanksNeeded>;
+                          Returned, RanksNeeded, Reinstated>;
 
 // What a membership wants sent, in order. A letter is a notice with the agent that it is for.
 struct Actions {

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "launcher/job/console.h"
 #include "launcher/job/discovery.h"
@@ -27,7 +28,8 @@ PolicyOptions PolicyOptionsOf(const Options& options, double time_scale, const A
       .source = options.discovery_script.empty() ? Source::kList : Source::kDiscovery,
       .hosts = options.hosts,
       .elastic = options.elastic,
-      .size = options.size,
+      // Hosts may have gone since the first start.
+      .size = attempt.number == 0 ? options.size : options.min_size,
       .min_size = options.min_size,
       .max_size = options.max_size,
       .reset_limit = options.reset_limit,
@@ -177,6 +179,7 @@ class Launcher {
   void OnNote(const wire::Note& note) {
     const int64_t id = note.worker();
     if (!policy_.workers().contains(id)) return;
+    int number = 0;
     switch (note.kind()) {
       case wire::Note::HOLDS_STATE:
         return Tell(event::HoldsState{id});
@@ -186,7 +189,8 @@ class Launcher {
         return Tell(event::Raised{id, note.text()});
       case wire::Note::SLOW_RANK:
       case wire::Note::SLOW_HOST:
-        return Tell(event::Slow{id, note.kind() == wire::Note::SLOW_HOST});
+        return Tell(event::Slow{id, note.kind() == wire::Note::SLOW_HOST,
+                                absl::SimpleAtoi(note.text(), &number) ? number : 0});
       default:
         last_line_ = note.text();
     }

@@ -222,6 +222,10 @@ void JobPolicy::On(const rendezvous::News& news) {
                         [&](const rendezvous::WorkerTold& it) { incident_.AddTold(it.worker); },
                         [&](const rendezvous::Overdue& it) { OnOverdue(it); },
                         [&](const rendezvous::WorkerLost& it) { OnLoss(it); },
+                        [&](const rendezvous::Reinstated& it) {
+                          Role& role = roster_.workers().at(it.worker).role;
+                          if (role == Role::kRetiring) role = Role::kActive;
+                        },
                         [&](const rendezvous::RanksNeeded& it) { min_size_ = it.count; },
                         [&](const rendezvous::Abandoned& it) {
                           if (phase_ == Phase::kRunning) Fail(it.cause);
@@ -318,6 +322,7 @@ void JobPolicy::Refit(bool awaits_spares) {
   }
   for (const int64_t id : change.retired) Trace("retiring " + Describe(AsSuspect(id)));
   if (!change.retired.empty()) Edit(action::Retire{change.retired});
+  for (const int64_t id : change.wanted_back) Edit(action::Reinstate{id});
 }
 
 void JobPolicy::AskForSlots() {

@@ -56,6 +56,7 @@ struct Raised {  // An exception has ended the worker's elastic function.
 struct Slow {  // The worker, or its host's link, has long held the others up, and is to go.
   int64_t worker = 0;
   bool whole_host = false;
+  int ranks_needed = 0;  // By the program's process sets.
 };
 struct Signalled {
   int number = 0;
@@ -108,6 +109,9 @@ struct BecomeElastic {};
 struct Retire {
   WorkerIds workers;
 };
+struct Reinstate {
+  int64_t worker = 0;
+};
 struct End {
   WorkerIds workers;
   Failure cause;
@@ -117,7 +121,7 @@ struct Abandon {
   Failure cause;
   bool retires = false;  // Workers that call init() again exit with 0, instead of getting an error.
 };
-using Edit = std::variant<Add, BecomeElastic, Retire, End, Abandon>;
+using Edit = std::variant<Add, BecomeElastic, Retire, Reinstate, End, Abandon>;
 
 }  // namespace action
 
@@ -130,6 +134,7 @@ inline void Apply(const action::Edit& edit, rendezvous::Job& job, rendezvous::Ac
                  [&](const action::Add& it) { job.Find("").Add(it.workers, it.awaited); },
                  [&](const action::BecomeElastic&) { job.Find("").BecomeElastic(); },
                  [&](const action::Retire& it) { job.Find("").Retire(it.workers, out); },
+                 [&](const action::Reinstate& it) { job.Find("").Reinstate(it.worker, out); },
                  [&](const action::End& it) { job.End(it.workers, it.cause, it.failed, out); },
                  [&](const action::Abandon& it) {
                    using enum absl::StatusCode;

@@ -1,4 +1,6 @@
 // The part of JobPolicy that decides who goes after a failure, and who comes instead.
+#include <sys/wait.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -19,7 +21,9 @@ bool IsAboutOneWorker(const Failure& cause) {
 }  // namespace
 
 void JobPolicy::On(const event::HoldsState& holds) {
-  roster_.workers().at(holds.worker).holds_state = program_is_elastic_ = true;
+  Worker& worker = roster_.workers().at(holds.worker);
+  worker.holds_state = program_is_elastic_ = true;
+  worker.exception.clear();  // The program has caught it.
   if (elastic_ || options_.max_restarts == 0 || phase_ != Phase::kRunning) return;
   elastic_ = true;
   Trace("the program is elastic, so failed ranks are replaced one by one");
@@ -44,8 +48,9 @@ void JobPolicy::On(const event::Slow& slow) {
   std::erase_if(leavers, [&](int64_t id) { return !roster_.workers()[id].active(); });
   const std::string who =
       Describe(slow.whole_host ? Suspect{worker.slot.host} : AsSuspect(slow.worker));
-  if (!elastic_ || roster_.CountActive() - std::ssize(leavers) < min_size_) {
-    return Say(absl::StrCat(who, " is slow, but stays, since the job needs ", min_size_, " ranks"));
+  const int needed = std::max(min_size_, slow.ranks_needed);
+  if (!elastic_ || roster_.CountActive() - std::ssize(leavers) < needed) {
+    return Say(absl::StrCat(who, " is slow, but stays, since the job needs ", needed, " ranks"));
   }
   Say(who + " is slow, and leaves at the next commit");
   for (const int64_t id : leavers) roster_.CloseSlot(roster_.workers()[id]);
@@ -84,10 +89,12 @@ void JobPolicy::LoseWorker(int64_t id, const Failure& cause, bool has_exited) {
   const std::string& host = worker.slot.host;
   if (!may_recover() || !IsAboutOneWorker(cause)) return LoseHost(host, cause);
   // The survivors of a program that is not elastic will end too.
-  if (!program_is_elastic_ && restarts_left() > 0) {
+  if (!program_is_elastic_ && generation_ > 0 && restarts_left() > 0) {
     Edit(action::End{{id}, cause, /*failed=*/true});
     return Fail(cause);
   }
+  if (WIFSIGNALED(cause.wait_status) && WTERMSIG(cause.wait_status) == SIGKILL)
+    worker.exception.clear();
   const bool is_replaced = restarts_.Take(host, worker.member);
   const bool others_stay = is_replaced || HasLastHolders(id);
   if (FailIfBug(worker, others_stay && !is_replaced)) {
@@ -115,7 +122,7 @@ bool JobPolicy::HasLastHolders(int64_t lost) const {
   bool found = false;
   for (const auto& [id, worker] : roster_.workers()) {
     const bool holds = program_is_elastic_ ? worker.holds_state : worker.member;
-    if (id == lost || !worker.runs() || !holds || losses_.contains(id)) continue;
+    if (id == lost || !worker.active() || !holds || losses_.contains(id)) continue;
     if (worker.slot.host != host) return false;
     found = true;
   }

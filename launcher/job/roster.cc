@@ -21,9 +21,23 @@ Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& b
     if (!worker.active()) continue;
     if (worker.local_rank < slots[slot.first] && !closed_slots_.contains(slot)) continue;
     worker.role = Worker::Role::kRetiring;
+    worker.wanted_back = false;
     change.retired.push_back(id);
   }
-  int room = CountRoom(min_size);
+  int room = max_size_ - CountActive();
+  if (HandsOver()) {
+    int returning = 0;
+    for (auto& [id, worker] : workers_) {
+      const std::pair slot(worker.slot.host, worker.local_rank);
+      if (worker.role != Worker::Role::kRetiring || !worker.member || worker.exited) continue;
+      if (worker.local_rank >= slots[slot.first] || closed_slots_.contains(slot)) continue;
+      if (returning >= room) break;
+      ++returning;
+      if (!std::exchange(worker.wanted_back, true)) change.wanted_back.push_back(id);
+    }
+    // Otherwise the holder is in the next generation beside the newcomers.
+    room -= returning > 0 ? returning : static_cast<int>(max_size_ > min_size);
+  }
   for (const HostSlots& host : hosts) {
     if (busy.contains(host.name) || IsBarred(host.name, now)) continue;
     WorkerIds batch;
@@ -42,15 +56,13 @@ Roster::Change Roster::Fit(const HostList& hosts, const std::set<std::string>& b
   return change;
 }
 
-// If all members are retiring, one of them will be in the next generation, to pass the state on.
-int Roster::CountRoom(int min_size) const {
+bool Roster::HandsOver() const {
   const auto has_member = [&](Worker::Role role) {
     return std::ranges::any_of(workers_, [&](const auto& entry) {
       return entry.second.member && !entry.second.exited && entry.second.role == role;
     });
   };
-  const bool hands_over = has_member(Worker::Role::kRetiring) && !has_member(Worker::Role::kActive);
-  return max_size_ - (hands_over && max_size_ > min_size) - CountActive();
+  return has_member(Worker::Role::kRetiring) && !has_member(Worker::Role::kActive);
 }
 
 // The oldest, which is the likeliest to have loaded.

@@ -42,6 +42,7 @@ struct Worker {
   bool member = false;       // It has been in a generation.
   bool holds_state = false;  // It has said so, as only Python's elastic programs do.
   bool stands_by = false;    // A spare that has loaded.
+  bool wanted_back = false;  // The rendezvous has been asked to reinstate it.
   bool exited = false;
   std::string exception;  // Identifies the one that has ended its elastic function, if any has.
 
@@ -58,6 +59,8 @@ class Roster {
     std::vector<WorkerIds> added;  // One list for each host.
     WorkerIds seated;              // They were spares.
     WorkerIds retired;
+    WorkerIds
+        wanted_back;  // They are retiring with the job's state, and their slots have returned.
   };
 
   Roster(int max_size, std::optional<Backoff> backoff, unsigned seed)
@@ -95,7 +98,8 @@ class Roster {
   };
 
   int64_t Append(Slot slot);
-  int CountRoom(int min_size) const;
+  // Whether all members are retiring, so that one must stay to pass the state on.
+  bool HandsOver() const;
   std::optional<int64_t> FindSpare(const std::string& host) const;
   void PlaceUnstarted(const WorkerIds& seated = {});
 

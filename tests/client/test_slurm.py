@@ -1,9 +1,11 @@
 """A real Slurm with two nodes, and no ssh, so hvdrun must reach them through srun."""
 
 import contextlib
+import re
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -134,3 +136,23 @@ def test_the_signal_ahead_of_a_time_limit_reaches_ranks_on_all_nodes(slurm, tmp_
     words = ["-N2", "-n2", "-o", tmp_path / "out", tmp_path / "job", *smoke.command(source)]
     slurm("sbatch", "--wait", *words)
     assert smoke.seen((tmp_path / "out").read_text()) == smoke.expected(1, 1)
+
+
+def test_a_requeued_job_resumes_from_its_last_commit(slurm, checkout, tmp_path):
+    script, out = checkout / "deploy/slurm/resuming.sbatch", tmp_path / "out"
+    program = checkout / "tests/deploy/guest/resuming_rank.py"
+    words = ["--parsable", "-D", tmp_path, "-o", out, script, sys.executable, program]
+    job = slurm("sbatch", *words).stdout.strip()
+    wait_until(lambda: out.exists() and "has committed 3" in out.read_text(), "three commits")
+    slurm("scontrol", "requeue", job)
+
+    def has_resumed():
+        # Slurm holds a requeued job back for two minutes.
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
+        time.sleep(0.5)
+        return re.findall(r"resumed at (\d+)", out.read_text())
+
+    resumed = int(wait_until(has_resumed, "the second run")[0])
+    before = out.read_text().split("resuming from commit")[0]
+    assert resumed >= max(map(int, re.findall(r"has committed (\d+)", before))) >= 3
+    wait_until(lambda: not slurm("squeue", "-h").stdout, "the job to end")

@@ -120,13 +120,18 @@ def test_the_image_runs_jobs_in_one_container_and_across_two(docker_output):
 def manifest_for_emulation(path):
     """The image is not in a registry and has no PyTorch, and the node is small and slow."""
     items = list(yaml.safe_load_all(path.read_text()))
+    items = [item for item in items if item["kind"] != "PersistentVolumeClaim"]
     for pod in filter(None, (item["spec"].get("template") for item in items)):
         [container] = pod["spec"]["containers"]
         container["imagePullPolicy"] = "Never"
         container.pop("resources", None)
         container.get("readinessProbe", {})["timeoutSeconds"] = 30
         if container["command"][0] == "python":
-            container["command"][1:] = ["-c", (SCRIPTS / "rank.py").read_text()]
+            script = "rank.py"
+            if "volumeMounts" in container:
+                script = "resuming_rank.py"
+                pod["spec"]["volumes"] = [{"name": "state", "hostPath": {"path": "/run/state"}}]
+            container["command"][1:] = ["-c", (SCRIPTS / script).read_text()]
             container["env"].append({"name": "HVD_SILENCE_TIMEOUT_SECONDS", "value": "60"})
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
 
@@ -139,7 +144,10 @@ def test_a_kubelet_runs_the_manifests(share, docker_output, checkout):
         shutil.copy(KUBERNETES / name, share / "kubernetes")
     with tarfile.open(share / "pause.tar", "w") as archive:
         archive.add(Path(shutil.which("busybox")).resolve(), "busybox")
-    for name in ("agents", "job"):
+    for name in ("agents", "job", "resuming-job"):
         manifest = manifest_for_emulation(checkout / f"deploy/kubernetes/{name}.yaml")
         (share / f"{name}.json").write_text(manifest)
-    assert finished_ranks(run_script(share, "kubernetes.sh", timeout=2400)) == ranks(2, 2)
+    output = run_script(share, "kubernetes.sh", timeout=2400)
+    assert finished_ranks(output) == ranks(2, 2)
+    first, second = map(int, re.findall(r"rank \d resumed at (\d+)", output))
+    assert first == second >= 4

@@ -1,6 +1,7 @@
 """Runs a real elastic job on hosts in network namespaces, and injects random faults. Needs root.
 
-It fails on a hang, a wrong sum, a replica that differs, a lost commit, durable or not, or a process left behind.
+It fails on a hang, a wrong sum, a replica that differs, a lost commit, durable or not, or a process
+left behind.
 """
 
 import argparse

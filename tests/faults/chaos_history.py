@@ -15,7 +15,7 @@ class History:
         self._digests = {}  # By step, of the commits that have returned on some rank.
         self.least_resumed = 0  # What the next life must have, set by whoever ends this one.
         self.counts = collections.Counter()
-        self.mended = set()  # The pids that have started again since their replica was corrupted.
+        self.mended = set()  # The pids that have taken rank 0's state since theirs was corrupted.
         self.named = set()  # The pids that have named themselves as the origin of a NaN.
         self._begin_life()
 
@@ -46,13 +46,14 @@ class History:
         self.counts["lives"] += 1
 
     def _on_start(self, entry):
+        if entry["corrupt"]:  # A host has only left, so there was no sync().
+            return
         generation, step, digest = entry["generation"], entry["step"], entry["digest"]
         self.counts["generations"] += generation not in self._starts
         first = self._starts.setdefault(generation, entry)
         assert (step, digest) == (first["step"], first["digest"]), f"{entry} differs from {first}"
         earlier = [last for number, last in self._last_step.items() if number < generation]
         assert step >= max(earlier, default=0), f"{entry} has lost the commit of {max(earlier)}"
-        self.mended.update([entry["pid"]] if entry["corrupt"] else [])
         # A change of hosts may send rank 0's state to all before the guard's next check.
         if digest in self._corrupt:
             self.counts["corruptions that spread"] += first is entry
@@ -69,6 +70,9 @@ class History:
         assert digest == self._digests.get(step, self._starts[entry["generation"]]["digest"]), (
             f"{entry} is not the last good commit"
         )
+
+    def _on_mended(self, entry):
+        self.mended.add(entry["pid"])
 
     def _on_named(self, entry):
         self.named.add(entry["pid"])

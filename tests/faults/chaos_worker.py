@@ -1,7 +1,7 @@
 """chaos_worker.py FOLDER: an elastic job that checks every sum, and logs each start and commit.
 
-Signals make it misbehave, and so does the file `bug`. With $CHAOS_SETS it has a process set, and with
-$CHAOS_DDP its gradient is DDP's.
+Signals make it misbehave, and so does the file `bug`. With $CHAOS_SETS it has a process set, and
+with $CHAOS_DDP its gradient is DDP's.
 """
 
 import hashlib
@@ -42,6 +42,13 @@ class Bug(Exception):
     pass
 
 
+class State(elastic.ObjectState):
+    def sync(self):
+        super().sync()
+        if take("corrupted"):
+            log("mended")
+
+
 def log(event, **details):
     place = {"host": os.environ["HOROVOD_HOSTNAME"], "job": os.environ["HVD_JOB_ID"]}
     entry = dict(details, event=event, pid=os.getpid(), at=time.monotonic(), **place)
@@ -52,7 +59,7 @@ def log(event, **details):
 def log_state(event, state):
     digest = hashlib.sha1(state.weights["a"].tobytes() + state.weights["b"].tobytes()).hexdigest()
     place = {"generation": runtime.topology.generation, "size": hvd.size()}
-    corrupt, may_spread = "corrupted" in orders, hvd.rank() == 0 and not findings.is_outvoted
+    corrupt, may_spread = "corrupted" in orders, not findings.is_outvoted
     log(event, step=state.step, digest=digest, corrupt=corrupt, may_spread=may_spread, **place)
 
 
@@ -99,7 +106,6 @@ def step(state, reduce):
 
 def train(state, reduce):
     log_state("start", state)
-    orders.discard("corrupted")
     while not add_up(np.array([(FOLDER / "stop").exists()]), "stop")[0]:
         if findings.non_finite:
             findings.non_finite = 0
@@ -146,7 +152,7 @@ if __name__ == "__main__":
         guards.prepare()
         run, reduce = with_ddp() if uses_ddp else (elastic.run, lambda it: add_up(it, "noise"))
         weights = {name: np.zeros(WEIGHTS) for name in "ab"}
-        run(train)(elastic.ObjectState(broadcast_object, hvd.rank, step=0, weights=weights), reduce)
+        run(train)(State(broadcast_object, hvd.rank, step=0, weights=weights), reduce)
     # On a host that is being killed, the reader of our output may go first.
     except (hvd.HorovodInternalError, BrokenPipeError) as error:
         sys.exit(f"dismissed: {error}")

@@ -66,7 +66,7 @@ def main():
         while state.step < last and not on_any_rank("stop", os.path.exists("stop"))[0]:
             state.step += 1
             state.weights = weights_at(state.step)
-            exec(os.environ.get("IN_STEP", ""))
+            exec(os.environ.get("IN_STEP", ""), {**globals(), "hvd": hvd, "np": np, "state": state})
             state.commit()
             if hvd.rank() == 0:
                 print(f"committed {state.step}")

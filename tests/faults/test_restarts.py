@@ -1,4 +1,4 @@
-"""--max-restarts and --spares, and the rules that keep an elastic job's state alive without them."""
+"""--max-restarts and --spares, and the rules that keep a job's state alive without them."""
 
 import os
 import re
@@ -210,6 +210,20 @@ def test_a_holder_stays_until_the_new_hosts_have_the_state(tmp_path, most):
     assert max(map(int, re.findall(r" of (\d) at", result.stdout))) <= most
 
 
+def test_a_holder_whose_host_comes_back_stays(tmp_path):
+    (hosts := tmp_path / "hosts").write_text("localhost:1")
+    flags = ["--host-discovery-script", f"cat {hosts}", "--verbose"]
+    env = QUICK | {"BEFORE_INIT": "time.sleep(600 * int(os.environ['HVD_NEWCOMER']))"}
+    with start(PROGRAM, np=1, flags=flags, env=env) as job:
+        holder = pid_of(job, 0, 1)
+        hosts.write_text("127.0.0.1:1")
+        job.wait_for_output("host 127.0.0.1 is ready")
+        hosts.write_text("localhost:1")
+        assert pid_of(job, 0, 1, count=2) == holder
+        (job.folder / "stop").touch()
+        job.wait()
+
+
 @pytest.mark.parametrize(
     "job",
     [
@@ -252,6 +266,14 @@ def test_a_job_with_process_sets_waits_for_a_replacement():
         kill(job, 1, 3)
         pid_of(job, 2, 3, count=2)
         assert " of 2 at step" not in finish(job).stdout
+
+
+def test_a_set_may_come_to_hold_all_ranks():
+    env = {"SETS": "[hvd.ProcessSet([0, 1])]"}
+    with start(PROGRAM, hosts=THREE_HOSTS, flags=["--min-np", 1], env=env) as job:
+        kill(job, 0, 3)
+        pid_of(job, 1, 2)
+        finish(job)
 
 
 def test_the_last_line_says_where_the_time_went():

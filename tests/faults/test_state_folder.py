@@ -195,7 +195,8 @@ def test_another_programs_state_is_refused_by_name(two_commits):
     program = """
         from horovod.common import basics, elastic, objects
         basics.init()
-        elastic.run(print)(elastic.ObjectState(objects.broadcast_object, basics.rank, step=0, loss=0))
+        state = elastic.ObjectState(objects.broadcast_object, basics.rank, step=0, loss=0)
+        elastic.run(print)(state)
     """
     result = run(program, flags=flags(two_commits), check=False)
     assert "holds another model's state: loss is absent there" in result.stderr
@@ -238,6 +239,34 @@ def test_a_state_that_is_not_finite_replaces_no_commit(folder):
     assert step_in(complete(folder)[0]) == 2
 
 
+def test_a_mask_that_comes_later_stops_no_commit(folder):
+    train_to(3, folder, {"IN_STEP": "state.weights['mask'] = np.full(2, -np.inf)"})
+    assert step_in(complete(folder)[0]) == 3
+
+
+def test_a_save_of_the_programs_own_counts_and_one_that_is_interrupted_does_not(folder):
+    program = """
+        import copy, numpy as np
+        from horovod.common import basics, elastic, objects
+        class Own(elastic.ObjectState):
+            def save(self):
+                self._saved_state["weights"]["a"][:] = self.step
+                assert self.step < 3
+                self._saved_state["step"] = self.step
+        @elastic.run
+        def train(state):
+            assert copy.deepcopy(state).step == state.step
+            for state.step in range(state.step + 1, state.step + 3):
+                state.commit()
+        basics.init()
+        weights = {"a": np.zeros(1, np.float32)}
+        train(Own(objects.broadcast_object, basics.rank, step=0, weights=weights))
+    """
+    for returncode in 0, 1:
+        assert run(program, np=1, flags=flags(folder, 1000), check=False).returncode == returncode
+        assert step_in(complete(folder)[0]) == 2
+
+
 def test_the_scripts_own_classes_and_second_state_resume(folder, tmp_path):
     program = """
         import enum, numpy as np
@@ -246,7 +275,8 @@ def test_the_scripts_own_classes_and_second_state_resume(folder, tmp_path):
             WARM, HOT = 1, 2
         @elastic.run
         def train(state):
-            print("found", state.phase is Phase.HOT, state.count, state.mask[0], hasattr(state, "gone"))
+            is_hot = state.phase is Phase.HOT
+            print("found", is_hot, state.count, state.mask[0], hasattr(state, "gone"))
             state.phase, state.count = Phase.HOT, state.count + 1
             vars(state).pop("gone", None)
             state.commit()
@@ -266,7 +296,8 @@ def test_the_scripts_own_classes_and_second_state_resume(folder, tmp_path):
 def test_a_full_disk_costs_no_commit_and_stops_no_training(tmp_path):
     script = f"""
         mount -t tmpfs -o size=2m none {tmp_path}
-        train() {{ LAST_STEP=$1 hvdrun -np 2 --state-dir {tmp_path} --state-interval 0 python {PROGRAM}; }}
+        export HVD_STATE_DIR={tmp_path} HVD_STATE_INTERVAL=0
+        train() {{ LAST_STEP=$1 hvdrun -np 2 python {PROGRAM}; }}
         train 1
         head -c 2M /dev/zero >{tmp_path}/filler || true
         train 20

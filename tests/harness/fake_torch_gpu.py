@@ -151,6 +151,8 @@ class _Kernel:
             raise RuntimeError(f"{self._op} expected all tensors to be on the same device")
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), kwargs.get("device"))
         with torch.cuda.device(device):
+            if self._name == "copy_" and args[0].is_pinned() and args[2:] == (True,):
+                return queue(functools.partial(args[0].copy_, _on_host(args[1]))) or args[0]
             must_wait = (
                 uses_host
                 or (self._name == "copy_" and args[0].is_cpu)

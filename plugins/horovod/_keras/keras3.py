@@ -136,6 +136,10 @@ def _stateless_apply(
 ) -> Any:
     if not is_distributed(self) or not self.built:
         return original(self, optimizer_variables, grads, trainable_variables)
-    grads = self.inner_optimizer._reduce(grads, self._trainable_variables)
+    # During fit() the variables have no values of their own, and the guard reads them.
+    with keras.StatelessScope(
+        list(zip(self._trainable_variables, trainable_variables, strict=True))
+    ):
+        grads = self.inner_optimizer._reduce(grads, self._trainable_variables)
     with self.inner_optimizer._given_reduced():
         return original(self, optimizer_variables, grads, trainable_variables)

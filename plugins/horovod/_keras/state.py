@@ -50,15 +50,17 @@ class KerasState(VariableState):
 
     @overwrites_commit
     def _send_optimizer(self) -> None:
+        self._write(*self._receive())
+        self._saved_arrays = self._arrays() | self._saved_arrays
+
+    def _take_resumed_optimizer(self) -> None:
         if self._resumed_optimizer and self.optimizer is not None:
             (blueprint, arrays), self._resumed_optimizer = self._resumed_optimizer, None
             self._awaits_optimizer, saved = False, self._saved_arrays
             weights = self._parts_of(self._arrays())["model"]
             self._adapt(None, blueprint)
             self._load(weights | arrays)
-            self._saved_arrays = saved
-        self._write(*self._receive())
-        self._saved_arrays = self._arrays() | self._saved_arrays
+            self._saved_arrays = saved | arrays
 
     def _parts_of(self, arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
         weights = keyed_variables(without_tables(self.model.weights))
@@ -122,6 +124,7 @@ class KerasState(VariableState):
         write_variables(variables, arrays)
 
     def _receive(self) -> tuple[list[Any], list[Any]]:
+        self._take_resumed_optimizer()
         lacks = self.optimizer is None
         has = not lacks or self._resumed_optimizer
         self._awaits_optimizer = all(on_any_rank("elastic.has_optimizer", lacks, has))

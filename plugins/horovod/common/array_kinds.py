@@ -40,7 +40,7 @@ class ArrayKind:
     def fits(self, buffer: Any, array: Any) -> bool:
         is_alike = (buffer.shape, buffer.dtype) == (array.shape, array.dtype)
         has_same_order = buffer.flags.fnc == array.flags.fnc
-        return bool(is_alike and has_same_order and buffer.flags.writeable)
+        return bool(is_alike and has_same_order and buffer.flags.writeable and buffer is not array)
 
     def buffer_for(self, array: Any) -> Any:
         return np.empty_like(array)

@@ -18,7 +18,7 @@ from horovod.common.process_sets import (
     remove_process_set,
     world_ranks,
 )
-from horovod.common.runtime import env_flag, runtime
+from horovod.common.runtime import env_flag, is_elastic, runtime
 
 __all__ = [
     "Adasum",
@@ -73,18 +73,19 @@ class _Lifecycle:
 
     def start(self, settings: _Settings) -> None:
         with self._lock:
-            if runtime.started:
-                return
-            self.settings = settings
-            runtime.start(settings.ranks)
-            # Exit handlers run last in, first out, and shutdown() must precede the frameworks'.
-            atexit.unregister(shutdown)
-            atexit.register(shutdown)
-            try:
-                registry.open(settings.static_sets, settings.dynamic_sets)
-            except BaseException:
-                self.stop()
-                raise
+            while not runtime.started:
+                self.settings = settings
+                runtime.start(settings.ranks)
+                # Exit handlers run last in, first out, and shutdown() must precede the frameworks'.
+                atexit.unregister(shutdown)
+                atexit.register(shutdown)
+                try:
+                    registry.open(settings.static_sets, settings.dynamic_sets)
+                except BaseException as error:
+                    self.stop()
+                    # A rank was lost while the sets were added, so there is a next generation.
+                    if type(error) is not HorovodInternalError or not is_elastic():
+                        raise
 
     def stop(self) -> None:
         with self._lock:

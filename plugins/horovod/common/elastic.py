@@ -31,6 +31,10 @@ NEWCOMER = "HVD_NEWCOMER"
 _states_in_folder = itertools.count(1)
 
 
+class _StateLostError(RuntimeError):
+    """Every newcomer raises it at one place, and yet it is no bug."""
+
+
 def restart() -> None:
     """Leaves this generation and joins the next. A worker that is no longer wanted exits with 0."""
     basics.shutdown()
@@ -57,7 +61,7 @@ def _attach_folder(state: State) -> None:
     if (folder := os.environ.get("HVD_STATE_DIR")) and not state._keeper and not runtime.in_child:
         number = next(_states_in_folder)
         path = Path(folder).expanduser().absolute()
-        state._keeper = Keeper(state, path if number == 1 else path / f"state-{number}")
+        state._keeper = Keeper(state, path if number == 1 else path / f"state-{number}", number)
 
 
 def _synchronize(state: State, needs_sync: bool) -> None:
@@ -70,12 +74,13 @@ def _synchronize(state: State, needs_sync: bool) -> None:
         basics.rank() == 0 and env_flag(NEWCOMER),
     )
     if lost:
-        raise RuntimeError("the last worker that held the job's state was lost while sending it")
+        raise _StateLostError("the last worker that held the job's state was lost while sending it")
     if state._keeper:
         state._keeper.open()
     if not needs_sync:
         return
-    state.sync()
+    with state._overwriting():
+        state.sync()
     for name in NEWCOMER, AWAITS_STATE:
         os.environ.pop(name, None)
     findings.is_doubted = False
@@ -112,8 +117,7 @@ def _run_to_end(train: Callable[[], Any], state: State, reset: Callable[[], None
             if state._is_spoiled:
                 state.restore()
             elif not state._interrupted_commit:
-                state.save()
-                time_summary.note_progress()
+                state._save_commit()
             state._interrupted_commit = False
             needs_sync = not interrupt.skip_sync
         state._is_spoiled = False
@@ -136,7 +140,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Cal
         try:
             return _run_to_end(lambda: func(state, *args, **kwargs), state, reset)
         except Exception as error:
-            if type(error) is not HorovodInternalError and not runtime.in_child:
+            if type(error) not in (HorovodInternalError, _StateLostError) and not runtime.in_child:
                 supervisor.tell(supervisor.Note.RAISED, _identify(error))
             raise
         finally:

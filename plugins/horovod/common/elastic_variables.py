@@ -92,7 +92,9 @@ class VariableState(elastic.ObjectState):
         self._saved_arrays = self._arrays(self._saved_arrays)
 
     def _arrays_now_and_saved(self) -> tuple[Any, Any]:
-        return self._views(), self._saved_arrays
+        # A step that a loss scaler skips may leave a NaN in a batch norm's statistics.
+        trained = {key for key, it in self._variables().items() if getattr(it, "trainable", True)}
+        return {k: v for k, v in self._views().items() if k in trained}, self._saved_arrays
 
     def _contents(self) -> Contents:
         parts = self._parts()

@@ -9,6 +9,7 @@ from typing import Any
 
 from horovod.common.constants import (
     ADD_PROCESS_SET,
+    FIND_PROCESS_SET,
     GLOBAL_SET_ID,
     NO_REDUCTION,
     REMOVE_PROCESS_SET,
@@ -83,7 +84,7 @@ class Registry:
         self._dynamic = dynamic
         for process_set in static_sets:
             if process_set is not global_process_set:
-                self.add(process_set)
+                self.add(process_set, is_static=True)
         if is_elastic() and len(self.sets) > 1:
             self._keep_ranks_named()
 
@@ -115,17 +116,22 @@ class Registry:
     def find(self, ranks: list[int]) -> ProcessSet | None:
         return next((known for known in self.sets.values() if known.ranks == ranks), None)
 
-    def add(self, process_set: ProcessSet) -> None:
+    def add(self, process_set: ProcessSet, is_static: bool = False) -> None:
         ranks, size = process_set.ranks, runtime.topology.size
         if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
             raise ValueError(f"a process set needs distinct ranks from 0 to {size - 1}: {ranks}")
-        if duplicate := self.find(ranks):
+        # A job may shrink until a static set has all ranks. libhvd adds no such set, but finds one.
+        has_all = (
+            is_static and len(ranks) == size and is_elastic() and runtime.topology.generation > 1
+        )
+        if not has_all and (duplicate := self.find(ranks)):
             raise ValueError(f"a process set with these ranks exists already: {duplicate}")
         if runtime.in_child:  # A script that a loader's worker imports may make sets at its top.
             set_id = next(free for free in itertools.count() if free not in self.sets)
         else:
             arguments = None, GLOBAL_SET_ID, *NO_REDUCTION, 0, ranks
-            set_id = runtime.session.run(ADD_PROCESS_SET, None, None, *arguments).value()
+            kind = FIND_PROCESS_SET if has_all else ADD_PROCESS_SET
+            set_id = runtime.session.run(kind, None, None, *arguments).value()
         process_set.process_set_id = set_id
         self.sets[set_id] = process_set
 

@@ -1,6 +1,7 @@
 """What an elastic job commits, restores and synchronizes: the part that all frameworks share."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -10,6 +11,7 @@ import numbers
 import sys
 import types
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -18,6 +20,7 @@ from horovod.common.agreement import count_ranks, on_any_rank
 from horovod.common.array_kinds import NUMPY, non_finite_arrays
 from horovod.common.constants import HOSTS_ADDED, HOSTS_REMOVED
 from horovod.common.durable.keeper import Keeper
+from horovod.common.durable.loan import Write
 from horovod.common.durable.writing import Contents
 from horovod.common.exceptions import HorovodStateError, HostsUpdatedInterrupt
 from horovod.common.guards.findings import findings
@@ -28,6 +31,9 @@ from horovod.common.time_summary import time_summary
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
+_WRITES = {"save": Write.COMMIT, "sync": Write.WHOLE}
+
+
 def overwrites_commit(method: _Method) -> _Method:
     """For methods that change the saved values, which a state folder's writer may be reading."""
 
@@ -35,7 +41,7 @@ def overwrites_commit(method: _Method) -> _Method:
     def waiting(self: "State", *args: Any) -> Any:
         if self._keeper is None:
             return method(self, *args)
-        with self._keeper.overwriting(is_new=method.__name__ == "save"):
+        with self._keeper.overwriting(_WRITES.get(method.__name__, Write.PART)):
             return method(self, *args)
 
     return cast(_Method, waiting)
@@ -79,6 +85,10 @@ class State:
         self._host_updates = HostUpdateResult.no_update
         self._interrupted_commit = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no state folder."""
+        return {name: value for name, value in vars(self).items() if name != "_keeper"}
+
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], None]]) -> None:
         self._reset_callbacks.extend(callbacks)
 
@@ -106,8 +116,7 @@ class State:
             present, due, busy, doubts = *votes, False
         self._is_spoiled = bool(doubts) and self._would_spoil_commit()
         if not self._is_spoiled:
-            self.save()
-            time_summary.note_progress()
+            self._save_commit()
         if keeper and not self._is_spoiled:
             keeper.after_commit(writes=bool(due and not busy), together=present == topology.size)
         try:
@@ -128,6 +137,9 @@ class State:
             pending & HOSTS_REMOVED or self._host_updates & HostUpdateResult.removed,
         )
         if added or removed:
+            # The reset would save the present state.
+            (doubts,) = on_any_rank("elastic.doubts", findings.doubts())
+            self._is_spoiled = doubts and self._would_spoil_commit()
             self._host_updates, self._interrupted_commit = HostUpdateResult.no_update, False
             raise HostsUpdatedInterrupt(skip_sync=not added)
 
@@ -143,13 +155,25 @@ class State:
     def reset(self) -> None:
         """Adapts to a new set of ranks."""
 
+    def _overwriting(self, write: Write = Write.WHOLE) -> AbstractContextManager[None]:
+        """For calls of methods that a program's own class may override."""
+        return self._keeper.overwriting(write) if self._keeper else contextlib.nullcontext()
+
+    def _save_commit(self) -> None:
+        with self._overwriting(Write.COMMIT):
+            self.save()
+        time_summary.note_progress()
+
     def _would_spoil_commit(self) -> bool:
-        """A collective: whether an array that was finite at the last commit no longer is."""
-        present, saved = self._arrays_now_and_saved()
+        """A collective: whether an array that was finite at the last commit no longer is.
+
+        Only rank 0's count, since that is the state which the job would go on from.
+        """
+        present, saved = self._arrays_now_and_saved() if runtime.topology.rank == 0 else ({}, {})
         earlier = set(non_finite_arrays(saved))
         spoiled = next((it for it in non_finite_arrays(present) if it not in earlier), None)
         (anywhere,) = on_any_rank("elastic.spoiled", spoiled)
-        if spoiled and not self._is_spoiled and runtime.topology.rank == 0:
+        if spoiled and not self._is_spoiled:
             print(
                 f"hvd: warning: {spoiled} is not finite, so commit() keeps the last commit. "
                 "state.restore() goes back to it.",
@@ -159,7 +183,7 @@ class State:
         return anywhere
 
     def _arrays_now_and_saved(self) -> tuple[Any, Any]:
-        """The model's values and their committed copies, as two like nests of dicts and lists."""
+        """The model's parameters and their committed copies, in like nests of dicts and lists."""
         return {}, {}
 
     def _contents(self) -> Contents:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from horovod.common import frameworks
@@ -13,18 +14,24 @@ from horovod.common.gradients import Reduction
 from horovod.common.guards.guard import guards
 from horovod.common.guards.parameters import Subject
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.jax.collectives import allreduce, in_key_order, key_impl_of
+from horovod.jax.collectives import allreduce, in_key_order
 from horovod.jax.guard import watch_values
 
 
-def _watch(params: Any, process_set: ProcessSet) -> None:
-    leaves, paths, _ = in_key_order(params)
+def _watch(gradients: Any, params: Any, state: Any, process_set: ProcessSet) -> None:
+    """Without `params`, the optimizer's state stands in for them."""
+    leaves, paths, _ = in_key_order(state if params is None else params)
     names = paths or [f"parameter {place}" for place in range(len(leaves))]
-    pairs = [(name, it) for name, it in zip(names, leaves, strict=True) if key_impl_of(it) is None]
-    subject = Subject([name for name, _ in pairs], [np.size(it) for _, it in pairs])
-    if pairs:
-        find = functools.partial(guards.find, process_set, fingerprint(subject), lambda: subject)
-        watch_values(find, [leaf for _, leaf in pairs])
+    # Other leaves, such as a rank's own statistics, have no gradients.
+    reduced = set(names if params is None or not paths else in_key_order(gradients)[1] or ())
+    watched = {
+        name: leaf
+        for name, leaf in zip(names, leaves, strict=True)
+        if name in reduced and hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    } or {"nothing": np.float32(0)}  # Stragglers are still found.
+    subject = Subject([*watched], [np.size(it) for it in watched.values()])
+    find = functools.partial(guards.find, process_set, fingerprint(subject), lambda: subject)
+    watch_values(find, [*watched.values()])
 
 
 def DistributedOptimizer(
@@ -52,8 +59,8 @@ def DistributedOptimizer(
             # Optimizers such as polyak_sgd and reduce_on_plateau decide by these values.
             steering = {key: extra[key] for key in ("value", "grad") if key in extra}
             extra |= allreduce(steering, op=op, name="loss", process_set=process_set)
-            if params is not None and guards.are_on:
-                _watch(params, process_set)
+            if guards.are_on:
+                _watch(gradients, params, state, process_set)
         return inner.update(gradients, state, params, **extra)
 
     class Distributed(optax.GradientTransformationExtraArgs):

@@ -1,5 +1,6 @@
 """Runs a guard between the reduction of gradients and their use, also inside a tf.function."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,15 @@ from tensorflow.python.saved_model import save_context
 from horovod.common.array_kinds import view_of
 from horovod.common.guards.guard import Guard
 from horovod.common.guards.parameters import Parameters
+
+
+def _touch(variables: Sequence[Any]) -> list[Any]:
+    """Nodes that tf.function orders with all writes to the variables, and that read nothing."""
+    handles = collections.defaultdict(list)
+    for variable in variables:
+        handle = getattr(variable, "_value", variable).handle
+        handles[handle.device].append(handle)
+    return [tf.identity_n(each)[0] for each in handles.values()]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -31,9 +41,10 @@ def watch_variables(
     parts = tf.nest.flatten(reduced, expand_composites=True)
     places = [place for place, part in enumerate(parts) if tf.is_tensor(part)]
     tensors = [parts[place] for place in places]
-    with tf.control_dependencies(tensors), tf.device("CPU:0"):
+    with tf.control_dependencies([*tensors, *_touch(variables)]), tf.device("CPU:0"):
         done = tf.numpy_function(step, [], tf.bool, name="hvd_guard")
     with tf.control_dependencies([done]):
+        _touch(variables)
         for place, tensor in zip(places, tf.identity_n(tensors), strict=True):
             parts[place] = tensor
     return list(tf.nest.pack_sequence_as(reduced, parts, expand_composites=True))

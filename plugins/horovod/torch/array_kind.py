@@ -20,10 +20,12 @@ def survey_on_gpu(tensor: Tensor) -> Tensor:
     """A checksum, and 1 if all values are finite. They are only queued, on the current stream."""
     values = resolved(tensor.detach()).reshape(-1)
     checksum = values.view(_WORDS.get(values.element_size(), torch.int32)).sum(dtype=torch.int32)
+    if values.is_complex():
+        values = torch.view_as_real(values)
     if not values.is_floating_point() or not values.numel():
-        return torch.stack([checksum, values.isfinite().all().int()])
-    # Unlike isfinite() on the whole, this allocates nothing of the tensor's size.
-    return torch.stack([checksum, torch.stack(values.aminmax()).isfinite().all().int()])
+        return torch.stack([checksum, torch.ones_like(checksum)])
+    # Unlike isfinite(), this allocates nothing of the tensor's size. Infinity times 0 is NaN.
+    return torch.stack([checksum, torch.stack(values.aminmax()).mul(0).sum().eq(0).int()])
 
 
 class _Tensors(ArrayKind):
@@ -52,6 +54,7 @@ class _Tensors(ArrayKind):
             and buffer.stride() == array.stride()
             and buffer.dtype is array.dtype
             and buffer.device == array.device
+            and buffer.data_ptr() != array.data_ptr()  # A module may keep what it has loaded.
         )
 
     def buffer_for(self, array: Any) -> Any:
@@ -63,10 +66,10 @@ class _Tensors(ArrayKind):
 
     def publish(self, arrays: Sequence[Any]) -> None:
         self._training_thread = threading.get_ident()
-        for device in {array.device for array in arrays if array.is_cuda}:
-            if device not in self._sides:
-                self._sides[device] = torch.cuda.Stream(device)
-            self._sides[device].wait_stream(torch.cuda.current_stream(device))
+        for device in {array.device for array in arrays if array.is_cuda} - self._sides.keys():
+            self._sides[device] = torch.cuda.Stream(device)
+        for device, side in self._sides.items():
+            side.wait_stream(torch.cuda.current_stream(device))
 
     def _stream_for(self, array: Any) -> AbstractContextManager[None]:
         side = self._sides.get(array.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from horovod.common.agreement import fingerprint
 from horovod.common.array_kinds import KINDS, Survey
 from horovod.common.guards.guard import PERIOD, Guard, guards
 from horovod.common.guards.parameters import Parameters, Subject
@@ -112,7 +113,7 @@ class Watch:
         sizes = [0 if is_lazy(it) else it.numel() for it in ordered]
         self._subject = Subject([names[it] for it in ordered], sizes, depths)
         self.parameters = TensorParameters(ordered)
-        self._tag, self._process_set = tag, process_set
+        self._tag, self._process_set = f"{tag}.{fingerprint(sizes)}", process_set
         self._guard: Guard | None = None
 
     def before_update(self) -> None:

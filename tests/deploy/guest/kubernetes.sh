@@ -76,14 +76,27 @@ is_registered() { kubectl -n hvd logs daemonset/agent | grep registered; }
 await is_registered
 await kubectl -n hvd wait --for=condition=Ready pod --all
 
-kubectl create secret generic hvd-train --from-literal=token="$(openssl rand -hex 32)"
-kubectl apply -f /share/job.json
 first_pod() {
-  kubectl get endpointslices -l kubernetes.io/service-name=hvd-train \
-    -o 'jsonpath={.items[*].endpoints[?(@.hostname=="hvd-train-0")].addresses[0]}' | grep .
+  kubectl get endpointslices -l "kubernetes.io/service-name=$1" \
+    -o "jsonpath={.items[*].endpoints[?(@.hostname==\"$1-0\")].addresses[0]}" | grep .
 }
-await first_pod
-echo "$(first_pod) hvd-train-0.hvd-train.default.svc.cluster.local" | publish
+start_job() {
+  kubectl create secret generic "$1" --from-literal=token="$(openssl rand -hex 32)"
+  kubectl apply -f "/share/$2.json"
+  await first_pod "$1"
+  echo "$(first_pod "$1") $1-0.$1.default.svc.cluster.local" | publish
+}
+logs() { kubectl logs "--selector=batch.kubernetes.io/job-name=$1"; }
+start_job hvd-train job
 await kubectl wait --for=condition=Complete job/hvd-train
-kubectl logs --selector=batch.kubernetes.io/job-name=hvd-train
+logs hvd-train
+
+install -d -o 1000 /run/state
+start_job hvd-resuming resuming-job
+has_committed() { logs hvd-resuming | grep -E "rank 0 has committed ([4-9]|[0-9]{2,})$"; }
+await has_committed
+kubectl delete pod --wait=false \
+  --selector=batch.kubernetes.io/job-name=hvd-resuming,batch.kubernetes.io/job-completion-index=1
+await kubectl wait --for=condition=Complete job/hvd-resuming
+logs hvd-resuming
 trap - EXIT

@@ -145,6 +145,12 @@ class Commits:
     def complete(self) -> dict[int, Path]:
         return {number: it for number, it in self._places().items() if (it / MANIFEST).exists()}
 
+    def newest_manifest(self) -> dict[str, Any] | None:
+        for place in self.complete().values():
+            with contextlib.suppress(Damaged, FileNotFoundError):
+                return _read_manifest(place)
+        return None
+
     def read_newest(self) -> tuple[Commit | None, dict[Path, str]]:
         """Returns the newest sound commit, and what is wrong with each newer one."""
         damage: dict[Path, str] = {}

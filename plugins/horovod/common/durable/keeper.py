@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from horovod.common import preemption
-from horovod.common.array_kinds import non_finite_arrays
+from horovod.common.array_kinds import KINDS
 from horovod.common.durable import resuming
 from horovod.common.durable.claims import Claim
 from horovod.common.durable.commits import Commits
-from horovod.common.durable.loan import Loans
+from horovod.common.durable.loan import Loans, Write
 from horovod.common.durable.writing import Contents, Leader, NotFinite, Team, write_share
 from horovod.common.exceptions import HorovodInternalError, HorovodStateError
 from horovod.common.guards.findings import findings
@@ -36,13 +36,18 @@ class Durable(Protocol):
 class Keeper:
     """For the training thread, but for flush(), which the thread for SIGTERM calls too."""
 
-    def __init__(self, state: Durable, folder: Path) -> None:
+    def __init__(self, state: Durable, folder: Path, number: int) -> None:
+        """`number` tells this program's states apart."""
+        self._tag = number
         self._state, self._folder, self._pid = state, folder, os.getpid()
         self._interval = env_seconds("HVD_STATE_INTERVAL", 60)
         self._loans = Loans()
         self._contents = state._contents()
-        exempt = set(non_finite_arrays(self._contents.checkpoint))
-        self._leader = Leader(Commits(folder), self._contents.outline(), exempt)
+        self._leader = Leader(Commits(folder), self._contents.outline(), set())
+        self._leader.note_finite(self._contents)
+        self._is_ours = (
+            False  # The folder is known to be neither another job's nor another model's.
+        )
         self._claim: Claim | None = None
         self._job = os.environ.get("HVD_JOB_ID") or os.environ.get("SLURM_JOB_ID", "")
         self._job += "." + os.urandom(3).hex()  # A scheduler's job may run several of ours.
@@ -59,31 +64,30 @@ class Keeper:
         atexit.register(self._close)
 
     @contextlib.contextmanager
-    def overwriting(self, is_new: bool) -> Iterator[None]:
-        with self._loans.overwriting(is_new) as is_outermost:
+    def overwriting(self, write: Write) -> Iterator[None]:
+        with self._loans.overwriting(write) as is_outermost:
             yield
             if is_outermost:
                 self._contents = self._state._contents()
+                for kind in KINDS.values():
+                    kind.publish([])  # Plain values were copied after the models.
 
     def open(self) -> None:
         """A collective, for the start of each generation. At the job's start, it resumes rank 0."""
         self._await_writer()
-        self._team = None
-        job, has_state = broadcast_object((self._job, self.has_state), name="state.job")
-        self._job, is_new = job, self._claim is None
-        problem, leader, highest = None, None, 0
+        self._job, has_state = broadcast_object((self._job, self.has_state), name="state.job")
+        problem, leader, highest, rank = None, None, 0, runtime.topology.rank
         try:
-            self._claim = self._claim or Claim(self._folder, job)
+            self._claim = self._claim or Claim(self._folder, self._job)
         except OSError as error:
             problem = f"the state folder {self._folder} can't be used: {error}"
-        claim, rank = self._claim, runtime.topology.rank
+        claim = self._claim
         names = allgather_object(claim and claim.name, "state.claims")
         try:
             if claim:
                 leader = next((r for r, it in enumerate(names) if it and claim.sees(it)), rank)
             if claim and leader == rank:
-                claim.refuse_rivals() if is_new else list(claim.clear_away_dead())
-                highest = self._leader.commits.highest_number()
+                highest = self._take_over(claim, has_state)
         except (OSError, HorovodStateError) as error:
             problem, leader = str(error), None
         own = leader, max(self._number, self._highest_written, highest), problem
@@ -95,14 +99,34 @@ class Keeper:
         # A leader that has left may still write the next number.
         self._number = max(numbers) + 1 if any(numbers) else 0
         if not has_state:
-            led = self._leader.commits if leader == rank else None
-            if values := resuming.load_newest(led, self._leader.origin):
-                with self.overwriting(is_new=False):
-                    self._state._resume(values["checkpoint"], values["extras"])
-            self._durable_version = self._loans.version
+            self._resume(leads=leader == rank)
+        self._team = None
         if claim and leader is not None and leaders[leader] == leader:
             shares = {r: claim.share_of(names[r]) for r, it in enumerate(leaders) if it == leader}
-            self._team = Team(runtime.session, rank, shares)
+            self._team, self._is_ours = Team(runtime.session, self._tag, rank, shares), True
+
+    def _take_over(self, claim: Claim, is_under_way: bool) -> int:
+        """Returns the highest number of a commit in the folder."""
+        if self._is_ours:
+            list(claim.clear_away_dead())
+        else:
+            claim.refuse_rivals()
+        # At the job's start, resuming does this. Later a new host may bring a folder of its own.
+        if (
+            not self._is_ours
+            and is_under_way
+            and (manifest := self._leader.commits.newest_manifest())
+        ):
+            resuming.refuse_other_model(self._folder, manifest, self._leader.origin)
+        return self._leader.commits.highest_number()
+
+    def _resume(self, leads: bool) -> None:
+        led = self._leader.commits if leads else None
+        if values := resuming.load_newest(led, self._leader.origin):
+            with self.overwriting(Write.WHOLE):
+                self._state._resume(values["checkpoint"], values["extras"])
+            self._leader.note_finite(self._contents)
+        self._durable_version = self._loans.version
 
     @property
     def is_due(self) -> bool:

@@ -17,7 +17,7 @@ from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
 
 
-def _refuse_other_model(folder: Path, manifest: Mapping[str, Any], own: Mapping[str, str]) -> None:
+def refuse_other_model(folder: Path, manifest: Mapping[str, Any], own: Mapping[str, str]) -> None:
     """The program may begin as the commit's program began, or as that had become."""
     if own in (manifest["origin"], manifest["outline"]):
         return
@@ -52,7 +52,7 @@ def load_newest(led: Commits | None, outline: Mapping[str, str]) -> dict[str, An
         if led:
             commit, damage = led.read_newest()
         if led and commit:
-            _refuse_other_model(led.folder, commit.manifest, outline)
+            refuse_other_model(led.folder, commit.manifest, outline)
     except (OSError, HorovodStateError) as error:
         problem = str(error)
     faults = [f"{place} is damaged: {what}" for place, what in damage.items()]

@@ -57,6 +57,7 @@ class Contents(NamedTuple):
 
 class Team(NamedTuple):
     session: Session
+    tag: int
     rank: int
     shares: dict[int, Path]  # Each rank's folder for its share. The leader comes first.
 
@@ -70,11 +71,11 @@ class Team(NamedTuple):
     def tell_leader(self, value: Any) -> None:
         payload = pickle.dumps(value)
         for part in array("q", [len(payload)]), payload:
-            self.session.send(part, self.leader, 0, _CHANNEL, GLOBAL_SET_ID).wait()
+            self.session.send(part, self.leader, self.tag, _CHANNEL, GLOBAL_SET_ID).wait()
 
     def hear_others(self) -> dict[int, Any]:
         def receive(rank: int, numbers: "array[int]") -> "array[int]":
-            self.session.receive(numbers, rank, 0, _CHANNEL, GLOBAL_SET_ID).wait()
+            self.session.receive(numbers, rank, self.tag, _CHANNEL, GLOBAL_SET_ID).wait()
             return numbers
 
         sizes = {rank: receive(rank, array("q", [0]))[0] for rank in list(self.shares)[1:]}
@@ -120,7 +121,7 @@ def write_share(contents: Contents, team: Team, give_back: Callable[[], None]) -
         if offer:
             team.shares[team.rank].mkdir(exist_ok=True)
             result = commits.write_tensors(team.shares[team.rank] / _SHARE, share)
-    except OSError as error:
+    except Exception as error:
         result = OSError(f"on rank {team.rank}: {error}")
     team.tell_leader(result)
 
@@ -134,16 +135,18 @@ class Draft(NamedTuple):
     outline: dict[str, str]
 
 
-def _draft(contents: Contents, team: Team, exempt: Collection[str], private: bool) -> Draft:
-    names = TensorNames(contents.checkpoint)
+def _draft(contents: Contents, team: Team, finite: set[str], private: bool) -> Draft:
     try:
+        names = TensorNames(contents.checkpoint)
+        named = set(names.tensors)
         values = names.pack({"checkpoint": contents.checkpoint, "extras": contents.extras()})
         identities = {name: _identify(tensor) for name, tensor in names.tensors.items()}
     finally:
         offers = team.hear_others()
     for name, (_, is_finite, *_) in identities.items():
-        if not is_finite and name not in exempt and not name.startswith("unnamed"):
+        if not is_finite and name in finite:
             raise NotFinite(name)
+    finite.update(name for name, it in identities.items() if it[1] and name in named)
     writers = dict.fromkeys(identities, team.rank)
     for rank, offer in offers.items():
         writers |= {name: rank for name in offer if offer[name] == identities.get(name)}
@@ -154,7 +157,12 @@ def _draft(contents: Contents, team: Team, exempt: Collection[str], private: boo
 class Leader(NamedTuple):
     commits: Commits
     origin: dict[str, str]  # The outline with which the program began.
-    exempt: Collection[str]  # The tensors that were not finite even then, such as masks.
+    # The tensors that must be finite, since they have been. The others may be masks or the like.
+    finite: set[str]
+
+    def note_finite(self, contents: Contents) -> None:
+        tensors = TensorNames(contents.checkpoint).tensors
+        self.finite.update(name for name, it in tensors.items() if _identify(it)[1])
 
     def write(
         self, contents: Contents, team: Team, number: int, give_back: Callable[[], None] | None
@@ -164,7 +172,7 @@ class Leader(NamedTuple):
         with contextlib.ExitStack() as unless_done:
             unless_done.callback(self._discard_shares, team)
             try:
-                draft = _draft(contents, team, self.exempt, private=give_back is not None)
+                draft = _draft(contents, team, self.finite, private=give_back is not None)
                 if give_back:
                     give_back()
                 place = self.commits.begin(number)

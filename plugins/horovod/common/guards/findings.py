@@ -46,6 +46,7 @@ class Findings:
         self._said: set[object] = set()
         self.is_outvoted = False  # This rank is to take the majority's state.
         self.is_doubted = False  # Its replica is not known to be the right one.
+        self.mended: set[str] = set()  # Parameters that have not been found equal since a mending.
         self._has_seen_nan = False
         self.doubters: list[Doubter] = []
 

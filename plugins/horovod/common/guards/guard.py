@@ -21,7 +21,7 @@ from horovod.common.runtime import env_flag, runtime
 
 # Keras and TensorFlow programs broadcast their weights only after their first step.
 FIRST_CHECK = 3
-PERIOD = 20
+PERIOD = 19  # A prime, so that optimizers which share a guard take turns at the checks.
 # Each check covers the next part of the parameters. With a GPU's lag, that is within 200 steps.
 TURNS = 9
 _LEAST_TURN_ELEMENTS = 1 << 16
@@ -90,9 +90,11 @@ class Guard:
 
     def inspect(self, parameters: Parameters) -> None:
         if self.origins.is_alert:
-            self.origins.follow(parameters)
+            self.origins.follow(parameters, self._step)
         if self._step % PERIOD == FIRST_CHECK:
-            places = self._turns[self._step // PERIOD % len(self._turns)]
+            # A count that starts anew goes on with other parameters.
+            turn = self._step // PERIOD + self._joins + runtime.topology.generation
+            places = self._turns[turn % len(self._turns)]
             self._check = _Check(places, parameters.survey(places), self._step + parameters.lag)
             self.origins.collect(parameters, self._step)
             guards.adapt_scan()
@@ -102,19 +104,18 @@ class Guard:
                 self._send(places, surveys())
 
     def _send(self, places: list[int], surveys: list[Survey | None]) -> None:
-        # Processors differ in the bits of the NaNs that they make.
-        surveys = [it if not it or it.is_finite else Survey(1, False) for it in surveys]
         replica = 1 + fingerprint([it and it.checksum for it in surveys])
         row = Row(replica, self._host, *self._pace.measure(self._waited), *self.origins.for_row())
         self._sent = Report(self._name, self.process_set, surveys, row), places
 
     def _judge(self, report: Report, places: list[int]) -> None:
         names = self._subject.names
-        non_finite, differing = report.non_finite(), report.differing()
+        differing = [names[places[it]] for it in report.differing()]
+        findings.mended -= {names[place] for place in places}.difference(differing)
         if differing:
-            replicas.judge(report, [names[places[it]] for it in differing])
-        elif non_finite:
-            self.origins.judge(report, names[places[non_finite[0]]])
+            replicas.judge(report, differing)
+        else:
+            self.origins.judge(report, [places[it] for it in report.non_finite()])
         self._pace.judge(report)
 
 

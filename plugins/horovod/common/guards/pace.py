@@ -4,6 +4,7 @@ All ranks take equally long from one check to the next. The one that waits least
 others wait for, and what even that one waits is the time that the bytes take.
 """
 
+import os
 import time
 from typing import Any
 
@@ -42,7 +43,7 @@ class _Streak:
 
 def _evict(note: supervisor.Note) -> None:
     if env_flag("HVD_EVICT_STRAGGLERS") and is_elastic():
-        supervisor.tell(note)
+        supervisor.tell(note, os.environ.get("HVD_RANKS_NEEDED", ""))
 
 
 class Pace:

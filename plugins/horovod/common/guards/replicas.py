@@ -25,6 +25,9 @@ def judge(report: Report, names: Sequence[str]) -> None:
     has_majority = len(largest) > len(outliers)
     is_whole_job = report.is_complete and len(report.ranks) == runtime.topology.size
     mends = has_majority and is_whole_job and is_elastic() and mode() is Mode.WARN
+    # A parameter that is not in the job's state stays as it is.
+    mends = mends and not findings.mended.issuperset(names)
+    findings.mended.update(names if mends else ())
     text = f"the replicas differ in {and_more(names, 3)}: "
     if has_majority:
         text += f"{_ranks(outliers)} against the other {len(largest)}"
@@ -45,5 +48,5 @@ def judge(report: Report, names: Sequence[str]) -> None:
             findings.outvote()
     findings.refuse_if_asked(text)
     # A difference spreads to all parameters, and each turn would report it again.
-    if (findings.is_news(("replicas", *outliers)) or mends) and rank == report.ranks[0]:
+    if (mends or findings.is_news(("replicas", *outliers))) and rank == report.ranks[0]:
         findings.warn(text)

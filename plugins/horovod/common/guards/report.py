@@ -22,7 +22,7 @@ class Row(NamedTuple):
     waited_micros: Any
     link_rate: Any  # Bytes a second to the next host, if it has just measured them.
     named_origin: Any  # 1 if it has said that NaNs began with it.
-    onset: Any  # On a GPU: the step since which its gradients have not been finite, or 0.
+    onset: Any  # The step since which its gradients have not been finite, or 0.
 
 
 class Report:

@@ -84,6 +84,10 @@ class ProcessGroupHvd(dist.ProcessGroup):
     def size(self) -> int:
         return self._size
 
+    @property
+    def is_outdated(self) -> bool:
+        return self._channel.is_outdated
+
     def getBackendName(self) -> str:
         return BACKEND
 
@@ -126,7 +130,7 @@ class ProcessGroupHvd(dist.ProcessGroup):
     def _await_others(self) -> None:
         """This rank's exit would end their collectives."""
         is_rank = runtime.started and not runtime.in_child
-        is_rank = is_rank and not self._channel.is_outdated
+        is_rank = is_rank and not self.is_outdated
         if not self._is_default or not is_rank or sys.exc_info()[0] is not None:
             return
         # The others may rightly have more to do than the timeout allows for a call.

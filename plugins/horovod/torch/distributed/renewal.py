@@ -50,9 +50,18 @@ def follow_wrappers() -> None:
 def _rebuild(wrapper: Any, attributes: dict[str, Any]) -> None:
     """As if it were unpickled: it gets the default group, and a reducer like a newcomer's."""
     hooks, attributes["_comm_hooks"] = attributes["_comm_hooks"], []
+    # With static_graph, the first backward of a new reducer must start its reductions itself.
+    attributes["_static_graph_delay_allreduce_enqueued"] = False
     wrapper.__setstate__(attributes)
     for hook, hook_state in hooks:
         wrapper.register_comm_hook(hook_state, hook)
+
+
+def _refuse(*_: Any) -> None:
+    raise ValueError(
+        "this DistributedDataParallel is from before the job's last reset: make it anew each time "
+        "that the elastic function starts"
+    )
 
 
 class Renewal:
@@ -63,20 +72,24 @@ class Renewal:
         self._timeout = group and group.first_timeout
 
     def reset(self) -> None:
-        old = _default_group()
-        wrappers = {it: it.__getstate__() for it in list(_wrappers) if it.process_group is old}
-        for wrapper in list(_wrappers):
-            # Its hooks would go on with the backward pass that has failed.
-            if isinstance(wrapper.process_group, ProcessGroupHvd):
-                wrapper.reducer._remove_autograd_hooks()
+        old, renewed = _default_group(), {}
+        for wrapper in [it for it in _wrappers if isinstance(it.process_group, ProcessGroupHvd)]:
+            if self._timeout and wrapper.process_group is old:
+                renewed[wrapper] = wrapper.__getstate__()
+            else:  # Without its hooks it would train alone.
+                wrapper.register_forward_pre_hook(_refuse)
                 _wrappers.discard(wrapper)
-        basics.shutdown()
-        if old is not None:
-            dist.destroy_process_group()
-        basics.init_again()
+            # They would go on with the backward pass that has failed.
+            wrapper.reducer._remove_autograd_hooks()
+        elastic.restart()
         if self._timeout:
+            self.drop_outdated_group()
             place = {"rank": basics.rank(), "world_size": basics.size()}
             dist.init_process_group(BACKEND, store=dist.HashStore(), timeout=self._timeout, **place)
-            for wrapper, attributes in wrappers.items():
+            for wrapper, attributes in renewed.items():
                 _rebuild(wrapper, attributes)
-                _wrappers.add(wrapper)
+
+    def drop_outdated_group(self) -> None:
+        """A function that makes its own group gets this only after the reset callbacks have run."""
+        if (group := _default_group()) and group.is_outdated:
+            dist.destroy_process_group()

@@ -26,6 +26,12 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(func)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return elastic.run_fn(elastic.unwrapping_failures(func), Renewal().reset)(*args, **kwargs)
+        renewal = Renewal()
+
+        def start(*args: Any, **kwargs: Any) -> Any:
+            renewal.drop_outdated_group()
+            return func(*args, **kwargs)
+
+        return elastic.run_fn(elastic.unwrapping_failures(start), renewal.reset)(*args, **kwargs)
 
     return wrapper

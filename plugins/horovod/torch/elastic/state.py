@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -66,6 +67,11 @@ def _stage(value: Any) -> int:
     return 0 if isinstance(value, Module) else 1 if isinstance(value, Optimizer) else 2
 
 
+def _trained(handler: ModelStateHandler) -> dict[str, Tensor]:
+    """Not the buffers: a step that a loss scaler skips may leave a NaN in a rank's statistics."""
+    return {name: it.detach() for name, it in handler._module.named_parameters() if not is_lazy(it)}
+
+
 class _Entry(NamedTuple):
     """Describes to the other ranks one of rank 0's attributes that is not a plain value."""
 
@@ -107,7 +113,8 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()) or name in vars(self).get("_saved_state", ()):
-            self._track(name, value)
+            if name in self._handlers or _handler_type(value):
+                self._track(name, value)
             if name in ("model", "optimizer"):  # As in Horovod, assigning these saves them.
                 self._displaced.clear()  # They may hold a module that has just come.
         super().__setattr__(name, value)
@@ -210,7 +217,7 @@ class TorchState(ObjectState):
     def _arrays_now_and_saved(self) -> tuple[Any, Any]:
         models = {k: v for k, v in self._handlers.items() if isinstance(v, ModelStateHandler)}
         return (
-            {name: handler.value.state_dict() for name, handler in models.items()},
+            {name: _trained(handler) for name, handler in models.items()},
             {name: handler._saved for name, handler in models.items()},
         )
 

@@ -1,6 +1,7 @@
 """How soon a fault is reported, and how soon training goes on."""
 
 import contextlib
+import importlib.util
 import math
 import os
 import queue
@@ -42,7 +43,16 @@ RECOVERIES = {
 HVD_ALONE = {"agent", "spare", "shrink"}
 
 
+def launchers_for(fault):
+    has_torchft = fault == "replace" and importlib.util.find_spec("torchft")
+    return ["hvdrun", *["torchrun"] * (fault not in HVD_ALONE), *["torchft"] * bool(has_torchft)]
+
+
 def command(launcher, fault):
+    if launcher == "torchft":
+        prepare = 'hostname localhost && ip link set lo up && exec "$@"'
+        alone = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c", prepare, "sh"]
+        return [*alone, sys.executable, HERE / "torchft_job.py"]
     script = [HERE / "faulty_job.py", "horovod" if launcher == "hvdrun" else "ddp", fault]
     if launcher == "hvdrun":
         hosts = ["-np", "2", "-H", "localhost:1,127.0.0.1:1"]
@@ -106,11 +116,11 @@ def seconds_to_import():
 
 
 def faults(options):
-    """The time to detect each fault, and to recover from a kill, beside torchrun."""
+    """The time to detect each fault, and to recover from a kill, beside torchrun and torchft."""
     rows, targets = [], []
     for fault, (label, _, limit) in FAULTS.items():
         row = [label]
-        for launcher in ["hvdrun"] if fault in HVD_ALONE else ["hvdrun", "torchrun"]:
+        for launcher in launchers_for(fault):
             times = [seconds_to_report(launcher, fault)]
             # A report that takes over a second comes from a timer, and does not vary.
             while len(times) < options.runs and (times[0] < 1 or fault in RECOVERIES):
@@ -125,7 +135,7 @@ def faults(options):
                 targets.append(
                     Target("the same, beyond the import (seconds)", seconds - loading, at_most=0.3)
                 )
-        rows.append([*row, ""][:3])
-    rows.append(["Python's start and PyTorch's import alone", duration(loading * 1e6), ""])
-    print_table(["two ranks", "hvd, as two hosts", "torchrun, DDP on Gloo"], rows)
+        rows.append([*row, "", ""][:4])
+    rows.append(["Python's start and PyTorch's import alone", duration(loading * 1e6), "", ""])
+    print_table(["two ranks", "hvd, as two hosts", "torchrun, DDP on Gloo", "torchft"], rows)
     return targets

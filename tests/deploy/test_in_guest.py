@@ -104,7 +104,7 @@ def docker_output(share, wheel, checkout):
 
     tests/packaging runs the real one in a bare Debian.
     """
-    shutil.copy(systems.cached("image", 1, make_base_image) / "base.tar", share)
+    shutil.copy(systems.cached("image", 2, make_base_image) / "base.tar", share)
     for name in ("deploy", "examples"):
         shutil.copytree(checkout / name, share / "context" / name)
     shutil.copy(wheel, share / "context")

@@ -170,6 +170,11 @@ def test_the_daemon_set_serves_pods(cluster, kubectl, checkout, tmp_path):
         assert smoke.seen("".join(job.wait().stdout for job in jobs)) == smoke.expected(1, 1)
 
 
+def test_the_resuming_job_is_valid_and_unprivileged(kubectl, checkout):
+    manifest = checkout / "deploy/kubernetes/resuming-job.yaml"
+    assert kubectl("apply", "--dry-run=server", "-f", manifest).stderr == ""
+
+
 def test_kubeflows_pods_are_valid_and_unprivileged(kubectl, checkout):
     job = yaml.safe_load((checkout / "deploy/kubernetes/kubeflow.yaml").read_text())
     for replica in job["spec"]["pytorchReplicaSpecs"].values():

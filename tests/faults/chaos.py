@@ -60,16 +60,16 @@ WEIGHTS = {
 }
 # These have a round to themselves, and a method that is named after them.
 LONE_WEIGHTS = {
-    "corrupt a replica": 3,
-    "yield a NaN": 3,
-    "slow a rank": 0.5,
-    "replace all hosts": 0.5,
-    "kill a rank of a lone host": 0.5,
-    "kill hvdrun": 1,
-    "kill all ranks": 1,
-    "end the time": 1,
-    "damage a commit": 0.5,
-    "raise on rank 1": 0.5,
+    "corrupt a replica": 2,
+    "yield a NaN": 2,
+    "slow a rank": 0.25,
+    "replace all hosts": 0.25,
+    "kill a rank of a lone host": 0.25,
+    "kill hvdrun": 0.5,
+    "kill all ranks": 0.5,
+    "end the time": 0.5,
+    "damage a commit": 0.25,
+    "raise on rank 1": 0.25,
 }
 ALL_WEIGHTS = WEIGHTS | LONE_WEIGHTS
 CORRUPT, NAN, SLOW = (signal.SIGRTMIN + i for i in range(3))
@@ -164,9 +164,10 @@ class Chaos:
             self._wait_for_progress()
         if len(done) == 1:
             self.recoveries[done[0]].append(self.history.commit["at"] - began)
-        while self._repairs:
-            self._repairs.pop()()
-        self._wait_for_progress()
+        if self._repairs:
+            while self._repairs:
+                self._repairs.pop()()
+            self._wait_for_progress()
 
     def _note(self, kind, where):
         self.counts[kind] += 1
@@ -247,8 +248,12 @@ class Chaos:
     def _expect_durable(self):
         self.history.least_resumed = self._wait(self._durable_steps, "a durable commit")[0]
 
+    def _has_ended(self):
+        """Not by its command line, which is empty during an exec."""
+        return not os.path.exists(f"/proc/{self._job.pid}")
+
     def _await_end(self):
-        self._wait(lambda: not command_line(self._job.pid), "the job to end", may_end=True)
+        self._wait(self._has_ended, "the job to end", may_end=True)
         result = self._job.wait(check=False)
         self._check_output(result.output)
         self._has_damage = False
@@ -267,11 +272,11 @@ class Chaos:
         send(pids, signal.SIGKILL)
         self._lives += 1
         self._wait(
-            lambda: self.history.counts["lives"] == self._lives or not command_line(self._job.pid),
+            lambda: self.history.counts["lives"] == self._lives or self._has_ended(),
             "a restart or the end",
             may_end=True,
         )
-        if not command_line(self._job.pid):
+        if self._has_ended():
             assert self._await_end().returncode == 1
             self._launch()
         self._closed_slots.clear()
@@ -389,7 +394,7 @@ class Chaos:
             assert self.history.counts["lives"] <= self._lives, "the job has started again"
             if value := condition():
                 return value
-            assert may_end or command_line(self._job.pid), "the job has ended"
+            assert may_end or not self._has_ended(), "the job has ended"
             assert time.monotonic() < deadline, f"a hang: waited {HANG_SECONDS} s for {what}"
             time.sleep(0.03)
 

@@ -53,6 +53,9 @@ struct Rig {
               [&](const action::StopWorkers& it) {
                 done.push_back("stop " + absl::StrJoin(it.workers, ","));
               },
+              [&](const action::SeatSpares& it) {
+                done.push_back("seat " + absl::StrJoin(it.workers, ","));
+              },
               [&](const action::Want& it) { done.push_back(absl::StrCat("want ", it.count)); },
               [](const auto&) {}},
           action);
@@ -97,6 +100,62 @@ TEST_CASE("an offered worker that comes late is a newcomer, and may die once the
   CHECK(rig.policy.workers().at(1).placement.at("HVD_NEWCOMER") == "1");
   rig.After(1s, {event::Exited{0, 0}, event::Exited{1, Failure::kUnknownStatus}});
   CHECK(rig.policy.exit_code() == 0);
+}
+
+// Workers 0 and 1 run on host a, and 2 on host b. All hold the state.
+Rig Training(PolicyOptions options) {
+  options.hosts = {{"a", 2}, {"b", 1}};
+  options.size = options.max_size = 3;
+  Rig rig(options);
+  rig.After(0s);
+  const auto generation = std::make_shared<Generation>(
+      Generation{.number = 1,
+                 .hosts = {{.name = "a", .workers = {0, 1}, .ranks = {0, 1}},
+                           {.name = "b", .workers = {2}, .ranks = {2}}}});
+  rig.After(0s, {rendezvous::Formed{generation}, event::HoldsState{0}, event::HoldsState{1},
+                 event::HoldsState{2}});
+  return rig;
+}
+
+TEST_CASE("a spare takes a dead rank's slot, and the next loads only after the recovery") {
+  Rig rig = Training({.min_size = 3, .max_restarts = 1, .spares = 1});
+  CHECK(rig.After(0s, {event::Exited{0, SIGKILL}}) == "stop 0; seat 3");
+  CHECK(rig.policy.workers().at(3).placement.at("HVD_LOCAL_RANK") == "0");
+  CHECK(rig.After(0s, {event::HoldsState{3}}) == "start 5");
+}
+
+TEST_CASE("a replacement that dies before it has joined takes a restart of its own") {
+  Rig rig = Training({.elastic = true, .max_restarts = 2});
+  CHECK(rig.After(0s, {event::Exited{0, SIGKILL}}) == "stop 0; start 3");
+  CHECK(rig.After(0s, {event::Exited{3, SIGKILL}}) == "stop 3; start 4");
+  CHECK(rig.After(0s, {event::Exited{4, SIGKILL}}) == "close a");
+}
+
+TEST_CASE("a worker that is leaving does not make the last holders dispensable") {
+  Rig rig = Training({.elastic = true});
+  rig.After(0s, {event::HostPreempted{"b"}});
+  CHECK(rig.After(0s, {event::Exited{0, SIGKILL}}) == "stop 0");
+  CHECK(rig.policy.workers().at(1).active());
+}
+
+TEST_CASE("an exception is no bug if the program has caught it") {
+  const bool caught = GENERATE(false, true);
+  Rig rig = Training({.elastic = true, .max_restarts = 1});
+  for (const int64_t id : {1, 2}) {
+    rig.After(0s, {event::Raised{id, "same"}});
+    if (caught) rig.After(0s, {event::HoldsState{id}});
+    rig.After(0s, {event::Exited{id, 1 << 8}});
+  }
+  rig.After(10s);
+  CHECK(rig.policy.exit_code().has_value() == !caught);
+  CHECK(rig.policy.restarts_left() == (caught ? 1 : 0));
+}
+
+TEST_CASE("a straggler stays if the program's process sets need it") {
+  const int needed = GENERATE(2, 3);
+  Rig rig = Training({.elastic = true});
+  rig.After(0s, {event::Slow{.worker = 1, .ranks_needed = needed}});
+  CHECK(rig.policy.workers().at(1).active() == (needed == 3));
 }
 
 TEST_CASE("a job that never gets its slots fails at the elastic timeout") {

@@ -387,5 +387,31 @@ TEST_CASE("under random events, no worker still runs in one generation when the 
   CHECK(generations > 1000);
 }
 
+TEST_CASE("one retiring worker stays until a newcomer has arrived with the state") {
+  const Variables awaits = {{"HVD_AWAITS_STATE", "1"}};
+  Rig rig = Running();
+  rig.membership.Retire({0, 1}, rig.out);
+  rig.membership.Add({2});
+  rig.Send(0, Arrive{0, 2});
+  rig.Send(1, Arrive{1, 2});
+  CHECK_THAT(rig.Heard(1), Contains("retired"));
+  rig.Send(2, Arrive{2, 1});
+  CHECK_THAT(rig.Heard(0), Catch::EndsWith("generation 2 a0 c1; removed"));
+  // Its sync() was cut short.
+  rig.Send(2, Arrive{2, 1, awaits});
+  rig.Send(0, Arrive{0, 2});
+  CHECK(rig.Heard(0) == "generation 3 a0 c1; removed");
+  rig.Send(0, Arrive{0, 2});
+  rig.Send(2, Arrive{2, 1});
+  CHECK_THAT(rig.Heard(0), Contains("retired"));
+}
+
+TEST_CASE("a worker that awaits the state is not rank 0") {
+  Rig rig = Running();
+  rig.Send(0, Arrive{0, 2, {{"HVD_AWAITS_STATE", "1"}}});
+  rig.Send(1, Arrive{1, 2});
+  CHECK(rig.Heard(0) == "generation 2 b0 a1");
+}
+
 }  // namespace
 }  // namespace hvd::rendezvous

@@ -9,6 +9,7 @@ from harness import run_command
 INTERNAL = {
     *["HVD_DEBUGGER", "HVD_MASTER_PORT", "HVD_MIN_SIZE", "HVD_NEWCOMER", "HVD_OUTCOME_FD"],
     *["HVD_PARENT_RANK", "HVD_RESET_LIMIT", "HVD_RESULT_FD", "HVD_SPARK_GPUS", "HVD_WORKER_ID"],
+    *["HVD_AWAITS_STATE", "HVD_LOCAL_RANK", "HVD_RANKS_NEEDED", "HVD_SPARE", "HVD_SUPERVISOR"],
 }
 SOURCE = ["backends", "client", "daemon", "launcher", "plugins", "proto", "rendezvous", "window"]
 

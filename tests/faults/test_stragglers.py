@@ -1,7 +1,6 @@
 """Ranks and links that hold a job up, and how the guards' findings are shown."""
 
 import json
-import re
 
 import pytest
 from counting import PROGRAM, finish, pid_of
@@ -67,14 +66,14 @@ def test_a_straggler_is_evicted_unless_the_job_needs_it(fewest):
 def test_a_slow_link_is_named_and_its_host_evicted():
     options = {"flags": ["--evict-stragglers", "--min-np", 1], "env": guarded(elements=100_000)}
     with Cluster(3) as cluster:
-        cluster.hosts[1].limit("80mbit")
+        cluster.hosts[1].limit("40mbit")
         with cluster.start(PROGRAM, **options) as job:
+            [rate] = job.wait_for_output(
+                r"link of rank 1 on host node2 is slow: it carries (.*) MB"
+            )
             pid_of(job, 1, 2)
             result = finish(job)
-    [rate] = re.findall(
-        r"link of rank 1 on host node2 is slow: it carries (.*) MB/s", result.stderr
-    )
-    assert float(rate) < 12 and "host node2 is slow, and leaves" in result.stderr
+    assert float(rate) < 6 and "host node2 is slow, and leaves" in result.stderr
 
 
 @pytest.mark.parametrize(

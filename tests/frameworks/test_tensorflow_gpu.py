@@ -417,8 +417,9 @@ def test_training_is_that_of_one_process_and_no_gradient_reaches_the_host(runner
 
     before = host_traffic()
     hvd.broadcast_variables(weights, 0)
-    for _ in range(3):
-        step()
+    with mock.patch("horovod.common.gradients.guards.are_on", False):  # They read the weights.
+        for _ in range(3):
+            step()
     assert host_traffic() - before < 100  # The scalars from which the guards are filled.
 
     xs, ys = np.stack(batch, axis=1)

@@ -22,8 +22,9 @@ table = CaseTable(UNEVEN, setup=start, case_timeout=500, timeout=3000)
 def run_on_this_rank(program, reads):
     with names_submitted() as names:
         weights = OneRank(program, reads).run()
-    # Only the first optimizer with these shapes compares them.
-    return weights, sorted(name for name in names if not name.startswith("optimizer_shapes"))
+    # Only the first optimizer with these shapes compares them, and a guard's count runs on.
+    others = ("optimizer_shapes", "hvd.guard")
+    return weights, sorted(name for name in names if not name.startswith(others))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What commits, state folders and guards do with arrays, whichever library they belong to."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,11 +45,12 @@ class ArrayKind:
     def buffer_for(self, array: Any) -> Any:
         return np.empty_like(array)
 
-    def fill(self, buffer: Any, array: Any) -> None:
-        np.copyto(buffer, array)
+    def fill(self, buffers: list[Any], arrays: list[Any]) -> None:
+        for buffer, array in zip(buffers, arrays, strict=True):
+            np.copyto(buffer, array)
 
-    def publish(self, arrays: Sequence[Any]) -> None:
-        """Lets other threads read arrays that this one has just filled."""
+    def publish(self) -> None:
+        """Lets other threads read what this one has filled so far."""
 
     def dtype_name(self, array: Any) -> str:
         return str(array.dtype.name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,6 +34,7 @@ class _Tensors(ArrayKind):
     def __init__(self) -> None:
         # By GPU: a stream for other threads. A long copy would hold up the training's kernels.
         self._sides: dict[torch.device, torch.cuda.Stream] = {}
+        self._gpus: set[torch.device] = set()
         self._training_thread = 0
 
     def is_plain(self, array: Any) -> bool:
@@ -50,7 +51,9 @@ class _Tensors(ArrayKind):
 
     def fits(self, buffer: Any, array: Any) -> bool:
         return bool(
-            buffer.shape == array.shape
+            buffer.layout is torch.strided
+            and not (buffer.requires_grad or buffer.is_nested or vars(buffer))
+            and buffer.shape == array.shape
             and buffer.stride() == array.stride()
             and buffer.dtype is array.dtype
             and buffer.device == array.device
@@ -61,15 +64,20 @@ class _Tensors(ArrayKind):
         with torch.inference_mode(False):  # Or no later commit outside that mode could fill it.
             return torch.empty_like(array)
 
-    def fill(self, buffer: Any, array: Any) -> None:
-        buffer.copy_(array)
+    def fill(self, buffers: list[Any], arrays: list[Any]) -> None:
+        if not (gpus := {buffer.device for buffer in buffers if buffer.is_cuda}):
+            torch._foreach_copy_(buffers, arrays)
+            return
+        self._gpus |= gpus
+        for buffer, array in zip(buffers, arrays, strict=True):
+            buffer.copy_(array)
 
-    def publish(self, arrays: Sequence[Any]) -> None:
+    def publish(self) -> None:
         self._training_thread = threading.get_ident()
-        for device in {array.device for array in arrays if array.is_cuda} - self._sides.keys():
-            self._sides[device] = torch.cuda.Stream(device)
-        for device, side in self._sides.items():
-            side.wait_stream(torch.cuda.current_stream(device))
+        for device in self._gpus:
+            if device not in self._sides:
+                self._sides[device] = torch.cuda.Stream(device)
+            self._sides[device].wait_stream(torch.cuda.current_stream(device))
 
     def _stream_for(self, array: Any) -> AbstractContextManager[None]:
         side = self._sides.get(array.device)

@@ -333,12 +333,15 @@ class Reducer:
         some_rank_steps = False
         if self._layout.slots:
             self._prepare_to_meet()
-            notes = self._rounds.meet(flag, idle=self.phase is Phase.AVERAGED)
+            try:
+                notes = self._rounds.meet(flag, idle=self.phase is Phase.AVERAGED)
+            except AssertionError:  # Perhaps on this rank alone, and all must count the same steps.
+                self._count_step()
+                raise
             self._rounds.restart()
             some_rank_steps = notes.any_rank(Flag.IN_STEP)
             self._reset()
-            if self._layout.watch:
-                self._layout.watch.before_update()
+            self._count_step()
         if self._layout_is_outdated and self._roster is not None:
             names = self._roster.trainable()
             arrivals = [Slot(p, n) for p, n in names.items() if id(p) not in self._parameter_ids]
@@ -349,6 +352,10 @@ class Reducer:
                 Rounds(late, self._settings, self._memory).meet(flag)
             self._lay_out()
         return some_rank_steps
+
+    def _count_step(self) -> None:
+        if self._layout.watch:
+            self._layout.watch.before_update()
 
     def _forget_passes(self) -> None:
         for slot in self._layout.slots:

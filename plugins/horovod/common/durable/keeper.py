@@ -70,7 +70,7 @@ class Keeper:
             if is_outermost:
                 self._contents = self._state._contents()
                 for kind in KINDS.values():
-                    kind.publish([])  # Plain values were copied after the models.
+                    kind.publish()
 
     def open(self) -> None:
         """A collective, for the start of each generation. At the job's start, it resumes rank 0."""

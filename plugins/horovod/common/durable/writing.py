@@ -22,6 +22,7 @@ from horovod.common.constants import GLOBAL_SET_ID
 from horovod.common.durable import commits
 from horovod.common.durable.commits import Commits
 from horovod.common.durable.packing import TensorNames
+from horovod.common.exceptions import HorovodInternalError
 
 _CHANNEL = b"hvd.state"
 _SHARE = "share.safetensors"
@@ -72,6 +73,14 @@ class Team(NamedTuple):
         payload = pickle.dumps(value)
         for part in array("q", [len(payload)]), payload:
             self.session.send(part, self.leader, self.tag, _CHANNEL, GLOBAL_SET_ID).wait()
+
+    def release_others(self) -> None:
+        for rank in list(self.shares)[1:]:
+            self.session.send(b".", rank, self.tag, _CHANNEL, GLOBAL_SET_ID).wait()
+
+    def await_release(self) -> None:
+        """A process that ends takes its share with it, so it stays until the leader has that."""
+        self.session.receive(array("B", [0]), self.leader, self.tag, _CHANNEL, GLOBAL_SET_ID).wait()
 
     def hear_others(self) -> dict[int, Any]:
         def receive(rank: int, numbers: "array[int]") -> "array[int]":
@@ -124,6 +133,7 @@ def write_share(contents: Contents, team: Team, give_back: Callable[[], None]) -
     except Exception as error:
         result = OSError(f"on rank {team.rank}: {error}")
     team.tell_leader(result)
+    team.await_release()
 
 
 class Draft(NamedTuple):
@@ -168,9 +178,19 @@ class Leader(NamedTuple):
         self, contents: Contents, team: Team, number: int, give_back: Callable[[], None] | None
     ) -> None:
         """Without `give_back` the commit is kept throughout, which saves a copy."""
+        try:
+            self._write(contents, team, number, give_back)
+        finally:
+            self._discard_shares(team)
+            with contextlib.suppress(HorovodInternalError):
+                team.release_others()
+        self.commits.prune()
+
+    def _write(
+        self, contents: Contents, team: Team, number: int, give_back: Callable[[], None] | None
+    ) -> None:
         files: dict[str, Any] = {}
         with contextlib.ExitStack() as unless_done:
-            unless_done.callback(self._discard_shares, team)
             try:
                 draft = _draft(contents, team, self.finite, private=give_back is not None)
                 if give_back:
@@ -193,8 +213,6 @@ class Leader(NamedTuple):
             outlines = {"origin": self.origin, "outline": draft.outline}
             self.commits.finish(place, number, {"files": files, "tensors": tensors, **outlines})
             unless_done.pop_all()
-        self._discard_shares(team)
-        self.commits.prune()
 
     def _discard_shares(self, team: Team) -> None:
         for folder in team.shares.values():

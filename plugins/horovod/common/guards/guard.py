@@ -89,8 +89,13 @@ class Guard:
         )
 
     def inspect(self, parameters: Parameters) -> None:
-        if self.origins.is_alert:
-            self.origins.follow(parameters, self._step)
+        try:
+            if self.origins.is_alert:
+                self.origins.follow(parameters, self._step)
+        finally:  # That may raise on one rank alone, and the others wait for its message.
+            self._check_if_due(parameters)
+
+    def _check_if_due(self, parameters: Parameters) -> None:
         if self._step % PERIOD == FIRST_CHECK:
             # A count that starts anew goes on with other parameters.
             turn = self._step // PERIOD + self._joins + runtime.topology.generation

@@ -14,14 +14,17 @@ class Survey(NamedTuple):
     is_finite: bool
 
 
+def survey_memory(address: int, size: int, dtype: str) -> Survey:
+    return Survey(*_native.survey(address, size, DTYPES.get(dtype, DTYPES["uint8"])))
+
+
 class HostArray(NamedTuple):
     dtype: str  # Such as "bfloat16".
     shape: tuple[int, ...]
     data: Any  # A flat NumPy array of bytes, in row-major order.
 
     def survey(self) -> Survey:
-        code = DTYPES.get(self.dtype, DTYPES["uint8"])
-        return Survey(*_native.survey(self.data.ctypes.data, self.data.nbytes, code))
+        return survey_memory(self.data.ctypes.data, self.data.nbytes, self.dtype)
 
 
 class ArrayKind:

@@ -3,6 +3,7 @@
 There it is a callback that only counts, and now and then a second one that gets the parameters.
 """
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,15 +44,24 @@ def _lower(context: Any, *operands: Any, find: Callable[[], Guard]) -> list[Any]
         context.set_tokens_out(context.tokens_in)
         return []
 
-    def inspect(*values: Any) -> None:
-        find().inspect(Parameters(values.__getitem__))
+    # A callback copies its operands, so each gets only those of one turn. The last gets all.
+    choices = [*find().turns, range(len(operands))]
+
+    def choose() -> Any:
+        if not (guard := find()).count():
+            return np.int32(0)
+        return np.int32(len(choices) if guard.origins.is_alert else 1 + guard.turn)
+
+    def inspect(places: Sequence[int], *values: Any) -> None:
+        find().inspect(Parameters(dict(zip(places, values, strict=True)).__getitem__))
 
     def step(*values: Any) -> list[Any]:
-        flag = jax.ShapeDtypeStruct((), np.bool_)
-        is_due = io_callback(lambda: np.bool_(find().count()), flag, ordered=True)
-        jax.lax.cond(
-            is_due, lambda: io_callback(inspect, None, *values, ordered=True), lambda: None
-        )
+        def show(places: Sequence[int]) -> None:
+            shown = [values[place] for place in places]
+            io_callback(functools.partial(inspect, places), None, *shown, ordered=True)
+
+        choice = io_callback(choose, jax.ShapeDtypeStruct((), np.int32), ordered=True)
+        jax.lax.switch(choice, [lambda: None, *(functools.partial(show, it) for it in choices)])
         return []
 
     token, _ = host.lower_in_order(context, context.tokens_in.get(EFFECT), step, operands)

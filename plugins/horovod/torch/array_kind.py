@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from horovod.common.array_kinds import KINDS, ArrayKind, HostArray, Survey
+from horovod.common.array_kinds import KINDS, ArrayKind, HostArray, Survey, survey_memory
 from horovod.torch.streams import on_stream
 from horovod.torch.tensors import resolved
 
@@ -96,6 +96,8 @@ class _Tensors(ArrayKind):
         return HostArray(self.dtype_name(array), tuple(array.shape), data)
 
     def survey(self, array: Any) -> Survey:
+        if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return survey_memory(array.data_ptr(), array.nbytes, self.dtype_name(array))
         if array.is_cpu:
             return super().survey(array)
         with self._stream_for(array):

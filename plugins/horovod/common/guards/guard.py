@@ -56,7 +56,7 @@ class Guard:
 
     def __init__(self, name: str, process_set: ProcessSet, subject: Subject) -> None:
         self._name, self.process_set, self._subject = name, process_set, subject
-        self._turns = _deal_turns(subject.sizes)
+        self.turns = _deal_turns(subject.sizes)
         self._host = fingerprint(os.environ.get("HOROVOD_HOSTNAME") or os.uname().nodename)
         self.origins = Origins(subject)
         self._joins = -1
@@ -67,6 +67,11 @@ class Guard:
         self._check: _Check | None = None
         self._sent: tuple[Report, list[int]] | None = None
         self._pace = Pace(self._name)
+
+    @property
+    def turn(self) -> int:
+        """A count that starts anew goes on with other parameters."""
+        return (self._step // PERIOD + self._joins + runtime.topology.generation) % len(self.turns)
 
     def step(self, parameters: Parameters) -> None:
         if self.count():
@@ -97,9 +102,7 @@ class Guard:
 
     def _check_if_due(self, parameters: Parameters) -> None:
         if self._step % PERIOD == FIRST_CHECK:
-            # A count that starts anew goes on with other parameters.
-            turn = self._step // PERIOD + self._joins + runtime.topology.generation
-            places = self._turns[turn % len(self._turns)]
+            places = self.turns[self.turn]
             self._check = _Check(places, parameters.survey(places), self._step + parameters.lag)
             self.origins.collect(parameters, self._step)
             guards.adapt_scan()

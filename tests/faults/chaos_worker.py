@@ -87,7 +87,7 @@ def step(state, reduce):
     check_sums(state.step)
     # Noise makes a step that is taken twice differ, and rounding shows any replica that strays.
     noise = np.random.default_rng().random(WEIGHTS)
-    if take("nan"):
+    if "nan" in orders:  # Until it is named, since a failure may undo the step.
         noise[0] = np.nan
     noise = reduce(noise)
     weights = list(state.weights.values())
@@ -109,6 +109,7 @@ def train(state, reduce):
     while not add_up(np.array([(FOLDER / "stop").exists()]), "stop")[0]:
         if findings.non_finite:
             findings.non_finite = 0
+            orders.discard("nan")
             log("named")
         for _ in range(STEPS_PER_COMMIT):
             step(state, reduce)

@@ -41,7 +41,7 @@ TEST_CASE("a cooldown doubles up to its limit, and without one a host never retu
     Roster roster(1, Backoff{10s, 60s}, seed);
     Clock::time_point now = kStart;
     for (const auto least : {10s, 20s, 40s, 60s, 60s}) {
-      roster.Blacklist("a", now);
+      for (const int64_t id : roster.Blacklist("a", now)) roster.workers()[id].exited = true;
       REQUIRE(roster.Fit(hosts, {}, now + least - 1ms).added.empty());
       now += std::min(least + 10s, 60s);
       REQUIRE(roster.Fit(hosts, {}, now).added.size() == 1);

@@ -84,6 +84,7 @@ def check_sums(step):
 def step(state, reduce):
     if hvd.rank() == 1 and (FOLDER / "bug").exists():
         raise Bug("on rank 1")
+    began = time.monotonic()
     check_sums(state.step)
     # Noise makes a step that is taken twice differ, and rounding shows any replica that strays.
     noise = np.random.default_rng().random(WEIGHTS)
@@ -101,7 +102,9 @@ def step(state, reduce):
         orders.add("corrupted")
         weights[1][random.randrange(WEIGHTS)] += 1
     state.step += 1
-    time.sleep(STEP_SECONDS * (3 if "slow" in orders else 1))
+    time.sleep(STEP_SECONDS)
+    if "slow" in orders:
+        time.sleep(2 * (time.monotonic() - began))
 
 
 def train(state, reduce):

@@ -1,10 +1,11 @@
 """Measures the link from each host to the next, since in a ring one slow link slows all alike."""
 
 import contextlib
+import functools
 import statistics
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,27 +23,37 @@ class LinkProbe:
 
     def __init__(self, name: str, ring: Sequence[int]) -> None:
         self.rate = 0  # Bytes a second to the next host, once that is known.
-        self._session, self._name = runtime.session, name.encode()
+        self._session, self._channel = runtime.session, (0, name.encode(), GLOBAL_SET_ID)
         if (rank := runtime.topology.rank) in ring:
             place = ring.index(rank)
-            peers = ring[place - 1], ring[(place + 1) % len(ring)]
-            threading.Thread(target=self._run, args=peers, name="hvd-probe", daemon=True).start()
-
-    def _run(self, source: int, target: int) -> None:
-        session, channel = self._session, (0, self._name, GLOBAL_SET_ID)
-        sent, times = np.zeros(_PROBE_BYTES, np.uint8), []
-        with contextlib.suppress(HorovodInternalError):  # The training thread gets it too.
-            # All receives are there from the start, so that no send waits for a slow peer's thread.
-            receives = [
-                session.receive(np.empty_like(sent), source, *channel)
-                for _ in range(1 + _TIMED_SENDS)
+            # A slow receive would hold up a send of the same host, so neighbours take turns.
+            steps = [
+                functools.partial(self._send, ring[(place + 1) % len(ring)]),
+                functools.partial(self._receive, ring[place - 1]),
             ]
-            for _ in receives:
-                began = time.monotonic()
-                session.send(sent, target, *channel).wait()
-                times.append(time.monotonic() - began)
-            session.wait_all(receives)
-            self.rate = max(int(_PROBE_BYTES / min(times[1:])), 1)  # The first opens connections.
+            ordered = steps[::-1] if place % 2 else steps
+            threading.Thread(target=self._run, args=ordered, name="hvd-probe", daemon=True).start()
+
+    def _run(self, *steps: Callable[[], None]) -> None:
+        with contextlib.suppress(HorovodInternalError):  # The training thread gets it too.
+            for step in steps:
+                step()
+
+    def _send(self, target: int) -> None:
+        sent, times = np.zeros(_PROBE_BYTES, np.uint8), []
+        for _ in range(1 + _TIMED_SENDS):
+            began = time.monotonic()
+            self._session.send(sent, target, *self._channel).wait()
+            times.append(time.monotonic() - began)
+        # The first waits for the receiver, and opens the connection.
+        self.rate = max(int(_PROBE_BYTES / min(times[1:])), 1)
+
+    def _receive(self, source: int) -> None:
+        """All at once, so that no send waits for this thread."""
+        buffers = [np.empty(_PROBE_BYTES, np.uint8) for _ in range(1 + _TIMED_SENDS)]
+        self._session.wait_all(
+            [self._session.receive(it, source, *self._channel) for it in buffers]
+        )
 
 
 def slow_host(rates: Sequence[int]) -> tuple[int, float, float] | None:

@@ -73,7 +73,8 @@ def test_a_slow_link_is_named_and_its_host_evicted():
             )
             pid_of(job, 1, 2)
             result = finish(job)
-    assert float(rate) < 6 and "host node2 is slow, and leaves" in result.stderr
+    # The link carries 5 MB/s. A send ends once the kernel has it, so the probe may read higher.
+    assert float(rate) < 15 and "host node2 is slow, and leaves" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -401,6 +401,8 @@ def test_gradients_are_those_of_the_route_through_the_host(runner, case):
 
 @table.case(runner=RUNNERS)
 def test_training_is_that_of_one_process_and_no_gradient_reaches_the_host(runner):
+    from horovod.common.guards.guard import guards
+
     rate = on_gpu(np.float32(0.25))
     batch = [(data_of(member) / 99, data_of(member + size) / 99) for member in range(size)]
     x, y = map(on_gpu, batch[rank])
@@ -417,7 +419,8 @@ def test_training_is_that_of_one_process_and_no_gradient_reaches_the_host(runner
 
     before = host_traffic()
     hvd.broadcast_variables(weights, 0)
-    with mock.patch("horovod.common.gradients.guards.are_on", False):  # They read the weights.
+    # The guards read weights on the host. Each new tape would turn them on again.
+    with mock.patch.multiple(guards, are_on=False, prepare=mock.DEFAULT):
         for _ in range(3):
             step()
     assert host_traffic() - before < 100  # The scalars from which the guards are filled.

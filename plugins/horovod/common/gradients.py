@@ -151,7 +151,8 @@ class Reduction:
         # A rank without gradients sends the guard alone, or it would meet the others' next step.
         groups = self._groups(shared, variables) if shared else [[]]
         contents = [[(keys[i], _is_sparse(gradients[i])) for i in group] for group in groups]
-        guard, arguments = zeros(guard_shape(contents)), self.arguments
+        shape = guard_shape(contents)
+        guard, arguments = zeros(shape), self.arguments
         if self.compression is not NoneCompressor:
             arguments = arguments | {"compression": _AllBut(guard, self.compression)}
         for number, group in enumerate(groups):
@@ -161,12 +162,11 @@ class Reduction:
                 reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **arguments)
             for index, gradient in zip(group, reduced, strict=False):
                 results[index] = gradient
-        watched = [index for index in shared if _is_variable(variables[index])]
-        if watch and watched and guards.are_on:
+        if not watch or not guards.are_on:
+            return results
+        if watched := [index for index in shared if _is_variable(variables[index])]:
             members = [variables[index] for index in watched]
-            tag = (
-                f"{name}.{fingerprint(guard_shape(contents), [tuple(it.shape) for it in members])}"
-            )
+            tag = f"{name}.{fingerprint(shape, [tuple(it.shape) for it in members])}"
             find = functools.partial(
                 guards.find, self.process_set, tag, lambda: _subject_of(members)
             )

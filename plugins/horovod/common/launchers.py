@@ -68,3 +68,8 @@ def job_size() -> int | None:
     launcher = next((each for each in present() if each is not SUPERVISED), None)
     size = os.environ.get(launcher.size or "", "") if launcher else "1"
     return int(size) if size.isdigit() else None
+
+
+def host_name() -> str:
+    """As the launcher knows it, if one has said."""
+    return os.environ.get("HOROVOD_HOSTNAME") or os.uname().nodename

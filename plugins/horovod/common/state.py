@@ -47,6 +47,11 @@ def overwrites_commit(method: _Method) -> _Method:
     return cast(_Method, waiting)
 
 
+def has_own_restore(holder: Any) -> bool:
+    """Such a state or handler keeps its commit in attributes that only the program knows."""
+    return not type(holder).restore.__module__.startswith("horovod.")
+
+
 class HostUpdateResult(enum.IntFlag):
     no_update = 0
     removed = 1
@@ -241,7 +246,7 @@ class ObjectState(State):
         return {name: vars(self).get(name) for name in self._saved_state}, self._saved_state
 
     def _contents(self) -> Contents:
-        if not type(self).restore.__module__.startswith("horovod."):
+        if has_own_restore(self):
             return super()._contents()
         values = {k: v for k, v in self._saved_state.items() if v is not _Missing.ATTRIBUTE}
         deleted = [name for name in self._saved_state if name not in values]

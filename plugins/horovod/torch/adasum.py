@@ -37,11 +37,9 @@ class DeltaCombiner:
         if not self._roster.has_changed():
             return
         self.detach()
-        self._slots = [
-            Slot(parameter, name) for parameter, name in self._roster.trainable().items()
-        ]
-        self._tag = tag_of(sorted(slot.name for slot in self._slots))
         names = self._roster.trainable()
+        self._slots = [Slot(parameter, name) for parameter, name in names.items()]
+        self._tag = tag_of(sorted(slot.name for slot in self._slots))
         self._watch = watch_of(names, self._tag, self._settings.process_set)
         # After a step that GradScaler skipped, the next pass may be the only sign of a new step.
         register = Tensor.register_post_accumulate_grad_hook

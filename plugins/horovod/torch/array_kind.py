@@ -11,7 +11,7 @@ from torch import Tensor
 
 from horovod.common.array_kinds import KINDS, ArrayKind, HostArray, Survey, survey_memory
 from horovod.torch.streams import on_stream
-from horovod.torch.tensors import resolved
+from horovod.torch.tensors import name_of, resolved
 
 _WORDS = {1: torch.int8, 2: torch.int16}
 
@@ -85,7 +85,7 @@ class _Tensors(ArrayKind):
         return contextlib.nullcontext() if side is None or is_training else on_stream(side)
 
     def dtype_name(self, array: Any) -> str:
-        return str(array.dtype).removeprefix("torch.")
+        return name_of(array.dtype)
 
     def to_host(self, array: Any, private: bool = False) -> HostArray:
         dense = resolved(array.detach())

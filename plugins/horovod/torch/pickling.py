@@ -12,7 +12,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from horovod.common.constants import BROADCAST, DTYPES, GLOBAL_SET_ID, NO_REDUCTION
 from horovod.common.objects import broadcast_object
 from horovod.common.runtime import runtime
-from horovod.torch.tensors import resolved
+from horovod.torch.tensors import name_of, resolved
 
 # Well below libhvd's limit on operations in flight.
 _BATCH = 4096
@@ -83,7 +83,7 @@ class _Outline:
         import cloudpickle
 
         place = tensor.device.type, None if tensor.is_cpu else self._neighbours.get(tensor.device)
-        if tensor.layout != torch.strided or str(tensor.dtype).removeprefix("torch.") not in DTYPES:
+        if tensor.layout != torch.strided or name_of(tensor.dtype) not in DTYPES:
             return "pickled", len(self._records), cloudpickle.dumps(tensor.cpu()), *place
         values = resolved(tensor.detach())
         self.tensors.append(values.contiguous() if 0 in values.stride() else values)

@@ -1,6 +1,7 @@
 """An optimizer's parameters, and the names by which the ranks know them."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +32,13 @@ class Roster:
             self._is_member = is_global or bool(self._process_set.included())
         return self._is_member
 
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups if self.is_member() else []
+
     def has_changed(self) -> bool:
         """Since the last call."""
         before = self._group_ids
-        groups = self._optimizer.param_groups if self.is_member() else []
-        self._group_ids = [list(map(id, group["params"])) for group in groups]
+        self._group_ids = [list(map(id, group["params"])) for group in self._groups()]
         return before != self._group_ids
 
     def names(self) -> dict[Tensor, str]:
@@ -49,6 +52,5 @@ class Roster:
     def trainable(self) -> dict[Tensor, str]:
         """The names of the optimizer's parameters that can have gradients, frozen or not."""
         names = self.names()
-        groups = self._optimizer.param_groups if self.is_member() else []
-        members = (p for group in groups for p in group["params"])
+        members = (p for group in self._groups() for p in group["params"])
         return {p: names[p] for p in members if p.is_floating_point() or p.is_complex()}

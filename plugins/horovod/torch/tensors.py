@@ -15,12 +15,17 @@ from horovod.common.util import release
 _DLPACK_LACKS_BOOL = release(torch.__version__) < (2, 2)
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """Such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 @describe.register(Tensor)
 def _describe(tensor: Tensor) -> View:
     """The fallback for PyTorch before 2.10. It also says why DLPack has refused a tensor."""
     if tensor.layout != torch.strided:
         raise ValueError("this collective needs a dense tensor: see sparse_allreduce_async()")
-    dtype = dtype_code(str(tensor.dtype).removeprefix("torch."))
+    dtype = dtype_code(name_of(tensor.dtype))
     device, stream = CPU, 0
     if tensor.is_cuda:
         device = tensor.get_device()

@@ -5,13 +5,13 @@ import errno
 import fcntl
 import os
 import shutil
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from horovod.common.exceptions import HorovodStateError
+from horovod.common.launchers import host_name
 
 # The ranks of a job whose launcher was killed have 5 s to write their last commit.
 _PATIENCE_SECONDS = 6
@@ -22,7 +22,7 @@ class Claim:
 
     def __init__(self, folder: Path, job: str) -> None:
         self._claims, self._job = folder / "claims", quote(job, safe="")[:80]
-        host = quote(os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname(), safe="")[:80]
+        host = quote(host_name(), safe="")[:80]
         self.name = f"{self._job}@{host}@{os.getpid()}@{os.urandom(4).hex()}"
         self._claims.mkdir(parents=True, exist_ok=True)
         # It gets its name only once it is locked, or it could be taken for a dead process's.

@@ -6,6 +6,7 @@ import sys
 from typing import Protocol
 
 from horovod.common.exceptions import HorovodGuardError
+from horovod.common.launchers import host_name
 from horovod.common.runtime import runtime
 
 # While this is 1, the rendezvous does not make this worker rank 0, whose state all others take.
@@ -27,8 +28,7 @@ def mode() -> Mode:
 
 
 def own_name() -> str:
-    host = os.environ.get("HOROVOD_HOSTNAME") or os.uname().nodename
-    return f"rank {runtime.topology.rank} on host {host}"
+    return f"rank {runtime.topology.rank} on host {host_name()}"
 
 
 class Doubter(Protocol):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from horovod.common.guards.origins import Origins, Sighting
 from horovod.common.guards.pace import Pace
 from horovod.common.guards.parameters import Parameters, Subject
 from horovod.common.guards.report import Report, Row
+from horovod.common.launchers import host_name
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.runtime import env_flag, runtime
 
@@ -57,7 +57,7 @@ class Guard:
     def __init__(self, name: str, process_set: ProcessSet, subject: Subject) -> None:
         self._name, self.process_set, self._subject = name, process_set, subject
         self.turns = _deal_turns(subject.sizes)
-        self._host = fingerprint(os.environ.get("HOROVOD_HOSTNAME") or os.uname().nodename)
+        self._host = fingerprint(host_name())
         self.origins = Origins(subject)
         self._joins = -1
 

@@ -12,6 +12,7 @@ from horovod.common.array_kinds import named_arrays
 from horovod.common.durable import packing
 from horovod.common.durable.writing import Contents
 from horovod.common.exceptions import HorovodStateError
+from horovod.common.state import has_own_restore
 from horovod.torch.elastic import layout
 from horovod.torch.elastic.handlers import (
     ModelStateHandler,
@@ -21,12 +22,12 @@ from horovod.torch.elastic.handlers import (
     StateHandler,
 )
 from horovod.torch.pickling import Known, dense_strides
+from horovod.torch.tensors import name_of
 from horovod.torch.wrapper import Wrapper
 
 
 def _is_ours(handler: StateHandler, kind: type = StateDictHandler) -> bool:
-    """A program's own handler keeps its commit in attributes that only it knows."""
-    return isinstance(handler, kind) and type(handler).restore.__module__.startswith("horovod.")
+    return isinstance(handler, kind) and not has_own_restore(handler)
 
 
 class Origin(NamedTuple):
@@ -56,15 +57,11 @@ def _pickle_form(value: Any, owner: Any, known: Known) -> bytes:
         is_dense = type(item) in (Tensor, Parameter) and item.layout is torch.strided
         if not is_dense or item.data_ptr() not in stored:
             return None
-        form = tuple(item.shape), dense_strides(item), _name_of(item.dtype), item.device.type
+        form = tuple(item.shape), dense_strides(item), name_of(item.dtype), item.device.type
         number = numbers.setdefault(id(item), len(numbers))
         return "blank", number, *form, isinstance(item, Parameter), item.requires_grad
 
     return packing.dumps(value, refer)
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _unpickle_form(data: bytes, known: Known) -> Any:
@@ -92,7 +89,7 @@ def make_value(name: str, data: bytes | None, known: Known) -> Any:
 def _plain_layout(it: layout.Layout) -> dict[str, Any]:
     return {
         "submodules": {path: tuple(each) for path, each in it.submodules.items()},
-        "tensors": {k: tuple(v._replace(dtype=_name_of(v.dtype))) for k, v in it.tensors.items()},
+        "tensors": {k: tuple(v._replace(dtype=name_of(v.dtype))) for k, v in it.tensors.items()},
         "sets": (it.unset, it.lazy, it.parameters),
     }
 

@@ -26,6 +26,19 @@ absl::Status CheckSignature(const Request& request) {
   return absl::OkStatus();
 }
 
+bool SharesFit(const Signature& signature, int members) {
+  if (!TraitsOf(signature.kind).has_shares) return true;
+  if (signature.values.size() % 2 != 0) return false;
+  int64_t undealt = 0;
+  for (const TensorSpec& tensor : signature.tensors) undealt += tensor.elements();
+  for (size_t index = 0; index < signature.values.size(); index += 2) {
+    const int member = signature.values[index], count = signature.values[index + 1];
+    if (member < 0 || member >= members || count <= 0) return false;
+    undealt -= count;
+  }
+  return undealt == 0;
+}
+
 bool HasLargeGatheredResult(const Item& item, int members) {
   const Signature& signature = item.request->signature;
   if (item.rows.empty()) return false;

@@ -13,6 +13,8 @@ namespace hvd {
 absl::Status Impossible(const Request& request, absl::string_view reason);
 // Whether the kind is defined for those tensors and that operation.
 absl::Status CheckSignature(const Request& request);
+// Whether each element goes to exactly one of so many members. True for the kinds without shares.
+bool SharesFit(const Signature& signature, int members);
 // Whether the row counts give some member a result of kLargeResultBytes or more.
 bool HasLargeGatheredResult(const Item& item, int members);
 

@@ -51,7 +51,9 @@ struct Signature {
   double postscale = 1;
   int root = 0;  // A global rank.
   absl::InlinedVector<TensorSpec, 1> tensors;
-  std::vector<int> values;  // The ranks of a set to add, or the id of one to remove.
+  // The ranks of a set to add, or the id of one to remove. For shares, pairs of a member and a
+  // count, which deal out the elements of the tensors laid end to end.
+  std::vector<int> values;
   // For results of kLargeResultBytes or more. `outputs_reserved` marks the answer to a batch that
   // is `sizes_only`. If any rank has `unallocated_bytes`, the root refuses the collective.
   bool outputs_reserved = false;

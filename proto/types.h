@@ -11,7 +11,7 @@ namespace hvd {
 inline constexpr char kVersion[] = "1.0.0";
 // Raised whenever a record, a shared layout or a message between agents changes. The libraries,
 // agents and supervisors of one job must all have the same.
-inline constexpr uint32_t kProtocolVersion = 5;
+inline constexpr uint32_t kProtocolVersion = 6;
 // The version of the gRPC services. Their messages only gain fields, so older callers keep working.
 inline constexpr uint32_t kRpcVersion = 1;
 
@@ -51,8 +51,10 @@ enum class Kind : uint8_t {
   kGather,
   kScatter,
   kReduce,
+  kReduceShares,
+  kGatherShares,
 };
-inline constexpr int kKindCount = 13;
+inline constexpr int kKindCount = 15;
 
 // What distinguishes the kinds. Code asks this table, and never relies on the order of `Kind`.
 struct KindTraits {
@@ -64,6 +66,7 @@ struct KindTraits {
   bool concerns_sets = false;  // It adds, removes or looks up a process set.
   bool rooted = false;         // One member is its root.
   bool keeps_shape = false;    // A result has the shape of its input.
+  bool has_shares = false;     // Its `values` say which member owns which elements.
 };
 
 inline constexpr std::array<KindTraits, kKindCount> kKindTraits = {{
@@ -96,6 +99,19 @@ inline constexpr std::array<KindTraits, kKindCount> kKindTraits = {{
      .batched = true,
      .rooted = true,
      .keeps_shape = true},
+    {.name = "reduce_shares",
+     .has_tensors = true,
+     .reduces = true,
+     .fuses = true,
+     .batched = true,
+     .keeps_shape = true,
+     .has_shares = true},
+    {.name = "gather_shares",
+     .has_tensors = true,
+     .fuses = true,
+     .batched = true,
+     .keeps_shape = true,
+     .has_shares = true},
 }};
 
 constexpr const KindTraits& TraitsOf(Kind kind) { return kKindTraits[static_cast<size_t>(kind)]; }

@@ -29,7 +29,8 @@ void PackElements(const TensorView& input, DType dtype, int64_t count, double pr
 }  // namespace
 
 bool ParcelFormat::Suits(const Signature& signature) {
-  return TraitsOf(signature.kind).has_tensors && !signature.on_device &&
+  const KindTraits& traits = TraitsOf(signature.kind);
+  return traits.has_tensors && !traits.has_shares && !signature.on_device &&
          signature.op != ReduceOp::kAdasum && !signature.outputs_reserved;
 }
 

@@ -35,11 +35,17 @@ class ShardedTransfer : public Transfer {
         unit_(PaddedCount(1, dtype, viewpoint.shape.on_device)),
         seats_(placement_.size_here()),
         seat_(viewpoint.seat),
-        arithmetic_(ReductionArithmetic::Of(viewpoint, signature_, dtype)) {
+        arithmetic_(ReductionArithmetic::Of(viewpoint, signature_, dtype)),
+        shard_of_(placement_.size()) {
     shards_.reserve(placement_.size());
     for (const std::vector<int>& members : placement_.sites) {
-      for (const int member : members) Fill(shards_.emplace_back(dtype), member, tasks);
+      for (const int member : members) {
+        shard_of_[member] = shards_.size();
+        shards_.emplace_back(dtype);
+      }
     }
+    int number = 0;
+    for (const Task& task : tasks) Deal(task, number);
     for (const Shard& shard : shards_) total_ += shard.strand.count();
   }
 
@@ -93,6 +99,18 @@ class ShardedTransfer : public Transfer {
             .row_count = seats_ - 1,
             .scale = arithmetic_.combine_scale};
   }
+  // Where each site's runs of a round begin and end, in elements.
+  std::vector<int64_t> OffsetsOfSites(int64_t round) const {
+    std::vector<int64_t> offsets = {0};
+    const Shard* shard = shards_.data();
+    for (const std::vector<int>& members : placement_.sites) {
+      int64_t offset = offsets.back();
+      for (size_t seat = 0; seat < members.size(); ++seat) offset += RunOf(*shard++, round).count();
+      offsets.push_back(offset);
+    }
+    return offsets;
+  }
+  const Shard& own_shard() const { return shards_[shard_of_[placement_.here()[seat_]]]; }
   // Which of the rows that `owner` sums is this member's.
   int OwnRowAt(int owner) const { return seat_ < owner ? seat_ : seat_ - 1; }
 
@@ -118,27 +136,50 @@ class ShardedTransfer : public Transfer {
     return {first_row * row, (first_row + rows) * row};
   }
 
-  void Fill(Shard& shard, int member, std::span<const Task> tasks) const {
-    const bool own = seat_ >= 0 && member == placement_.here()[seat_];
-    Strand& strand = shard.strand;
-    int number = -1;
-    for (const Task& task : tasks) {
-      const auto& tensors = task.item->request->signature.tensors;
-      for (size_t index = 0; index < tensors.size(); ++index) {
-        if (tensors[index].dtype != dtype_) continue;
-        ++number;
-        const Run run = ElementsOf(tensors[index], member);
-        if (run.count() == 0) continue;
-        const Operand* operand = task.operands.empty() ? nullptr : &task.operands[index];
-        // A GPU copies quickly only between places that are aligned alike.
-        strand.Append(run.begin % unit_, Strand::Zeros(), {});
-        strand.Append(run.count(), {operand ? &operand->input : Strand::Zeros().view, run.begin},
-                      {operand && own ? &operand->output : nullptr}, number);
-        strand.Append(RoundUp(strand.count(), unit_) - strand.count(), Strand::Zeros(), {});
+  // `number` counts the batch's tensors of this dtype.
+  void Deal(const Task& task, int& number) {
+    const Signature& signature = task.item->request->signature;
+    const bool has_shares = TraitsOf(signature.kind).has_shares;
+    const int* next_share = signature.values.data();
+    int owner = 0;
+    int64_t left = 0;  // Of the owner's present share.
+    for (size_t index = 0; index < signature.tensors.size(); ++index) {
+      const TensorSpec& tensor = signature.tensors[index];
+      const Operand* operand = task.operands.empty() ? nullptr : &task.operands[index];
+      const bool is_moved = tensor.dtype == dtype_;
+      for (int member = 0; !has_shares && is_moved && member < placement_.size(); ++member) {
+        Append(member, ElementsOf(tensor, member), operand, number);
       }
+      for (int64_t at = 0, end = has_shares ? tensor.elements() : 0; at < end;) {
+        if (left == 0) {
+          owner = *next_share++;
+          left = *next_share++;
+        }
+        const int64_t count = std::min(left, end - at);
+        if (is_moved) Append(owner, {at, at + count}, operand, number);
+        at += count;
+        left -= count;
+      }
+      number += is_moved;
     }
   }
 
+  void Append(int member, Run run, const Operand* operand, int number) {
+    if (run.count() == 0) return;
+    const bool own = seat_ >= 0 && member == placement_.here()[seat_];
+    TensorPart output;
+    if (operand && (signature_.Reduces() ? own : !own || operand->input != operand->output)) {
+      output = {&operand->output, TraitsOf(signature_.kind).keeps_shape ? run.begin : 0};
+    }
+    Strand& strand = shards_[shard_of_[member]].strand;
+    // A GPU copies quickly only between places that are aligned alike.
+    strand.Append(run.begin % unit_, Strand::Zeros(), {});
+    strand.Append(run.count(), {operand ? &operand->input : Strand::Zeros().view, run.begin},
+                  output, number);
+    strand.Append(RoundUp(strand.count(), unit_) - strand.count(), Strand::Zeros(), {});
+  }
+
+  absl::InlinedVector<size_t, 2> shard_of_;  // By member.
   int64_t spare_per_round_ = 0;
 };
 
@@ -212,9 +253,6 @@ class ShardsBetweenSites final : public ShardedTransfer {
     rails_ = steps_ > 1 ? shape.rails : shape.RailsFor(total_ * size_);
     round_length_ = RoundUp(CutIntoRounds(steps_ * rails_, chunk / shape.rails), line);
     slice_length_ = DivideUp(rails_ * round_length_, seats_ * line) * line;
-    for (int site = 0; site < placement_.site; ++site) {
-      first_here_ += placement_.sites[site].size();
-    }
   }
 
   void Put(int64_t step, Slot slot, Mover& mover) const override {
@@ -240,20 +278,14 @@ class ShardsBetweenSites final : public ShardedTransfer {
                         Collectives& collectives) const override {
     if (rail >= rails_) return absl::OkStatus();
     const int64_t round = step * rails_ + rail;
-    std::vector<int64_t> offsets = {0};
-    const Shard* shard = shards_.data();
-    for (const std::vector<int>& members : placement_.sites) {
-      int64_t offset = offsets.back();
-      for (size_t seat = 0; seat < members.size(); ++seat) offset += RunOf(*shard++, round).count();
-      offsets.push_back(offset);
-    }
+    const std::vector<int64_t> offsets = OffsetsOfSites(round);
     if (offsets.back() == 0) return absl::OkStatus();
     return collectives.ReduceScatterTensors(data, offsets, dtype_, arithmetic_.exchange_op,
                                             {placement_.site, [&] { return TensorsIn(round); }});
   }
 
   void Take(int64_t step, Slot slot, Mover& mover) const override {
-    const Shard& own = shards_[first_here_ + seat_];
+    const Shard& own = own_shard();
     for (int rail = 0; rail < rails_; ++rail) {
       const int64_t round = step * rails_ + rail;
       std::byte* sums = slot.rail(rail);
@@ -317,13 +349,78 @@ class ShardsBetweenSites final : public ShardedTransfer {
 
   int rails_ = 1;  // Those in use.
   int64_t round_length_ = 0, slice_length_ = 0;
-  size_t first_here_ = 0;  // The shard of seat 0.
+};
+
+// The reverse of a reduction: each member puts its run of a round into the rail, and takes the
+// others' runs from there.
+class GatheredShards final : public ShardedTransfer {
+ public:
+  GatheredShards(const Viewpoint& viewpoint, std::span<const Task> tasks, DType dtype)
+      : ShardedTransfer(viewpoint, tasks, dtype) {
+    const WindowShape& shape = viewpoint.shape;
+    const int64_t chunk = shape.chunk_bytes / size_;
+    steps_ = DivideUp(total_, chunk * shape.rails);
+    if (steps_ == 0) return;
+    rails_ = total_ > chunk ? shape.rails : shape.RailsFor(total_ * size_);
+    CutIntoRounds(steps_ * rails_, chunk);
+  }
+
+  void Put(int64_t step, Slot slot, Mover& mover) const override {
+    ForEachPiece(step, slot, /*own=*/true, [&](const Strand::Piece& piece, std::byte* place) {
+      mover.Add({.dtype = dtype_,
+                 .count = piece.count,
+                 .input = piece.input,
+                 .result = place,
+                 .output = piece.output});
+    });
+  }
+
+  absl::Status Exchange(int64_t step, int rail, std::byte* data,
+                        Collectives& collectives) const override {
+    if (rail >= rails_) return absl::OkStatus();
+    std::vector<int64_t> offsets = OffsetsOfSites(step * rails_ + rail);
+    for (int64_t& offset : offsets) offset *= size_;
+    return offsets.back() == 0 ? absl::OkStatus() : collectives.Allgather(data, offsets);
+  }
+
+  void Take(int64_t step, Slot slot, Mover& mover) const override {
+    ForEachPiece(step, slot, /*own=*/false, [&](const Strand::Piece& piece, std::byte* place) {
+      if (!piece.output.view) return;
+      mover.Add({.dtype = dtype_,
+                 .count = piece.count,
+                 .rows = place,
+                 .row_count = 1,
+                 .output = piece.output});
+    });
+  }
+
+ private:
+  // Calls visit(piece, its place in a rail) for this member's shard, or else for all the others.
+  void ForEachPiece(int64_t step, Slot slot, bool own, auto visit) const {
+    for (int rail = 0; rail < rails_; ++rail) {
+      std::byte* place = slot.rail(rail);
+      for (const Shard& shard : shards_) {
+        const Run run = RunOf(shard, step * rails_ + rail);
+        if ((&shard == &own_shard()) == own) {
+          shard.strand.ForEach(run.begin, run.end, [&](const Strand::Piece& piece) {
+            if (piece.tensor >= 0) visit(piece, place + piece.at * size_);
+          });
+        }
+        place += run.count() * size_;
+      }
+    }
+  }
+
+  int rails_ = 1;  // Those in use.
 };
 
 }  // namespace
 
-std::unique_ptr<Transfer> MakeShardedReduction(const Viewpoint& viewpoint,
-                                               std::span<const Task> tasks, DType dtype) {
+std::unique_ptr<Transfer> MakeShardedTransfer(const Viewpoint& viewpoint,
+                                              std::span<const Task> tasks, DType dtype) {
+  if (!tasks.front().item->request->signature.Reduces()) {
+    return std::make_unique<GatheredShards>(viewpoint, tasks, dtype);
+  }
   if (viewpoint.shape.exchanged) {
     return std::make_unique<ShardsBetweenSites>(viewpoint, tasks, dtype);
   }

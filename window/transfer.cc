@@ -25,7 +25,8 @@ void AppendTensor(const Viewpoint& viewpoint, const Task& task, int index, Stran
 
 // Within a site a reduce is cut as an allreduce is, so that the root does not sum alone.
 bool IsSharded(Kind kind, const WindowShape& shape) {
-  return kind == Kind::kReducescatter || (kind == Kind::kReduce && shape.exchanged);
+  return kind == Kind::kReducescatter || TraitsOf(kind).has_shares ||
+         (kind == Kind::kReduce && shape.exchanged);
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ Transfers MakeTransfers(const Viewpoint& viewpoint, std::span<const Task> tasks)
     }
   }
   for (Strand& strand : strands) {
-    add(sharded            ? MakeShardedReduction(viewpoint, tasks, strand.dtype())
+    add(sharded            ? MakeShardedTransfer(viewpoint, tasks, strand.dtype())
         : common.Reduces() ? MakeReduction(viewpoint, common, std::move(strand))
                            : MakeBroadcast(viewpoint, common.root, std::move(strand)));
   }

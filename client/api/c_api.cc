@@ -25,7 +25,7 @@ namespace hvd {
 namespace {
 
 static_assert(HVD_COMPLEX128 + 1 == kDTypeCount && HVD_BOOL == static_cast<int>(DType::kBool) &&
-              HVD_PRODUCT + 1 == kReduceOpCount && HVD_REDUCE + 1 == kKindCount);
+              HVD_PRODUCT + 1 == kReduceOpCount && HVD_GATHER_SHARES + 1 == kKindCount);
 
 std::string& LastError() {
   thread_local std::string message;

@@ -83,6 +83,28 @@ absl::Status DescribeSplits(const hvd_request& request, int64_t rows, Op& op) {
   return absl::OkStatus();
 }
 
+// A signature holds 32-bit counts, so a longer run becomes several.
+absl::Status DescribeShares(const hvd_request& request, Op& op) {
+  if (request.value_count % 2 != 0 || (request.value_count > 0 && !request.values)) {
+    return Refuse(op, "the shares must be pairs of a member and a count");
+  }
+  std::vector<int>& values = op.request.signature.values;
+  for (int index = 0; index < request.value_count; index += 2) {
+    const int64_t member = request.values[index], count = request.values[index + 1];
+    if (member < 0 || member >= kMaxRanks || count < 0) {
+      return Refuse(op, absl::StrCat("member ", member, " can't own ", count, " elements"));
+    }
+    for (int64_t left = count; left > 0; left -= INT32_MAX) {
+      if (values.size() == size_t{2} * HVD_MAX_SHARES) {
+        return Refuse(op, absl::StrCat("it has more than ", HVD_MAX_SHARES, " shares"));
+      }
+      values.push_back(static_cast<int>(member));
+      values.push_back(static_cast<int>(std::min<int64_t>(left, INT32_MAX)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status DescribeTensors(const hvd_request& request, Op& op) {
   Signature& signature = op.request.signature;
   const int most = signature.kind == Kind::kAlltoall ? 1 : kMaxGroupTensors;
@@ -196,6 +218,7 @@ absl::Status Describe(const hvd_request& request, int job_size, Op& op) {
   if (signature.kind == Kind::kBarrier) return absl::OkStatus();
   if (signature.Reduces()) HVD_RETURN_IF_ERROR(DescribeReduction(request, job_size, op));
   if (TraitsOf(signature.kind).rooted) signature.root = request.root_rank;
+  if (TraitsOf(signature.kind).has_shares) HVD_RETURN_IF_ERROR(DescribeShares(request, op));
   return DescribeTensors(request, op);
 }
 

@@ -28,7 +28,8 @@ int64_t CountAdjacent(const hvd_tensor& tensor, int64_t elements) {
 
 void InputScan::ScanIfSum(const hvd_request& request) {
   const bool is_sum = request.reduce_op == HVD_AVERAGE || request.reduce_op == HVD_SUM;
-  if (request.kind != HVD_ALLREDUCE || !is_sum || request.name == nullptr) return;
+  const bool takes_gradients = request.kind == HVD_ALLREDUCE || request.kind == HVD_REDUCE_SHARES;
+  if (!takes_gradients || !is_sum || request.name == nullptr) return;
   const auto began = std::chrono::steady_clock::now();
   const size_t limit = limit_.load(std::memory_order_relaxed);
   for (const hvd_tensor& tensor : std::span(request.inputs, request.tensor_count)) {

@@ -1,6 +1,7 @@
 #include "client/runtime/process_set.h"
 
 #include "absl/strings/str_cat.h"
+#include "proto/item_rules.h"
 #include "proto/splits.h"
 
 namespace hvd {
@@ -19,6 +20,10 @@ absl::Status FitToSet(const Placement& placement, Op& op) {
                                    op.request.set));
   }
   const int members = placement.size();
+  if (!SharesFit(signature, members)) {
+    return Refuse(op, absl::StrCat("the shares must give each element to one of the set's ",
+                                   members, " members"));
+  }
   if (signature.kind != Kind::kAlltoall) {
     if (members * signature.RowsPerMember(members) <= kMaxAllgatherParts) return absl::OkStatus();
     return Refuse(

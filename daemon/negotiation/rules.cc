@@ -35,6 +35,7 @@ absl::Status CheckItem(const Request& request, const std::vector<int64_t>& rows,
   if (TraitsOf(signature.kind).rooted && !members.Contains(signature.root)) {
     return Impossible(request, absl::StrCat("the root, rank ", signature.root, ", is no member"));
   }
+  if (!SharesFit(signature, members.size())) return Impossible(request, "its shares are malformed");
   return CheckRows(request, rows, members.size());
 }
 

@@ -261,6 +261,45 @@ def test_reduce_changes_only_the_roots_tensor():
     expect(allocated, 2 * total((3, 3)) if rank == 0 else [])
 
 
+@table.case(in_place=[True, False])
+def test_shares_are_the_halves_of_an_allreduce(in_place):
+    size, rank = job().size, job().rank
+    tensors = [((), np.float32), ((0, 3), np.float32), ((5, 251), np.int64), ((997,), np.float32)]
+    counts = [7, 0, 300, 1, 1000, 945]
+    for turn in range(3):  # The third time, there is a standing plan.
+        members = [(3 * place + 1) // 2 % size for place in range(len(counts))]
+        shares = [number for pair in zip(members, counts, strict=True) for number in pair]
+        options = {"values": shares, "in_place": in_place, "name": f"shares {in_place}"}
+        owners = np.split(np.repeat(members, counts), [1, 1, 1256])
+        inputs = [own(*tensor, seed=turn) for tensor in tensors]
+        reduced = job().submit(abi.REDUCE_SHARES, *inputs, **options).wait()
+        for (shape, _), owner, result in zip(tensors, owners, reduced, strict=True):
+            mine = owner.reshape(shape) == rank
+            expect(result[mine], total(shape, turn)[mine])
+            if in_place:
+                expect(result[~mine], sample(rank, shape, seed=turn)[~mine])
+        gathered = job().submit(abi.GATHER_SHARES, *reduced, **options).wait()
+        for (shape, _), result in zip(tensors, gathered, strict=True):
+            expect(result, total(shape, turn))
+
+
+@table.case(layouts=SOME_LAYOUTS, kind=[abi.REDUCE_SHARES, abi.GATHER_SHARES])
+def test_wrong_shares_are_refused(kind):
+    for shares, cause in [
+        (None, "must give each element"),
+        ([0, 9], "must give each element"),
+        ([0, 4, job().size, 4], "must give each element"),
+        ([0, 4, 1], "must be pairs"),
+        ([0, 9, 1, -1], "member 1 can't own -1 elements"),
+        ([0, 1 << 62], "more than 524288 shares"),
+    ]:
+        with pytest.raises(abi.Error, match=cause) as error:
+            job().run(kind, own(8), values=shares)
+        assert error.value.code == abi.INVALID
+    with pytest.raises(abi.Error, match=r"rank 1 sent \w+_shares.* \[1, 8\]"):
+        job().run(kind, own(8), values=[job().rank == 1, 8])
+
+
 @table.case(layouts=SOME_LAYOUTS)
 def test_wrong_rooted_calls_are_refused():
     size, odd = job().size, job().rank == 1

@@ -34,7 +34,7 @@ def encode(value):
     return data + bytes([rest])
 
 
-def hello(protocol=5, **variables):
+def hello(protocol=6, **variables):
     settings = [("HOROVOD_LOG_LEVEL", "info"), *variables.items()]
     return encode((protocol, "job", "", "", "host", "", 0, "", 0, 1, 0, [0], settings))
 

@@ -11,6 +11,8 @@ namespace {
 
 using Bytes = World::Bytes;
 
+constexpr std::byte kUnwritten{0x55};
+
 // Just under a whole page, so that a window has next to no room that the steps do not ask for.
 constexpr Geometry kGeometry{
     .slice_bytes = 3968, .depth = 2, .chunk_bytes = 11 << 10, .device_chunk_bytes = 56 << 10};
@@ -72,6 +74,34 @@ class Problem {
     batch_.items.push_back({std::make_shared<Request>(Request{.signature = signature}), {}});
   }
 
+  // Adds an item of tensors with these lengths, cut at random into shares. Not for in-place use.
+  void AddShares(const std::vector<int64_t>& lengths) {
+    Signature signature = common_;
+    int owner = 0, left = 0;
+    int64_t undealt = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
+    for (const int64_t length : lengths) {
+      signature.tensors.push_back({DType::kUint8, {length}});
+      for (int rank = 0; rank < size_; ++rank) {
+        inputs_[rank].push_back(Random(length));
+        expected_[rank].emplace_back(length, kUnwritten);
+      }
+      for (int64_t at = 0; at < length; ++at, --left, --undealt) {
+        if (left == 0) {
+          owner = random_() % size_;
+          left = std::min<int64_t>(undealt, 1 + random_() % (1 + undealt / 2));
+          signature.values.insert(signature.values.end(), {owner, left});
+        }
+        int sum = 0;
+        for (int rank = 0; rank < size_; ++rank) {
+          sum += int(inputs_[rank].back()[at]);
+          if (!common_.Reduces()) expected_[rank].back()[at] = inputs_[owner].back()[at];
+        }
+        if (common_.Reduces()) expected_[owner].back()[at] = std::byte(sum);
+      }
+    }
+    batch_.items.push_back({std::make_shared<Request>(Request{.signature = signature}), {}});
+  }
+
   // Adds an item whose ranks have these row counts.
   void AddBlocks(std::vector<int64_t> rows, int64_t columns) {
     const Kind kind = common_.kind;
@@ -107,7 +137,7 @@ class Problem {
     for (int rank = 0; rank < size_; ++rank) {
       for (size_t index = 0; index < outputs[rank].size(); ++index) {
         Bytes& output = outputs[rank][index];
-        if (!in_place) std::ranges::fill(output, std::byte{0x55});
+        if (!in_place) std::ranges::fill(output, kUnwritten);
         operands[rank].push_back(
             {{in_place ? output.data() : inputs_[rank][index].data()}, {output.data()}});
       }
@@ -185,6 +215,22 @@ TEST_CASE("every collective gives its result on any placement, and moves no byte
     }
     if (!TraitsOf(kind).reduces || (kind == Kind::kReducescatter && !shape.exchanged)) {
       CHECK(cost.put == least.put);
+    }
+  }
+}
+
+TEST_CASE("shares are reduced and gathered on any placement, wherever they are cut") {
+  const int seed = GENERATE(range(0, 60));
+  std::mt19937 random(seed);
+  World world = RandomWorld(seed % kMemories, random);
+  const int64_t full_steps = 3 * world.viewpoint(0).shape.chunk_bytes;
+  for (const Kind kind : {Kind::kReduceShares, Kind::kGatherShares}) {
+    for (const int64_t length : {int64_t{1}, full_steps, 1 + int64_t(random() % full_steps)}) {
+      INFO("seed " << seed << ": " << NameOf(kind) << " of " << length);
+      Problem problem(world, kind, random);
+      problem.AddShares({length});
+      if (random() % 2 == 0) problem.AddShares({33, 0, length / 2, 1});
+      problem.Solve();
     }
   }
 }

@@ -26,6 +26,7 @@ extern "C" {
 #define HVD_MAX_ALLTOALL_RANKS 2048 /* Only for uneven splits. */
 /* For allgather, gather and scatter: the set's ranks times the group's tensors. */
 #define HVD_MAX_ALLGATHER_PARTS 8388608
+#define HVD_MAX_SHARES 524288 /* In one collective. A share counts once for each 2^31 elements. */
 
 #define HVD_GLOBAL_PROCESS_SET 0
 #define HVD_CPU (-1)
@@ -91,7 +92,13 @@ typedef enum hvd_kind {
   HVD_SCATTER = 11,
   /* An allreduce, without Adasum, whose result only the root gets. The others' outputs are left
    * alone, and those that the library allocates have the shape [0]. */
-  HVD_REDUCE = 12
+  HVD_REDUCE = 12,
+  /* The two halves of an allreduce. `values` deals out the elements of the tensors, laid end to end
+   * in row-major order, and must be the same on all ranks. Outputs have the shapes of the inputs.
+   * This one reduces each element into its owner's output, and leaves the others' alone. */
+  HVD_REDUCE_SHARES = 13,
+  /* Copies each element from its owner's input into every member's output. */
+  HVD_GATHER_SHARES = 14
 } hvd_kind;
 
 /* One membership in one generation of a job, from hvd_init() to hvd_shutdown() or a failure. */
@@ -132,14 +139,15 @@ typedef struct hvd_request {
    * The memory must stay valid and untouched until the operation has finished. */
   int32_t tensor_count;
   const hvd_tensor* inputs;
-  /* May equal `inputs` for allreduce, reduce and broadcast. With NULL the library allocates the
-   * results, as callers need when the size depends on other ranks: see hvd_op_output(). */
+  /* May equal `inputs` for allreduce, reduce, broadcast and shares. With NULL the library allocates
+   * the results, as callers need when the size depends on other ranks: see hvd_op_output(). */
   const hvd_tensor* outputs;
   int32_t reduce_op; /* An hvd_reduce_op. This and the factors serve the kinds that reduce. */
   double prescale;
   double postscale;
   int32_t root_rank; /* For broadcast, gather, scatter and reduce: a global rank. */
-  /* Alltoall: the rows for each member (NULL for equal parts). Adding a set: its ranks. */
+  /* Alltoall: the rows for each member (NULL for equal parts). Adding a set: its ranks.
+   * Shares: pairs of a member, numbered within the set, and the count of its next elements. */
   const int64_t* values;
   int32_t value_count;
   int32_t join_device; /* For join: HVD_CPU, or the device on which this rank contributes zeros. */

@@ -52,6 +52,9 @@ class ArrayKind:
         for buffer, array in zip(buffers, arrays, strict=True):
             np.copyto(buffer, array)
 
+    def concatenate(self, arrays: list[Any], axis: int) -> Any:
+        return np.concatenate(arrays, axis)
+
     def publish(self) -> None:
         """Lets other threads read what this one has filled so far."""
 

@@ -18,6 +18,7 @@ from horovod.common.exceptions import (
     HorovodMemoryError,
     HorovodMismatchError,
     HostsUpdatedInterrupt,
+    StateLostError,
 )
 from horovod.common.guards.findings import AWAITS_STATE, findings
 from horovod.common.runtime import env_flag, is_elastic, runtime
@@ -29,10 +30,6 @@ __all__ = ["HostUpdateResult", "ObjectState", "State", "restart", "run", "run_fn
 # The launcher sets this for a worker that it adds to a running job.
 NEWCOMER = "HVD_NEWCOMER"
 _states_in_folder = itertools.count(1)
-
-
-class _StateLostError(RuntimeError):
-    """Every newcomer raises it at one place, and yet it is no bug."""
 
 
 def restart() -> None:
@@ -74,7 +71,7 @@ def _synchronize(state: State, needs_sync: bool) -> None:
         basics.rank() == 0 and env_flag(NEWCOMER),
     )
     if lost:
-        raise _StateLostError("the last worker that held the job's state was lost while sending it")
+        raise StateLostError("the last worker that held the job's state was lost while sending it")
     if state._keeper:
         state._keeper.open()
     if not needs_sync:
@@ -119,7 +116,7 @@ def _run_to_end(train: Callable[[], Any], state: State, reset: Callable[[], None
             elif not state._interrupted_commit:
                 state._save_commit()
             state._interrupted_commit = False
-            needs_sync = not interrupt.skip_sync
+            needs_sync = not interrupt.skip_sync or bool(state._vaults())
         state._is_spoiled = False
         if state._keeper and preemption.last_wishes.was_signalled:
             state._keeper.flush()
@@ -140,7 +137,7 @@ def run_fn(func: Callable[..., Any], reset: Callable[[], None] = restart) -> Cal
         try:
             return _run_to_end(lambda: func(state, *args, **kwargs), state, reset)
         except Exception as error:
-            if type(error) not in (HorovodInternalError, _StateLostError) and not runtime.in_child:
+            if type(error) not in (HorovodInternalError, StateLostError) and not runtime.in_child:
                 supervisor.tell(supervisor.Note.RAISED, _identify(error))
             raise
         finally:

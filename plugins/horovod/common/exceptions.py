@@ -25,6 +25,10 @@ class HorovodGuardError(RuntimeError):
     """With HVD_GUARDS=error: the replicas differ, or a parameter is no longer finite."""
 
 
+class StateLostError(RuntimeError):
+    """The ranks that held some of the job's state are gone. All that are left raise it."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The hosts of an elastic job have changed. All ranks raise it at the same commit."""
 

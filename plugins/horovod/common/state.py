@@ -25,6 +25,7 @@ from horovod.common.durable.writing import Contents
 from horovod.common.exceptions import HorovodStateError, HostsUpdatedInterrupt
 from horovod.common.guards.findings import findings
 from horovod.common.runtime import runtime
+from horovod.common.shares.vault import Vault
 from horovod.common.snapshot import deep_copy, retake
 from horovod.common.time_summary import time_summary
 
@@ -111,6 +112,7 @@ class State:
         """Saves, then checks for host updates. Once it returns, every rank has saved."""
         # GPU results can be garbage after a failure that no call has reported yet.
         runtime.session.check()
+        self._stage_shares(is_commit=True)
         keeper, topology = self._keeper, runtime.topology
         votes: list[Any] = [True, keeper and keeper.is_due, keeper and keeper.is_busy]
         # A subclass with a check of its own may not commit on all ranks.
@@ -145,6 +147,8 @@ class State:
             # The reset would save the present state.
             (doubts,) = on_any_rank("elastic.doubts", findings.doubts())
             self._is_spoiled = doubts and self._would_spoil_commit()
+            if self._vaults():
+                self._hand_over_shares(some_leave=removed)
             self._host_updates, self._interrupted_commit = HostUpdateResult.no_update, False
             raise HostsUpdatedInterrupt(skip_sync=not added)
 
@@ -168,6 +172,23 @@ class State:
         with self._overwriting(Write.COMMIT):
             self.save()
         time_summary.note_progress()
+
+    def _vaults(self) -> list[Vault]:
+        """Those of the sharded optimizers, in an order that all ranks share."""
+        return []
+
+    def _stage_shares(self, is_commit: bool, on_every_host: bool = False) -> None:
+        """A collective that precedes a save(). A folder's leader must be able to write alone."""
+        for vault in self._vaults():
+            vault.stage(self._keeper.leaders if self._keeper else (), on_every_host, is_commit)
+
+    def _hand_over_shares(self, some_leave: bool) -> None:
+        """A collective. Any number of ranks may leave, and no rank knows yet which."""
+        if self._is_spoiled:
+            self.restore()
+        self._stage_shares(is_commit=True, on_every_host=some_leave)
+        with self._overwriting():
+            self.save()
 
     def _would_spoil_commit(self) -> bool:
         """A collective: whether an array that was finite at the last commit no longer is.

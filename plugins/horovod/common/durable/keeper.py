@@ -60,6 +60,7 @@ class Keeper:
         self._due_at = -math.inf
         self._complaint: type | None = None  # Each kind of failure is reported once in a row.
         self.has_state = False
+        self.leaders: set[int] = set()  # The ranks that lead a team, in this generation.
         preemption.last_wishes.add(self.flush)
         atexit.register(self._close)
 
@@ -101,6 +102,7 @@ class Keeper:
         if not has_state:
             self._resume(leads=leader == rank)
         self._team = None
+        self.leaders = {it for it in leaders if it is not None}
         if claim and leader is not None and leaders[leader] == leader:
             shares = {r: claim.share_of(names[r]) for r, it in enumerate(leaders) if it == leader}
             self._team, self._is_ours = Team(runtime.session, self._tag, rank, shares), True

@@ -84,7 +84,7 @@ class TensorNames:
         return dumps(value, refer)
 
 
-def _kind_named(name: str) -> ArrayKind:
+def kind_named(name: str) -> ArrayKind:
     if name == "torch":
         importlib.import_module("horovod.torch.array_kind")
     return next(kind for kind in KINDS.values() if kind.name == name)
@@ -96,6 +96,6 @@ def tensor_maker(tensors: Mapping[str, HostArray], as_stored: bool = True) -> Ca
     @functools.cache
     def make(reference: Any) -> Any:
         name, kind, details = reference
-        return _kind_named(kind).from_host(tensors[name], details if as_stored else None)
+        return kind_named(kind).from_host(tensors[name], details if as_stored else None)
 
     return make

@@ -40,6 +40,8 @@ class Contents(NamedTuple):
     extras: Callable[[], dict[str, Any]]
     kinds: dict[str, str]  # What each of the state's values is, such as "a module".
     models: tuple[str, ...] = ()  # The values whose arrays have the same shapes in every run.
+    # Further values of the checkpoint, which take work to make. Only a leader's writer asks.
+    later: tuple[tuple[str, Callable[[], Any]], ...] = ()
 
     def outline(self) -> dict[str, str]:
         """What tells this model from another."""
@@ -53,6 +55,7 @@ class Contents(NamedTuple):
             lambda: self.extras() | other.extras(),
             self.kinds | other.kinds,
             self.models + other.models,
+            self.later + other.later,
         )
 
 
@@ -147,9 +150,10 @@ class Draft(NamedTuple):
 
 def _draft(contents: Contents, team: Team, finite: set[str], private: bool) -> Draft:
     try:
-        names = TensorNames(contents.checkpoint)
+        checkpoint = contents.checkpoint | {name: make() for name, make in contents.later}
+        names = TensorNames(checkpoint)
         named = set(names.tensors)
-        values = names.pack({"checkpoint": contents.checkpoint, "extras": contents.extras()})
+        values = names.pack({"checkpoint": checkpoint, "extras": contents.extras()})
         identities = {name: _identify(tensor) for name, tensor in names.tensors.items()}
     finally:
         offers = team.hear_others()

@@ -1,0 +1,1 @@
+"""An optimizer's state in shares: the part that all frameworks have in common."""

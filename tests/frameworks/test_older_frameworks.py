@@ -32,6 +32,8 @@ EVERYTHING = {
             "elastic",
             "launches",
             "optimizer",
+            "sharded",
+            "sharded_recovery",
             "training",
         )
     ],

@@ -83,6 +83,7 @@ class Program:
     flat_buffer: bool
     scaler: bool
     steps: list
+    sharded: bool = False
 
     def __str__(self):
         return pprint.pformat(dataclasses.asdict(self), width=140, sort_dicts=False)
@@ -106,6 +107,12 @@ def generate(seed, size):
     for _ in range(3):
         program.steps.append(_generate_step(choose, program, size))
     return program
+
+
+def sharded(program):
+    """Without the writes to reduced gradients, which a sharded optimizer refuses."""
+    steps = [[item for item in step if item[0] != "multiply"] for step in program.steps]
+    return dataclasses.replace(program, steps=steps, sharded=True)
 
 
 def _generate_step(choose, program, size):
@@ -308,6 +315,7 @@ class OneRank(_Run):
             backward_passes_per_step=program.passes,
             groups=groups,
             compression=getattr(hvd.Compression, program.compression),
+            sharded=program.sharded,
         )
         self.scaler = torch.amp.GradScaler(DEVICE, init_scale=4, enabled=program.scaler)
         self.scaler.scale(torch.zeros((), device=DEVICE))
@@ -352,9 +360,11 @@ class OneRank(_Run):
         self.kept.append((gradient.detach(), gradient.detach().clone()))
 
     def read(self, ranks, index, kind):
-        if hvd.rank() not in ranks or not self.reads:
-            return
-        weight = self.weights[index]
+        if hvd.rank() in ranks and self.reads:
+            with contextlib.suppress(*[NotImplementedError] * self.program.sharded):
+                self.read_here(self.weights[index], kind)
+
+    def read_here(self, weight, kind):
         if kind == "all":
             sum(each.grad.norm() for each in self.weights if each.grad is not None)
         elif kind == "same_value":

@@ -208,10 +208,11 @@ def test_a_survivor_can_use_its_gpu(hosts, env):
 @fake_torch_gpu.needed
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    "area", ["collectives", "derivatives", "distributed", "optimizer", "training"]
+    "area", ["collectives", "derivatives", "distributed", "optimizer", "sharded", "training"]
 )
 def test_the_other_tests_pass_on_two_fake_gpus(area):
     file = Path(__file__).with_name(f"test_torch_{area}.py")
-    layouts = "localhost" if area == "derivatives" else f"{PAIR} and not 127"  # It has no pair.
+    has_no_pair = area in ("derivatives", "sharded")
+    layouts = "localhost" if has_no_pair else f"{PAIR} and not 127"
     command = [sys.executable, "-m", "pytest", "-q", file, "-k", layouts]
     assert " passed" in run_command(command, env=fake_torch_gpu.environment(), timeout=900).stdout

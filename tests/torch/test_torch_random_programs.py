@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from optimizer_programs import OneProcess, OneRank, generate, names_submitted
+from optimizer_programs import OneProcess, OneRank, generate, names_submitted, sharded
 from torch_support import CASE_TIMEOUT, PAIR, UNEVEN, assert_equal, assert_same_on_all_ranks, start
 
 import horovod.torch as hvd
@@ -49,8 +49,8 @@ def blaming(program):
         watchdog.cancel()
 
 
-def check(seed):
-    program = generate(seed, hvd.size())
+def check(seed, form=lambda program: program):
+    program = form(generate(seed, hvd.size()))
     with blaming(program):
         weights, names = run_on_this_rank(program, reads=True)
         tolerance = {"fp16": 2e-2, "none": 1e-9}[program.compression]
@@ -89,6 +89,12 @@ def test_random_programs(first):
         check(seed)
 
 
+@table.case(first=[0, 40])
+def test_random_programs_in_shares(first):
+    for seed in range(first, first + 40):
+        check(seed, sharded)
+
+
 @table.case
 def test_a_write_on_one_rank_never_parts_the_replicas():
     assert {check_a_write_on_one_rank(seed) for seed in range(40)} == {False, True}
@@ -99,4 +105,5 @@ def test_a_write_on_one_rank_never_parts_the_replicas():
 def test_many_random_programs(first):
     for seed in range(first, first + 500):
         check(seed)
+        check(seed, sharded)
         check_a_write_on_one_rank(seed)

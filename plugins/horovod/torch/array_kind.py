@@ -72,6 +72,9 @@ class _Tensors(ArrayKind):
         for buffer, array in zip(buffers, arrays, strict=True):
             buffer.copy_(array)
 
+    def concatenate(self, arrays: list[Any], axis: int) -> Any:
+        return torch.cat([array.to(arrays[0].device) for array in arrays], axis)
+
     def publish(self) -> None:
         self._training_thread = threading.get_ident()
         for device in self._gpus:

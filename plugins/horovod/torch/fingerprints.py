@@ -65,15 +65,15 @@ def _fetch(summaries: list[Tensor]) -> Iterator[list[float]]:
 
 
 @torch.no_grad()
-def fingerprint(groups: Sequence[Sequence[Tensor | None]]) -> list[float]:
-    """Each group's tensors lie on one device."""
-    present = [[tensor for tensor in group if tensor is not None] for group in groups]
+def fingerprint(groups: Sequence[Sequence[Tensor | float | None]]) -> list[float]:
+    """Each group's tensors lie on one device. A number in a tensor's place is its own field."""
+    present = [[it for it in group if isinstance(it, Tensor)] for group in groups]
     summaries = _fetch([_summarize(tensors) for tensors in present if tensors])
     fields: list[float] = []
     for group, tensors in zip(groups, present, strict=True):
         *norms, total = next(summaries) if tensors else [0.0]
         remaining = iter(n if _ZERO < n < _NOT_FINITE else positive(n) for n in norms)
-        fields += [_MISSING if tensor is None else next(remaining) for tensor in group]
+        fields += [next(remaining) if isinstance(it, Tensor) else it or _MISSING for it in group]
         fields += signed(total, math.hypot(*norms))
     return fields
 

@@ -14,6 +14,7 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
 from horovod.torch.pickling import broadcast_in_place, broadcast_value
+from horovod.torch.sharded.optimizer import sharded_of
 
 
 def _named(params: Any) -> dict[str, Tensor]:
@@ -128,6 +129,20 @@ def broadcast_optimizer_state(
     """Gives every rank the root's state and hyperparameters. `model` only supplies names."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
+    if sharded := sharded_of(optimizer):
+        if not broadcast_object(sharded.shares.is_whole, root_rank, "optimizer_state.is_whole"):
+            with sharded.shares.showing():
+                broadcast_plain_state(optimizer, root_rank, model)
+            sharded.take_state_from(root_rank)
+            return
+        if not sharded.shares.is_whole:
+            sharded.shares.forget()
+    broadcast_plain_state(optimizer, root_rank, model)
+
+
+def broadcast_plain_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
+) -> None:
     groups, mine = optimizer.param_groups, _members(optimizer, model)
     roots = broadcast_object(mine, root_rank, "optimizer_state.groups")
     with raise_together("optimizer_state.fits"):

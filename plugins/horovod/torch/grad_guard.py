@@ -34,6 +34,16 @@ class Watcher(Protocol):
     def before_access(self, parameter: Tensor, reader: Reader) -> None: ...
 
 
+class Hidden(Protocol):
+    """A gradient that is off `.grad` because it is not whole: see sharded/partial.py."""
+
+    gradient: Tensor
+    writes: int
+
+    def stand_in(self, reader: Reader) -> Tensor: ...
+    def is_shown_by(self, value: object) -> bool: ...
+
+
 _READERS = {
     "torch.nn.utils.clip_grad": Reader.CLIPPER,
     "torch.amp.grad_scaler": Reader.SCALER,
@@ -45,29 +55,42 @@ _COMPILER = ("torch._dynamo", "torch._subclasses")
 _lock = threading.RLock()
 _watchers: dict[Watcher, Collection[type]] = {}
 _guarded: set[Any] = set()
+hidden: dict[int, Hidden] = {}  # By the id of the parameter.
 
 
-def _notify(parameter: Tensor, caller: FrameType) -> None:
+def any_grad(parameter: Tensor) -> Tensor | None:
+    """The gradient, whole or not."""
+    found = hidden.get(id(parameter))
+    return found.gradient if found else raw_grad(parameter)
+
+
+def _notify(parameter: Tensor, caller: FrameType) -> Reader:
     module = caller.f_globals.get("__name__", "")
+    reader = _READERS.get(module, Reader.OTHER)
     in_backward = torch._C._current_graph_task_id() != -1
     if not in_backward and not module.startswith(_COMPILER):
         for watcher in list(_watchers):
-            watcher.before_access(parameter, _READERS.get(module, Reader.OTHER))
+            watcher.before_access(parameter, reader)
+    return reader
 
 
 def _get(parameter: Tensor) -> Tensor | None:
-    _notify(parameter, sys._getframe(1))
-    return raw_grad(parameter)
+    reader = _notify(parameter, sys._getframe(1))
+    found = hidden.get(id(parameter))
+    return found.stand_in(reader) if found else raw_grad(parameter)
 
 
 def _set(parameter: Tensor, gradient: Tensor | None) -> None:
     _notify(parameter, sys._getframe(1))
-    set_raw_grad(parameter, gradient)
+    if not (found := hidden.get(id(parameter))) or not found.is_shown_by(gradient):
+        set_raw_grad(parameter, gradient)
+        hidden.pop(id(parameter), None)
 
 
 def _delete(parameter: Tensor) -> None:
     _notify(parameter, sys._getframe(1))
     _BUILT_IN.__delete__(parameter)
+    hidden.pop(id(parameter), None)
 
 
 _GUARD = property(_get, _set, _delete, _BUILT_IN.__doc__)

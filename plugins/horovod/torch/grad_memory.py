@@ -10,7 +10,9 @@ program may assign any tensor. So there are three kinds:
   other    A copy is reduced and takes its place.
 """
 
+import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -114,6 +116,26 @@ def _share_bytes(cluster: list[_Span], tensors: Sequence[Tensor]) -> bool:
     return int(used.count_nonzero()) < sum(t.numel() * t.element_size() for t in members)
 
 
+def find_shared_memory(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of some tensors that overlap, if any do."""
+    for cluster in _clusters(tensors):
+        if len(cluster) > 1 and _share_bytes(cluster, tensors):
+            return [span.position for span in cluster]
+    return []
+
+
+def _references(holder: Sequence[Tensor]) -> int:
+    return sys.getrefcount(holder[-1])
+
+
+@functools.cache
+def _references_of_unheld_gradient() -> int:
+    """It depends on the versions of Python and PyTorch."""
+    parameter = torch.zeros(1, device="cpu")
+    set_raw_grad(parameter, torch.zeros_like(parameter))
+    return _references([raw_grad(parameter)])
+
+
 def _unwritable(given: dict[Tensor, Tensor], neighbours: Iterable[Tensor]) -> set[Tensor]:
     """The parameters whose gradients in `given` can't take a result without spoiling another."""
     owners, tensors = list(given), list(given.values())
@@ -171,6 +193,19 @@ class GradientMemory:
             for parameter in _unwritable(dict(given), self._neighbours()):
                 del self._given[id(parameter)]
                 self.found_overlaps = True
+
+    def is_any_held(self) -> bool:
+        """Whether the program can reach a given gradient's memory other than through `.grad`."""
+        holders: list[Sequence[Tensor]] = list(self._given.values())
+        if self._probably_given is not None:
+            holders.append([self._probably_given])
+            self._probably_given = None  # Meanwhile, so that it counts as the others do.
+        least = _references_of_unheld_gradient()
+        is_held = any(_references(it) > least or it[-1]._base is not None for it in holders)
+        if len(holders) > len(self._given):
+            self._probably_given = holders[-1][-1]
+        gradients = [it[-1] for it in holders]
+        return is_held or (_COUNTS_USERS and bool(gradients) and not have_no_other_users(gradients))
 
     def claim(self, parameter: Tensor) -> Tensor:
         """Makes the parameter's dense `.grad` safe to overwrite, and returns it."""

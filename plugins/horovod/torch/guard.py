@@ -16,7 +16,7 @@ from horovod.common.process_sets import ProcessSet
 from horovod.common.runtime import env_flag
 from horovod.torch.array_kind import survey_on_gpu
 from horovod.torch.compiler import never_compiled
-from horovod.torch.grad_guard import raw_grad
+from horovod.torch.grad_guard import any_grad, raw_grad
 
 
 def _fetch(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
@@ -70,7 +70,7 @@ class TensorParameters(Parameters):
         return result
 
     def gradient_address(self, place: int) -> int | None:
-        gradient = raw_grad(self._parameters[place])
+        gradient = any_grad(self._parameters[place])
         return None if gradient is None or gradient.is_sparse else int(gradient.data_ptr())
 
     def sample(self, parameters: Sequence[Tensor]) -> None:

@@ -18,6 +18,10 @@ class Flag(enum.IntEnum):
     UNCHANGED = 4
     # The rank asks for the views of channels_last.py.
     CHANNELS_LAST = 5
+    # For a sharded optimizer: the rank is past a fence, and about to compute on all ranks' rows.
+    ON_SHARES = 6
+    # The rank's program holds the gradients' memory, so it needs all their rows.
+    WANTS_WHOLE = 7
 
 
 class Notes:

@@ -22,6 +22,7 @@ from horovod.torch.compression import Compression
 from horovod.torch.reducer import OUTSIDE_GRAPHS, Reducer
 from horovod.torch.reductions import allreduce
 from horovod.torch.roster import Roster
+from horovod.torch.sharded.optimizer import Sharded
 from horovod.torch.step_states import Event, Phase
 from horovod.torch.streams import refuse_capture
 from horovod.torch.wrapper import Wrapper, helper_of, original_of, wrap
@@ -38,6 +39,7 @@ class _Helper:
     """All that a wrapper keeps, in one object so that it hides no attribute of the optimizer."""
 
     optimizer: torch.optim.Optimizer
+    target: Any  # What steps and holds the state: the optimizer, or its Sharded.
     settings: Settings
     engine: Any  # A Reducer, or for Adasum a DeltaCombiner.
     roster: Roster
@@ -72,7 +74,7 @@ class _DistributedBase(Wrapper):
         helper_of(self).engine.set_passes_per_step(passes)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return original_of(self).state_dict(*args, **kwargs)
+        return helper_of(self).target.state_dict(*args, **kwargs)
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> Any:
         result = original_of(self).add_param_group(*args, **kwargs)
@@ -114,7 +116,7 @@ class _ReducingOptimizer(_DistributedBase):
         helper.engine.handle(Event.STEP_AS_IS if as_is else Event.STEP)
         if closure is not None:
             kwargs["closure"] = lambda: _evaluate(helper, closure)
-        loss = helper.optimizer.step(**kwargs)
+        loss = helper.target.step(**kwargs)
         helper.engine.handle(Event.STEP_ENDS)
         helper.engine.after_update()
         return loss
@@ -124,13 +126,19 @@ class _ReducingOptimizer(_DistributedBase):
         helper = helper_of(self)
         helper.engine.before_zero_grad()
         helper.engine.follow_roster()
-        result = helper.optimizer.zero_grad(*args, **kwargs)
+        result = helper.target.zero_grad(*args, **kwargs)
         helper.engine.handle(Event.ZERO_GRAD_ENDS)
         return result
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         helper_of(self).engine.before_load()
-        return original_of(self).load_state_dict(*args, **kwargs)
+        return helper_of(self).target.load_state_dict(*args, **kwargs)
+
+
+class _ShardedOptimizer(_ReducingOptimizer):
+    def full_state_dict(self) -> dict[str, Any]:
+        """A collective: returns on every rank the plain optimizer's state_dict, on the CPU."""
+        return helper_of(self).target.full_state_dict()
 
 
 def _evaluate(helper: _Helper, closure: Callable[[], Any]) -> Any:
@@ -232,11 +240,20 @@ def DistributedOptimizer(
     groups: int | Sequence[Sequence[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    sharded: bool = False,
+    master_weights: bool = False,
 ) -> torch.optim.Optimizer:
     """Returns an optimizer that reduces the ranks' gradients before each step.
 
     It is an instance of a subclass of the optimizer's class, and shares the optimizer's state.
+    With `sharded`, each rank keeps and updates only its share of that state, and with
+    `master_weights` also a float32 copy of its share of the 16-bit parameters.
     """
+    if master_weights and not sharded:
+        raise ValueError("master_weights=True needs sharded=True")
+    if sharded and op == Adasum:
+        raise NotImplementedError("Adasum can't be sharded: each rank takes a whole step first")
     _check_passes(backward_passes_per_step)
     factors = predivide_factors(gradient_predivide_factor, op)
     groups = resolve_groups(num_groups, groups)
@@ -254,7 +271,11 @@ def DistributedOptimizer(
     is_distributed = runtime.topology.size > 1 or is_elastic() or forces_exchange()
     base: type[_DistributedBase]
     engine: Reducer | DeltaCombiner
-    if op == Adasum and is_distributed:
+    target: Any = optimizer
+    if sharded:
+        target = Sharded(optimizer, roster, settings, passes, master_weights)
+        base, engine, is_distributed = _ShardedOptimizer, target.engine, True
+    elif op == Adasum and is_distributed:
         _check_adasum(process_set, parameters)
         base, engine = _AdasumOptimizer, DeltaCombiner(roster, settings, passes)
     else:
@@ -262,7 +283,7 @@ def DistributedOptimizer(
             _ReducingOptimizer,
             Reducer(roster if is_distributed else None, settings, passes),
         )
-    helper = _Helper(optimizer, settings, engine, roster, is_distributed)
+    helper = _Helper(optimizer, target, settings, engine, roster, is_distributed)
     wrapper = wrap(optimizer, base, __name__, helper)
     weakref.finalize(wrapper, engine.detach).atexit = False
     engine.follow_roster()

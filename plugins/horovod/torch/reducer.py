@@ -53,14 +53,21 @@ _requires_grad = operator.attrgetter("requires_grad")
 class Reducer:
     """Without a roster it only follows the phases, which serves a rank that steps alone."""
 
-    def __init__(self, roster: Roster | None, settings: Settings, passes_per_step: int) -> None:
+    def __init__(
+        self,
+        roster: Roster | None,
+        settings: Settings,
+        passes_per_step: int,
+        make_rounds: Callable[[Layout, Settings, GradientMemory], Rounds] = Rounds,
+    ) -> None:
         self.phase = Phase.IDLE
         self.passes_per_step = passes_per_step
         self._roster = roster
         self._settings = settings
         self._memory = GradientMemory(_all_parameters)
         self._layout = Layout([], settings.groups)
-        self._rounds: Rounds = Rounds(self._layout, settings, self._memory)
+        self._make_rounds = make_rounds
+        self._rounds = make_rounds(self._layout, settings, self._memory)
         self._parameter_ids: set[int] = set()
         self._classes: set[type] = set()
         self._layout_is_outdated = False  # The roster changed after the step's first round.
@@ -87,6 +94,13 @@ class Reducer:
             self._layout_is_outdated = True
         if self._layout_is_outdated and self.phase in LOCAL:
             self._lay_out()
+
+    def present_layout(self) -> Layout:
+        """That of the step under way, or else of the next."""
+        self.follow_roster()
+        if self._is_first_step_of_session and self.phase in LOCAL:
+            self._lay_out()
+        return self._layout
 
     def detach(self) -> None:
         self._remove_hooks(list(self._after_hooks))
@@ -252,7 +266,7 @@ class Reducer:
 
     def _reset(self) -> None:
         self._rounds.drop()
-        self._rounds = Rounds(self._layout, self._settings, self._memory)
+        self._rounds = self._make_rounds(self._layout, self._settings, self._memory)
         self._complete_buckets.clear()
         self._forget_passes()
 
@@ -282,17 +296,21 @@ class Reducer:
     def _set_aside(self) -> None:
         self._rounds.set_aside(self._layout.slots)
 
-    def _meet_at_fence(self) -> Event | None:
+    def _meet_at_fence(self, flag: Flag = Flag.AT_FENCE) -> Event | None:
         self._prepare_to_meet()
-        notes = self._rounds.meet(Flag.AT_FENCE)
+        notes = self._rounds.meet(flag, idle=self.phase is Phase.AVERAGED)
         if notes.any_rank(Flag.IN_SYNCHRONIZE, Flag.IN_STEP):
             self._rounds.writes.remember()
         else:
             self._rounds.writes.hand_over_unmeasured()
-            if self._settings.op == Average:
+            all_stop_here = flag is Flag.ON_SHARES or not notes.any_rank(Flag.ON_SHARES)
+            if self._settings.op == Average and all_stop_here:
                 return Event.ALL_AVERAGED
         self._allow_more_passes()
         return None
+
+    def _meet_on_shares(self) -> Event | None:
+        return self._meet_at_fence(Flag.ON_SHARES)
 
     def _restart_rounds(self) -> None:
         self._rounds.restart()
@@ -429,7 +447,7 @@ class Reducer:
             slots.setdefault(parameter, Slot(parameter, name)).name = name
         self._layout = Layout([slots[parameter] for parameter in names], self._settings.groups)
         self._layout.watch = watch_of(names, self.tag, self._settings.process_set)
-        self._rounds = Rounds(self._layout, self._settings, self._memory)
+        self._rounds = self._make_rounds(self._layout, self._settings, self._memory)
         self._parameter_ids = set(map(id, self._layout.parameters))
         self._classes = set(map(type, self._layout.parameters))
         self._layout_is_outdated = False

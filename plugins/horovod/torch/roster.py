@@ -49,6 +49,11 @@ class Roster:
                 names.setdefault(parameter, f"allreduce.noname.{group_index}.{index}")
         return names
 
+    def members(self) -> dict[Tensor, str]:
+        """The names of the optimizer's parameters, even on a rank outside the process set."""
+        names = self.names()
+        return {p: names[p] for group in self._optimizer.param_groups for p in group["params"]}
+
     def trainable(self) -> dict[Tensor, str]:
         """The names of the optimizer's parameters that can have gradients, frozen or not."""
         names = self.names()

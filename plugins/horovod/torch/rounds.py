@@ -16,6 +16,7 @@ The usual step has two: round 0 with the gradients, and round 1 with notes alone
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,13 +24,13 @@ import torch
 from torch import Tensor
 
 from horovod.common._native import Op
-from horovod.common.constants import ALLREDUCE, Average, Max, Sum
+from horovod.common.constants import ALLREDUCE, REDUCE_SHARES, Average, Max, Sum
 from horovod.common.runtime import runtime
 from horovod.torch import channels_last, shape_check
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
 from horovod.torch.compression import Compression
 from horovod.torch.follow_up import FollowUp
-from horovod.torch.grad_guard import raw_grad, set_raw_grad
+from horovod.torch.grad_guard import any_grad, raw_grad, set_raw_grad
 from horovod.torch.grad_memory import (
     GradientMemory,
     are_private,
@@ -44,17 +45,19 @@ from horovod.torch.write_check import WriteCheck
 
 # A rank waits rather than have more rounds in flight. Their names then repeat with this period.
 _MOST_ROUNDS_IN_FLIGHT = 32
+# The places from which a rank may send notes before it comes to the step's end, in their order.
+_BEFORE_THE_END = (Flag.AFTER_PASS, Flag.AT_FENCE, Flag.ON_SHARES)
 _sparse_dim_of = operator.attrgetter("sparse_dim")
 
 
 @contextlib.contextmanager
-def _outside_autograd() -> Iterator[None]:
+def outside_autograd() -> Iterator[None]:
     """The result must not depend on the mode of the code that happened to wait for it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
-class _Round:
+class Round:
     """One round's collectives on this rank."""
 
     def __init__(self, index: int, layout: Layout, settings: Settings) -> None:
@@ -64,6 +67,7 @@ class _Round:
         # The gradients that the notes mention: increments, and sparse gradients sent as dense ones.
         self.sparse_dims: dict[Slot, int] = {}
         self.ops: list[Op] = []
+        self.dense: set[Slot] = set()  # Those for which prepare() has returned a tensor.
         # Gives the reduced gradient, for each that is not simply reduced in its `.grad`.
         self.results: dict[Slot, Callable[[], Tensor]] = {}
         # The parameters that the round leaves with a gradient, even if the program has dropped it.
@@ -82,7 +86,10 @@ class _Round:
         self.notes_op = runtime.session.submit(ALLREDUCE, values, values, name, set_id, Max)
         self.ops.append(self.notes_op)
 
-    def submit(self, bucket: Bucket, tensors: list[Tensor]) -> None:
+    def submit(
+        self, bucket: Bucket, tensors: list[Tensor], shares: list[int] | None = None
+    ) -> None:
+        """With `shares`, each element is reduced only on its owner."""
         settings = self._settings
         if not self.is_first and not self.sent:
             self.trained = [slot for slot in self._layout.slots if slot.parameter.requires_grad]
@@ -92,8 +99,9 @@ class _Round:
             if self._sends_views and bucket.on_gpu:
                 # A view may have its tensor's shape, so only the name keeps the two from matching.
                 name, tensors = name + ".channels_last", channels_last.views_of(tensors)
-            how = name, set_id, settings.op, settings.prescale, settings.postscale
-            self.ops.append(runtime.session.submit(ALLREDUCE, tensors, tensors, *how))
+            how = name, set_id, settings.op, settings.prescale, settings.postscale, 0, shares
+            kind = ALLREDUCE if shares is None else REDUCE_SHARES
+            self.ops.append(runtime.session.submit(kind, tensors, tensors, *how))
 
     def prepare(self, slot: Slot, gradient: Tensor | None) -> list[Tensor]:
         """Returns the gradient's part of its bucket. A dense `gradient` will be overwritten."""
@@ -124,6 +132,7 @@ class _Round:
             return dense
 
         self.results[slot] = result
+        self.dense.add(slot)
         return [sent]
 
 
@@ -138,8 +147,8 @@ class Rounds:
         # The gradients that passes have added to since the last round was sent.
         self.arrived: set[Slot] = set()
         self._count = 0
-        self._open: _Round | None = None
-        self._in_flight: collections.deque[_Round] = collections.deque()
+        self._open: Round | None = None
+        self._in_flight: collections.deque[Round] = collections.deque()
         # Reduced gradients, finished or not, that are off `.grad` so that no pass adds to them.
         self._aside: dict[Slot, Tensor] = {}
         self._found_sparse: dict[Slot, int] = {}
@@ -153,7 +162,7 @@ class Rounds:
 
     def open(self) -> None:
         """Lets send_bucket() begin the next round."""
-        self._open = _Round(self._count, self._layout, self._settings)
+        self._open = Round(self._count, self._layout, self._settings)
 
     def send_bucket(self, bucket: Bucket) -> None:
         round_ = self._open
@@ -178,10 +187,7 @@ class Rounds:
             is_due = round_.is_first or not self.arrived.isdisjoint(bucket.slots)
             if is_due and bucket not in round_.sent:
                 self.send_bucket(bucket)
-        flags = [flag, Flag.UNCHANGED] if self.writes.is_unchanged else [flag]
-        if self._layout.has_channels_last:
-            flags.append(Flag.CHANNELS_LAST)
-        round_.notes.write(flags, round_.sent, round_.sparse_dims, fingerprint)
+        round_.notes.write([flag, *self._flags()], round_.sent, round_.sparse_dims, fingerprint)
         round_.submit_notes()
         if flag is Flag.AFTER_PASS and len(round_.sent) < len(self._layout.buckets):
             # A rank that reads a gradient needs these, and this one may be waiting for that rank.
@@ -206,13 +212,13 @@ class Rounds:
         """Waits for the rounds that this rank has sent, and leaves their result in `.grad`."""
         self._put_back()
         if self._in_flight:
-            with _outside_autograd():
+            with outside_autograd():
                 while self._in_flight:
                     self._finish(self._in_flight.popleft())
 
     def meet(self, flag: Flag, idle: bool = False) -> Notes:
         """Takes part in rounds until no rank is behind this one. Returns the last round's notes."""
-        behind = [Flag.AFTER_PASS] if flag is Flag.AT_FENCE else [Flag.AFTER_PASS, Flag.AT_FENCE]
+        behind = list(itertools.takewhile(lambda each: each is not flag, _BEFORE_THE_END))
         if self._open is not None:
             self.send(Flag.AFTER_PASS)
         while True:
@@ -246,12 +252,16 @@ class Rounds:
         self._put_back()
         self._memory.give_back()
 
+    def _flags(self) -> list[Flag]:
+        flags = [Flag.UNCHANGED] if self.writes.is_unchanged else []
+        return flags + [Flag.CHANNELS_LAST] * self._layout.has_channels_last
+
     def _put_back(self) -> None:
         while self._aside:
             slot, gradient = self._aside.popitem()
             set_raw_grad(slot.parameter, gradient)
 
-    def _send_gradients(self, round_: _Round, bucket: Bucket) -> None:
+    def _send_gradients(self, round_: Round, bucket: Bucket) -> None:
         tensors = list(map(raw_grad, bucket.parameters))
         if not (
             self._settings.compression is Compression.none
@@ -260,18 +270,21 @@ class Rounds:
             and have_no_other_users(tensors)
         ):
             gradients, tensors = tensors, []
-            with _outside_autograd():
+            with outside_autograd():
                 for slot, gradient in zip(bucket.slots, gradients, strict=True):
                     if is_dense(gradient):
                         tensors += round_.prepare(slot, self._memory.claim(slot.parameter))
                     elif slot.is_trained():
                         tensors += round_.prepare(slot, gradient)
+        self._submit_gradients(round_, bucket, tensors)
+
+    def _submit_gradients(self, round_: Round, bucket: Bucket, tensors: list[Tensor]) -> None:
         round_.submit(bucket, tensors)
 
-    def _send_increments(self, round_: _Round, bucket: Bucket, arrived: set[Slot]) -> None:
+    def _send_increments(self, round_: Round, bucket: Bucket, arrived: set[Slot]) -> None:
         """Includes frozen parameters, since a rank may send its zeros after they have thawed."""
         tensors = []
-        with _outside_autograd():
+        with outside_autograd():
             for slot in bucket.slots:
                 parameter, increment = slot.parameter, None
                 if slot in arrived:
@@ -283,7 +296,7 @@ class Rounds:
                 tensors += round_.prepare(slot, increment)
         round_.submit(bucket, tensors)
 
-    def _send_others_buckets(self, round_: _Round) -> None:
+    def _send_others_buckets(self, round_: Round) -> None:
         round_.notes_op.wait()
         for bucket in round_.notes.buckets():
             if bucket not in round_.sent and round_.is_first:
@@ -293,7 +306,7 @@ class Rounds:
             elif bucket not in round_.sent:
                 self._send_increments(round_, bucket, set())
 
-    def _finish(self, round_: _Round) -> None:
+    def _finish(self, round_: Round) -> None:
         if round_.follow_up:
             round_.follow_up.stop()
             if round_.follow_up.error:
@@ -311,18 +324,18 @@ class Rounds:
         elif round_.sent:
             self.writes.note_changes()
             for slot, sparse_dim in sparse_dims.items():
-                self._add_increment(slot, _with_layout(round_.results[slot](), sparse_dim))
+                self._add_increment(slot, with_layout(round_.results[slot](), sparse_dim))
             for slot in round_.trained:
-                if raw_grad(slot.parameter) is None:
+                if any_grad(slot.parameter) is None:
                     set_raw_grad(slot.parameter, _missing_gradient(slot))
         self._in_earlier_rounds.update(sparse_dims)
 
-    def _store_gradients(self, round_: _Round, sparse_dims: dict[Slot, int]) -> None:
+    def _store_gradients(self, round_: Round, sparse_dims: dict[Slot, int]) -> None:
         for slot, result in round_.results.items():
             set_raw_grad(slot.parameter, result())
         for slot, sparse_dim in sparse_dims.items():
             if sparse_dim and (gradient := raw_grad(slot.parameter)) is not None:
-                set_raw_grad(slot.parameter, _with_layout(gradient, sparse_dim))
+                set_raw_grad(slot.parameter, with_layout(gradient, sparse_dim))
         self._memory.give_back()
 
     def _add_increment(self, slot: Slot, increment: Tensor) -> None:
@@ -353,13 +366,13 @@ def _missing_gradient(slot: Slot) -> Tensor:
     return _zeros_for(slot.parameter)
 
 
-def _with_layout(gradient: Tensor, sparse_dim: int) -> Tensor:
+def with_layout(gradient: Tensor, sparse_dim: int) -> Tensor:
     return gradient.to_sparse(sparse_dim) if sparse_dim and not gradient.is_sparse else gradient
 
 
 def _as_sparse(gradient: Tensor | None, parameter: Tensor, sparse_dim: int) -> Tensor:
     if gradient is not None:
-        return _with_layout(gradient, sparse_dim)
+        return with_layout(gradient, sparse_dim)
     indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
     values = parameter.new_empty((0, *parameter.shape[sparse_dim:]))
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)

@@ -37,6 +37,7 @@ class Event(enum.Enum):
     ACCESS = enum.auto()  # The program reads or assigns a `.grad`.
     FENCE = enum.auto()
     ALL_AVERAGED = enum.auto()  # The fence found every rank at a fence, and the op is Average.
+    ON_SHARES = enum.auto()  # A fence needs a collective, since the gradients are in shares.
     ZERO_GRAD_BEGINS = enum.auto()
     ZERO_GRAD_ENDS = enum.auto()
     SYNCHRONIZE = enum.auto()
@@ -59,6 +60,7 @@ class Action(enum.Enum):
     SHOW = enum.auto()
     SET_ASIDE = enum.auto()
     MEET_AT_FENCE = enum.auto()
+    MEET_ON_SHARES = enum.auto()
     RESTART_ROUNDS = enum.auto()
     MEET_IN_SYNCHRONIZE = enum.auto()
     MEET_IN_STEP = enum.auto()
@@ -101,6 +103,7 @@ _ROWS = [
     # The pass ended with an exception, so autograd never reported its end.
     (E.ACCESS,            {P.BACKWARD},              [A.SEND_ROUND, A.SHOW],   P.SHOWN),
     (E.FENCE,             WATCHED,                   [A.MEET_AT_FENCE],        P.FENCED),
+    (E.ON_SHARES,         {P.FENCED, P.AVERAGED},    [A.MEET_ON_SHARES],       P.FENCED),
     (E.ALL_AVERAGED,      {P.FENCED},                [A.RESTART_ROUNDS],       P.AVERAGED),
 
     (E.SYNCHRONIZE,       set(P) - {P.REDUCED},      [A.MEET_IN_SYNCHRONIZE],  P.SYNCHRONIZED),

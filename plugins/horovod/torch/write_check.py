@@ -7,10 +7,20 @@ their fingerprints: with the other such ranks, and with its own from before the 
 
 from typing import NoReturn
 
+from torch import Tensor
+
 from horovod.torch import fingerprints
 from horovod.torch.buckets import Layout
-from horovod.torch.grad_guard import raw_grad
+from horovod.torch.grad_guard import hidden, raw_grad
 from horovod.torch.notes import Flag, Notes
+
+_HIDDEN = 1e-100  # Unlike any norm.
+
+
+def _gradient_or_mark(parameter: Tensor) -> Tensor | float | None:
+    """The ranks have different rows of a hidden gradient, but must write to it equally often."""
+    found = hidden.get(id(parameter))
+    return _HIDDEN * 2.0 ** (found.writes % 64) if found else raw_grad(parameter)
 
 
 class WriteCheck:
@@ -64,8 +74,8 @@ class WriteCheck:
             self._refuse(self._changed_field, cause)
 
     def _measure(self) -> list[float]:
-        buckets = self._layout.buckets
-        return fingerprints.fingerprint([list(map(raw_grad, b.parameters)) for b in buckets])
+        buckets, read = self._layout.buckets, _gradient_or_mark if hidden else raw_grad
+        return fingerprints.fingerprint([list(map(read, b.parameters)) for b in buckets])
 
     def _refuse(self, field: int, cause: str) -> NoReturn:
         subjects = []

@@ -1,8 +1,9 @@
 """How each kind of value is saved, restored and synchronized in place."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,11 +12,15 @@ from torch.nn import Module
 from horovod.common.agreement import raise_together
 from horovod.common.basics import rank
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.shares.parts import Holding
+from horovod.common.shares.vault import Vault
 from horovod.common.snapshot import retake
 from horovod.torch import array_kind  # noqa: F401 (It makes tensors known to retake().)
 from horovod.torch.elastic import layout
-from horovod.torch.functions import broadcast_optimizer_state
+from horovod.torch.functions import broadcast_optimizer_state, broadcast_plain_state
 from horovod.torch.pickling import broadcast_in_place, broadcast_value
+from horovod.torch.sharded import state_dicts
+from horovod.torch.sharded.optimizer import sharded_of
 
 
 class StateHandler:
@@ -165,6 +170,8 @@ class OptimizerStateHandler(StateDictHandler):
     """
 
     _groups: Sequence[Sequence[tuple[str | None, Tensor]]] = ()
+    # For a sharded optimizer. What is in shares goes there, and only the rest into `_saved`.
+    vault: Vault | None = None
 
     def _named_groups(
         self, parameters: Mapping[str, Tensor]
@@ -212,12 +219,40 @@ class OptimizerStateHandler(StateDictHandler):
         others = iter(unnamed)
         _regroup(self.value, [[parameters[n] if n else next(others) for n in g] for g in names])
 
+    def _holding(self) -> Holding | None:
+        sharded = sharded_of(self.value)
+        return sharded.shares.holding() if sharded and not sharded.shares.is_whole else None
+
+    def save(self) -> None:
+        if not (sharded := sharded_of(self.value)):
+            vars(self).pop("vault", None)
+            super().save()
+            return
+        with contextlib.nullcontext() if sharded.shares.is_whole else sharded.shares.showing():
+            super().save()
+        self.vault, self._names = self.vault or Vault(self._holding), sharded.names()
+        self.vault.save()
+
+    def whole_commit(self) -> Callable[[], Any] | None:
+        """If the last commit is in shares, what makes a plain state_dict of it on a leader."""
+        if not self.vault or not (assemble := self.vault.assembler()):
+            return None
+        rest, names = self._saved, self._names
+        return lambda: state_dicts.completed(rest, names, assemble())
+
     def restore(self) -> None:
         super().restore()
+        if (sharded := sharded_of(self.value)) and self.vault and (saved := self.vault.saved()):
+            sharded.shares.restore(saved)
         self.value.zero_grad()  # After a failure the gradients are undefined.
 
     def sync(self) -> None:
-        broadcast_optimizer_state(self.value, root_rank=0)
+        if (sharded := sharded_of(self.value)) and self.vault:
+            with sharded.shares.showing():
+                broadcast_plain_state(self.value, root_rank=0)
+            sharded.take_state_from(0, self.vault.holdings)
+        else:
+            broadcast_optimizer_state(self.value, root_rank=0)
 
 
 class SamplerStateHandler(StateDictHandler):

@@ -14,6 +14,7 @@ from horovod.common.durable.writing import Contents
 from horovod.common.elastic import ObjectState
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.runtime import runtime
+from horovod.common.shares.vault import Vault
 from horovod.common.state import overwrites_commit
 from horovod.torch.elastic import storing
 from horovod.torch.elastic.handlers import (
@@ -210,9 +211,14 @@ class TorchState(ObjectState):
         runtime.session.check()
         for name in self._handlers.keys() - set(synced):  # Rank 0 has a plain value there, or none.
             setattr(self, name, None)
+        self._stage_shares(is_commit=False)
         super().sync()
         # Nothing can fail from here on, so the saved state is always that of a single commit.
         self._save_handlers()
+
+    def _vaults(self) -> list[Vault]:
+        handlers = [handler for _, handler in sorted(self._handlers.items())]
+        return [it.vault for it in handlers if isinstance(it, OptimizerStateHandler) and it.vault]
 
     def _arrays_now_and_saved(self) -> tuple[Any, Any]:
         models = {k: v for k, v in self._handlers.items() if isinstance(v, ModelStateHandler)}

@@ -150,14 +150,19 @@ def contents(
             }
         }
 
+    later = {
+        name: make
+        for name, it in handlers.items()
+        if _is_ours(it, OptimizerStateHandler) and (make := it.whole_commit())
+    }
     checkpoint = {
         name: it._saved if _is_ours(it) else {k: v for k, v in vars(it).items() if k != "value"}
         for name, it in handlers.items()
+        if name not in later
     }
     kinds = {name: _kind(handler) for name, handler in handlers.items()}
-    return Contents(
-        checkpoint, plain_extras, kinds, tuple(n for n in names if "layout" in extras[n])
-    )
+    models = tuple(name for name in names if "layout" in extras[name])
+    return Contents(checkpoint, plain_extras, kinds, models, tuple(later.items()))
 
 
 def resume(
@@ -177,6 +182,8 @@ def resume(
     elif "groups" in extras:
         handler._take_groups(extras["groups"], parameters)
         handler.save_groups(parameters)
+        if handler.vault:
+            handler.vault.clear()
     elif "order" in extras:
         vars(handler.value).update(extras["order"])
     if _is_ours(handler):

@@ -1,0 +1,1 @@
+"""DistributedOptimizer(sharded=True). See docs/sharding.md."""

@@ -491,6 +491,7 @@ def test_gradients_that_the_program_holds_are_whole(holder):
 
 @table.case
 def test_zeroing_in_place_gathers_nothing_and_a_model_can_be_converted():
+    require_pytorch("2.4")
     side = Side(sgd, True)
     for _ in range(3):
         side.optimizer.zero_grad(set_to_none=False)

@@ -205,7 +205,7 @@ class GradientMemory:
         if len(holders) > len(self._given):
             self._probably_given = holders[-1][-1]
         gradients = [it[-1] for it in holders]
-        return is_held or (_COUNTS_USERS and bool(gradients) and not have_no_other_users(gradients))
+        return is_held or (bool(gradients) and not have_no_other_users(gradients))
 
     def claim(self, parameter: Tensor) -> Tensor:
         """Makes the parameter's dense `.grad` safe to overwrite, and returns it."""

@@ -9,12 +9,14 @@ from jax.interpreters import batching
 
 from horovod.common.constants import ALLREDUCE, BROADCAST, Adasum
 from horovod.jax.primitive import EFFECT, collective
-from horovod.jax.step import TICKET, Step
+from horovod.jax.step import ON_SHARES, TICKET, Step
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, step: Step) -> Any:
     """One collective carries the whole batch, on the same axis whatever each rank maps over."""
     call, count = step.call, len(operands) - step.has_ticket
+    if call.kind in ON_SHARES:
+        raise NotImplementedError("a sharded optimizer does not work under vmap")
     tensors, ticket = list(zip(operands[:count], axes, strict=False)), operands[count:]
     if ticket and axes[-1] is not None:  # As when the examples take different branches of a cond.
         step, ticket = step._replace(has_ticket=False, guard=0), ()

@@ -24,11 +24,14 @@ from horovod.common.tensors import dtype_code
 from horovod.common.util import check_reducescatter_op
 from horovod.jax import host
 from horovod.jax.primitive import are_on_one_gpu, collective, wait_for_compiled_calls
+from horovod.jax.sharding.share import IS_A_PART, is_share
 from horovod.jax.step import NO_GUARD, Step
 
 
 def as_array(leaf: Any) -> Any:
     """Like jnp.asarray(), but raises where that would silently cut an integer to 32 bits."""
+    if is_share(leaf):
+        raise TypeError(IS_A_PART)
     if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "iu":
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         if dtype != leaf.dtype and (leaf.astype(dtype) != leaf).any():
@@ -51,7 +54,7 @@ def run(
     if not leaves and contents is None:
         return []
     leaves = [as_array(leaf) for leaf in leaves]
-    call = _checked(call, leaves)
+    call = checked(call, leaves)
     tickets = [] if forward_ticket is None else [forward_ticket]
     step = Step(call, NO_GUARD if contents is None else guard_shape(contents)[1], bool(tickets))
     # An empty array is a tracer exactly when a function is being compiled, even for constants.
@@ -72,7 +75,7 @@ def run(
     return results if splits is not None else results[: len(leaves)]
 
 
-def _checked(call: Collective, leaves: list[Any]) -> Collective:
+def checked(call: Collective, leaves: list[Any]) -> Collective:
     """Refuses what a compiled function can't pass on to libhvd, and makes the call hashable."""
     if call.kind == REDUCESCATTER:
         check_reducescatter_op(call.op)

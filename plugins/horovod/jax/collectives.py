@@ -30,6 +30,7 @@ from horovod.jax import ffi
 from horovod.jax.calls import as_array, run
 from horovod.jax.library import library
 from horovod.jax.primitive import wait_for_compiled_calls
+from horovod.jax.sharding.share import is_share, require_one_state
 
 __all__ = [
     *("Compression", "allgather", "allreduce", "alltoall", "barrier", "broadcast"),
@@ -49,9 +50,10 @@ def _path_text(path: Any) -> str:
 def in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any], Any]]:
     """Returns the leaves sorted by path, their paths, and a function that makes a tree of results.
 
-    An array or a flat list has no paths: it is a plain group, as in the other frameworks.
+    An array or a flat list has no paths: it is a plain group, as in the other frameworks. A share
+    of a sharded optimizer's state counts as one leaf.
     """
-    pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
+    pairs, structure = jax.tree_util.tree_flatten_with_path(tree, is_share)
     paths = [_path_text(path) for path, _ in pairs]
     is_flat = type(tree) in (list, tuple) and paths == [*map(str, range(len(tree)))]
     is_plain = is_flat or jax.tree_util.treedef_is_leaf(structure)
@@ -62,6 +64,14 @@ def in_key_order(tree: Any) -> tuple[list[Any], list[str] | None, Callable[[Any]
         return jax.tree.unflatten(structure, [by_place[place] for place in range(len(order))])
 
     return [pairs[place][1] for place in order], None if is_plain else sorted(paths), unflatten
+
+
+def paths_of(tree: Any) -> list[str]:
+    """Those of in_key_order(), and for an array or a flat list too."""
+    leaves, paths, _ = in_key_order(tree)
+    if paths is None and type(tree) in (list, tuple):
+        return [*map(str, range(len(leaves)))]
+    return paths or [""] * len(leaves)
 
 
 def _on_tree(call: Collective, tree: Any, compression: Any = NoneCompressor) -> Any:
@@ -141,14 +151,23 @@ def reducescatter(
 def broadcast_parameters(
     tree: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set
 ) -> Any:
-    """Returns the root's parameters or optimizer state, which may hold PRNG keys. Not under jit."""
-    leaves, paths, unflatten = in_key_order(tree)
+    """Returns the root's parameters or optimizer state, which may hold PRNG keys. Not under jit.
+
+    Each rank keeps its shares of a sharded optimizer's state, if they belong with the root's.
+    """
+    everything, paths, unflatten = in_key_order(tree)
+    leaves = [it for it in everything if not is_share(it)]
+    shares = {place: it for place, it in enumerate(everything) if is_share(it)}
+    contents = guard_shape((paths, [*shares]) if shares else paths)
     call = Collective(BROADCAST, "variables", process_set, root_rank=root_rank)
     own, arrays = [*map(to_array, leaves)], []
     # A rank without leaves takes part too, so that it hears if another rank has some.
     for bucket in [*buckets([*map(byte_size, own)])] or [range(0)]:
-        arrays += run(call, own[bucket.start : bucket.stop], None, guard_shape(paths))
-    return unflatten(map(from_array, arrays, map(key_impl_of, leaves)))
+        arrays += run(call, own[bucket.start : bucket.stop], None, contents)
+    if shares:
+        require_one_state([*shares.values()], process_set)
+    results = map(from_array, arrays, map(key_impl_of, leaves))
+    return unflatten(it if is_share(it) else next(results) for it in everything)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

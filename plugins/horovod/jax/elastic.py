@@ -2,27 +2,39 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from horovod.common import basics
+from horovod.common.array_kinds import describe_arrays
 from horovod.common.durable.writing import Contents
 from horovod.common.elastic import ObjectState
 from horovod.common.elastic_variables import from_rank_0, run
 from horovod.common.matching import count_namesakes
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.shares.vault import Vault
 from horovod.common.snapshot import retake
 from horovod.common.state import overwrites_commit
 from horovod.jax.collectives import from_array, key_impl_of, to_array
 from horovod.jax.primitive import wait_for_compiled_calls
+from horovod.jax.sharding.keeping import Shares, Slot, arrays_of
+from horovod.jax.sharding.share import Share, is_share
 
 __all__ = ["JaxState", "run"]
 
 
 def _views(tree: Any) -> list[Any]:
-    return [np.asarray(to_array(leaf)) for leaf in jax.tree.leaves(tree)]
+    """A share's rows are kept elsewhere, so an empty array stands for it."""
+    leaves = jax.tree.leaves(tree, is_share)
+    return [np.empty(0) if is_share(it) else np.asarray(to_array(it)) for it in leaves]
+
+
+def _key(name: str, place: int) -> str:
+    """Of a share in the state's tree of that name."""
+    return f"{name}/{place}"
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,26 +50,36 @@ class _Snapshot(NamedTuple):
     paths: list[str]
     key_impls: list[Any]
     arrays: list[Any]
+    slots: dict[int, Slot]  # For the leaves that are shares.
 
     @staticmethod
     def of(tree: Any, spoiled: "_Snapshot | None" = None) -> "_Snapshot":
         """Takes over the memory of `spoiled`, as far as that fits."""
-        pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
+        pairs, structure = jax.tree_util.tree_flatten_with_path(tree, is_share)
         return _Snapshot(
             structure,
             [jax.tree_util.keystr(path) for path, _ in pairs],
             [key_impl_of(leaf) for _, leaf in pairs],
             retake(spoiled and spoiled.arrays, _views(tree)),
+            {place: Slot.of(leaf) for place, (_, leaf) in enumerate(pairs) if is_share(leaf)},
         )
 
-    def by_path(self) -> dict[str, Any]:
-        """With paths such as "dense/kernel"."""
-        return dict(zip(_plain_paths(tuple(self.paths)), self.arrays, strict=True))
+    def by_path(self, wholes: Mapping[int, Any] | None = None) -> dict[str, Any]:
+        """With paths such as "dense/kernel". Without their `wholes`, shares are left out."""
+        arrays = dict(enumerate(self.arrays)) | dict(wholes or {})
+        paths = enumerate(_plain_paths(tuple(self.paths)))
+        return {path: arrays[place] for place, path in paths if wholes or place not in self.slots}
 
-    def tree(self) -> Any:
+    def tree(self, name: str, rows: Mapping[str, Any]) -> Any:
         # Copies, since JAX may take over an array's memory, and a donation then changes it.
-        leaves = map(from_array, map(np.copy, self.arrays), self.key_impls)
-        return jax.tree.unflatten(self.structure, list(leaves))
+        leaves = [*map(from_array, map(np.copy, self.arrays), self.key_impls)]
+        for place, slot in self.slots.items():
+            leaves[place] = slot.filled(rows.get(_key(name, place)))
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _trees(snapshots: Mapping[str, _Snapshot], rows: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each.tree(name, rows) for name, each in snapshots.items()}
 
 
 def _outline(structure: Any) -> Any:
@@ -80,6 +102,8 @@ class JaxState(ObjectState):
         super().__init__(broadcast_object, basics.rank, **plain)
         self._snapshots = {name: _Snapshot.of(tree) for name, tree in trees.items()}
         self._first_paths = {name: each.paths for name, each in self._snapshots.items()}
+        self._shares = Shares(self._find_shares)
+        self._shares.save()
 
     def commit(self) -> None:
         wait_for_compiled_calls()
@@ -90,10 +114,11 @@ class JaxState(ObjectState):
         self._snapshots = {
             name: _Snapshot.of(getattr(self, name), old) for name, old in self._snapshots.items()
         }
+        self._shares.save()
         super().save()
 
     def restore(self) -> None:
-        self._set_trees()
+        vars(self).update(_trees(self._snapshots, self._shares.restore()))
         super().restore()
 
     @overwrites_commit
@@ -102,19 +127,53 @@ class JaxState(ObjectState):
         wait_for_compiled_calls()
         own = self._take_snapshots()
         structures = self._structures_of_rank_0(own)
-        leaves = {name: (each.paths, each.key_impls) for name, each in own.items()}
+        leaves = {name: (each.paths, each.key_impls, each.slots) for name, each in own.items()}
         leaves = broadcast_object(leaves, name="elastic.leaves")
         arrays = from_rank_0({(name, i): x for name in own for i, x in enumerate(own[name].arrays)})
+        snapshots = {
+            name: _Snapshot(
+                structures[name],
+                paths,
+                impls,
+                [arrays[name, i] for i in range(len(paths))],
+                {place: slot.dealt_now() for place, slot in slots.items()},
+            )
+            for name, (paths, impls, slots) in leaves.items()
+        }
+        slots = {_key(n, i): it for n, each in snapshots.items() for i, it in each.slots.items()}
+        trees = _trees(snapshots, self._shares.redeal(slots))
+        if slots:
+            self._stage_trees(trees, snapshots)
         for name in own.keys() - leaves.keys():
             delattr(self, name)
         super().sync()
-        self._snapshots = {
-            name: _Snapshot(
-                structures[name], paths, impls, [arrays[name, i] for i in range(len(paths))]
-            )
-            for name, (paths, impls) in leaves.items()
+        self._snapshots = snapshots
+        vars(self).update(trees)
+        self._shares.save()
+
+    def _stage_trees(self, trees: dict[str, Any], snapshots: dict[str, _Snapshot]) -> None:
+        """Until all collectives are through, a failure must find the last commit as it was."""
+        vars(self).update(trees)
+        saved, self._snapshots = self._snapshots, snapshots  # They say which attributes are trees.
+        try:
+            self._stage_shares(is_commit=False)
+        finally:
+            self._snapshots = saved
+
+    def _find_shares(self) -> dict[str, Share]:
+        return {
+            _key(name, place): leaf
+            for name in sorted(self._snapshots)
+            for place, leaf in enumerate(jax.tree.leaves(getattr(self, name), is_share))
+            if is_share(leaf)
         }
-        self._set_trees()
+
+    def _vaults(self) -> list[Vault]:
+        return [self._shares.vault] if self._find_shares() else []
+
+    def _stage_shares(self, is_commit: bool, on_every_host: bool = False) -> None:
+        self._shares.begin_stage()
+        super()._stage_shares(is_commit, on_every_host)
 
     def _arrays_now_and_saved(self) -> tuple[Any, Any]:
         saved = self._snapshots.items()
@@ -132,19 +191,39 @@ class JaxState(ObjectState):
             structure = None if it.paths == self._first_paths.get(name) else it.structure
             return structure, it.paths, [impl and str(impl) for impl in it.key_impls]
 
+        def whole(name: str) -> dict[str, Any]:
+            arrays, each = arrays_of(assemble() if assemble else ()), snapshots[name]
+            return each.by_path({place: arrays[_key(name, place)] for place in each.slots})
+
+        # A folder holds the plain optimizer's state, so it serves any size, sharded or not.
+        assemble = self._shares.vault.assembler()
+        outlines = {
+            name: each.by_path({place: slot.outline() for place, slot in each.slots.items()})
+            for name, each in snapshots.items()
+            if each.slots
+        }
         return Contents(
             {name: each.by_path() for name, each in snapshots.items()},
             lambda: {"trees": {name: describe(name, each) for name, each in snapshots.items()}},
-            dict.fromkeys(snapshots, "a pytree"),
+            dict.fromkeys(snapshots, "a pytree") | describe_arrays(outlines),
             tuple(snapshots),
+            tuple((name, functools.partial(whole, name)) for name in outlines),
         ).joined(super()._contents())
 
     def _resume(self, checkpoint: dict[str, Any], extras: dict[str, Any]) -> None:
+        rows = {}
         for name, (structure, paths, key_impls) in extras["trees"].items():
+            own = self._snapshots.get(name)
+            arrays, slots = [*checkpoint.pop(name).values()], {}
+            # Rank 0 holds all shares until sync(). An update shards the leaves that do not fit.
+            for place, slot in own.slots.items() if own and own.paths == paths else ():
+                if arrays[place].shape == slot.outline().shape:
+                    slots[place] = slot.for_one_member(arrays[place].dtype)
+                    rows[_key(name, place)], arrays[place] = arrays[place], np.empty(0)
             structure = self._snapshots[name].structure if structure is None else structure
-            arrays = [*checkpoint.pop(name).values()]
-            self._snapshots[name] = _Snapshot(structure, paths, key_impls, arrays)
-        self._set_trees()
+            self._snapshots[name] = _Snapshot(structure, paths, key_impls, arrays, slots)
+        vars(self).update(_trees(self._snapshots, rows))
+        self._shares.save()
         super()._resume(checkpoint, extras)
 
     def _structures_of_rank_0(self, own: dict[str, _Snapshot]) -> dict[str, Any]:
@@ -159,6 +238,3 @@ class JaxState(ObjectState):
 
     def _take_snapshots(self) -> dict[str, _Snapshot]:
         return {name: _Snapshot.of(getattr(self, name)) for name in self._snapshots}
-
-    def _set_trees(self) -> None:
-        vars(self).update({name: snapshot.tree() for name, snapshot in self._snapshots.items()})

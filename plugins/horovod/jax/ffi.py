@@ -17,7 +17,7 @@ from horovod.common.process_sets import global_process_set
 from horovod.common.runtime import env_flag
 from horovod.common.tensors import OLDEST_COMPUTE_CAPABILITY
 from horovod.jax.library import library
-from horovod.jax.step import Step
+from horovod.jax.step import ON_SHARES, Step
 
 
 def _register_handlers() -> dict[str, str]:
@@ -91,7 +91,8 @@ def lower(
         # calls that follow. On a GPU the calling thread runs the handlers anyway.
         context.module_context.add_host_callback(_never_called)
     # Where nothing else needs a tensor, as with gradients, its result takes no further memory.
-    in_place = range(1, len(context.avals_out)) if call.kind in (ALLREDUCE, BROADCAST) else ()
+    keeps_shapes = call.kind in (ALLREDUCE, BROADCAST, *ON_SHARES)
+    in_place = range(1, len(context.avals_out)) if keeps_shapes else ()
     rule = jax.ffi.ffi_lowering(
         targets[platform], has_side_effect=True, operand_output_aliases={i: i for i in in_place}
     )

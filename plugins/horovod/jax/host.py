@@ -30,7 +30,7 @@ def perform(step: Step, operands: Sequence[Any], splits: Any = None) -> tuple[li
         return call.on_arrays(arrays, splits), ticket
     guard = np.zeros((0, width), np.float32)
     if call.kind != ALLTOALL:
-        return call.on_arrays([*arrays, guard])[:-1], ticket
+        return call.on_arrays([*arrays, guard], splits)[:-1], ticket
     call._replace(kind=ALLREDUCE).on_arrays([guard])  # An alltoall takes only one tensor.
     return call.on_arrays(arrays, splits), ticket
 

@@ -16,7 +16,7 @@ from jax._src import effects
 from jax._src.dispatch import runtime_tokens
 from jax._src.sharding_impls import SPMDAxisContext
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
 from horovod.common import hooks
 from horovod.common.runtime import is_elastic, runtime
@@ -50,6 +50,14 @@ collective.multiple_results = True
 @collective.def_effectful_abstract_eval
 def _result_types(*operands: Any, step: Step) -> Any:
     return step.result_types(list(operands)), {EFFECT}
+
+
+def _refuse_tangents(*arguments: Any, step: Step) -> Any:
+    """Only collectives on shares come here: calls.py gives the others their gradients."""
+    raise NotImplementedError("a sharded optimizer's update can't be differentiated")
+
+
+ad.primitive_jvps[collective] = _refuse_tangents
 
 
 def wait_for_compiled_calls() -> None:

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from horovod.common.arrays import Collective
+from horovod.common.constants import GATHER_SHARES, REDUCE_SHARES
 
 NO_GUARD = -1
+ON_SHARES = (REDUCE_SHARES, GATHER_SHARES)
 # See plugins/jax/tickets.h. The number comes first, and a zero pads it to the 64 bits that a CUDA
 # stream writes.
 TICKET = jax.core.ShapedArray((2,), np.dtype(np.int32))
@@ -23,7 +25,7 @@ class Step(NamedTuple):
     has_ticket: bool = False
     # Each result's first dimension, unless the results have the shapes of the tensors.
     rows: tuple[int, ...] | None = None
-    splits: tuple[int, ...] = ()
+    splits: tuple[int, ...] = ()  # An alltoall's, or the members and counts of shares.
 
     def result_types(self, operands: list[jax.Array]) -> list[jax.core.ShapedArray]:
         types = []

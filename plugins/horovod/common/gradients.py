@@ -120,6 +120,10 @@ class Reduction:
             len(self.process_set.ranks) > 1 or is_elastic()
         )
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.compression is not NoneCompressor
+
     def reduce(
         self,
         gradients: Sequence[Any],
@@ -153,7 +157,7 @@ class Reduction:
         contents = [[(keys[i], _is_sparse(gradients[i])) for i in group] for group in groups]
         shape = guard_shape(contents)
         guard, arguments = zeros(shape), self.arguments
-        if self.compression is not NoneCompressor:
+        if self.is_compressed:
             arguments = arguments | {"compression": _AllBut(guard, self.compression)}
         for number, group in enumerate(groups):
             tensors = [*(gradients[index] for index in group), guard]
@@ -162,18 +166,28 @@ class Reduction:
                 reduced = grouped_allreduce(tensors, name=f"{name}.{number}", **arguments)
             for index, gradient in zip(group, reduced, strict=False):
                 results[index] = gradient
-        if not watch or not guards.are_on:
-            return results
-        if watched := [index for index in shared if _is_variable(variables[index])]:
-            members = [variables[index] for index in watched]
-            tag = f"{name}.{fingerprint(shape, [tuple(it.shape) for it in members])}"
-            find = functools.partial(
-                guards.find, self.process_set, tag, lambda: _subject_of(members)
-            )
-            passed = watch(find, members, [results[index] for index in watched])
+        if watch:
+            watched = [index for index in shared if _is_variable(variables[index])]
+            members, reduced = [variables[i] for i in watched], [results[i] for i in watched]
+            passed = self.watched(members, reduced, watch, shape, name)
             for index, gradient in zip(watched, passed, strict=True):
                 results[index] = gradient
         return results
+
+    def watched(
+        self,
+        variables: Sequence[Any],
+        reduced: list[Any],
+        watch: Watch,
+        contents: object,
+        name: str = "gradients",
+    ) -> list[Any]:
+        """Runs a step of these variables' guard. Returns what to use in place of `reduced`."""
+        if not variables or not guards.are_on:
+            return reduced
+        tag = f"{name}.{fingerprint(contents, [tuple(it.shape) for it in variables])}"
+        find = functools.partial(guards.find, self.process_set, tag, lambda: _subject_of(variables))
+        return watch(find, variables, reduced)
 
     def _divide_by_size(self, gradient: Any) -> Any:
         return gradient / self.process_set.size()

@@ -11,13 +11,13 @@ from keras import ops
 
 from horovod._keras.optimizers import Distributed, is_distributed
 from horovod._keras.versions import adapter, keep_xla_off
-from horovod.common.gradients import Reduction
+from horovod.common.gradients import Reduction, Watch
 
 _BACKEND = keras.backend.backend()
 keep_xla_off()  # horovod.tensorflow calls this too, but perhaps before Keras 3 was loaded.
 
 
-def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
+def mixin_for(optimizer: Any, passes: int, average_passes: bool, base: type | None = None) -> type:
     if passes > 1 and optimizer.gradient_accumulation_steps != passes:
         if optimizer.built or optimizer.gradient_accumulation_steps:
             raise ValueError(
@@ -29,10 +29,10 @@ def mixin_for(optimizer: Any, passes: int, average_passes: bool) -> type:
     members: dict[str, Any] = {"_hvd_factor": 1 if average_passes else passes}
     if passes > 1:  # Horovod counts passes, where Keras counts steps.
         members["iterations"] = property(lambda self: self._iterations)
-    return type("Distributed", (_Distributed,), members)
+    return type("Distributed", (base or Distributed3,), members)
 
 
-class _Distributed(Distributed):
+class Distributed3(Distributed):
     _hvd_given_reduced = False
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
@@ -41,15 +41,11 @@ class _Distributed(Distributed):
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or (self._trainable_variables if self.built else None)
         if grads and variables and len(grads) == len(variables):  # Otherwise Keras raises.
-            reduced = self._hvd_given_reduced or _reduced_by_tape(self._hvd_reduction, grads)
+            reduced = self._hvd_given_reduced or reduced_by_tape(self._hvd_reduction, grads)
             if self._hvd_factor != 1:
                 grads = [None if x is None else _dense(x) * self._hvd_factor for x in grads]
-            if reduced:
-                pass
-            elif self.gradient_accumulation_steps:
-                grads = self._reduce_on_last_pass(grads, variables)
-            else:
-                grads = self._reduce(grads, variables)
+            if not reduced:
+                grads = self._before_apply(grads, variables)
         return super().apply(grads, trainable_variables)  # type: ignore[misc]
 
     def __reduce__(self) -> Any:
@@ -57,14 +53,22 @@ class _Distributed(Distributed):
         base: Any = self._hvd_base
         return base._unpickle_model, super().__reduce__()[1]
 
+    def _before_apply(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        if self.gradient_accumulation_steps:
+            return list(self._reduce_on_last_pass(grads, variables))
+        return list(self._reduce(grads, variables))
+
+    def _before_unscaling(self, grads: list[Any], variables: list[Any]) -> tuple[Any, bool]:
+        """Returns the gradients for a LossScaleOptimizer, and whether they are reduced."""
+        return self._reduce(grads, variables), True
+
     def _reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         reduction, hvd = self._hvd_reduction, adapter(keras)
         keys = self._gradient_keys(variables)
         if _BACKEND == "tensorflow":
             return list(hvd.gradients.reduce_gradients(reduction, grads, variables, keys))
-        watch = importlib.import_module(f"horovod.{_BACKEND}.guard").watch_variables
         return reduction.reduce(
-            grads, variables, hvd.grouped_allreduce, ops.zeros, keys=keys, watch=watch
+            grads, variables, hvd.grouped_allreduce, ops.zeros, keys=keys, watch=watch_variables()
         )
 
     def _reduce_on_last_pass(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
@@ -91,12 +95,18 @@ class _Distributed(Distributed):
         return grads
 
     @contextlib.contextmanager
-    def _given_reduced(self) -> Iterator[None]:
-        self._hvd_given_reduced = True
+    def _given_reduced(self, are_reduced: bool) -> Iterator[None]:
+        before = self._hvd_given_reduced
+        self._hvd_given_reduced = before or are_reduced
         try:
             yield
         finally:
-            self._hvd_given_reduced = False
+            self._hvd_given_reduced = before
+
+
+def watch_variables() -> Watch:
+    watch: Watch = importlib.import_module(f"horovod.{_BACKEND}.guard").watch_variables
+    return watch
 
 
 def _dense(gradient: Any) -> Any:
@@ -105,11 +115,11 @@ def _dense(gradient: Any) -> Any:
     return gradient
 
 
-def _reduced_by_tape(reduction: Reduction, grads: list[Any]) -> bool:
+def reduced_by_tape(reduction: Reduction, grads: list[Any]) -> bool:
     return _BACKEND == "tensorflow" and adapter(keras).gradients.are_reduced(reduction, grads)
 
 
-def _wrap(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
+def wrap(cls: object, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a method of Keras by a function that gets the original as its first argument."""
 
     def install(function: Callable[..., Any]) -> None:
@@ -121,16 +131,17 @@ def _wrap(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
 
 # compile() may wrap the optimizer in a LossScaleOptimizer, which skips a step whose gradients
 # overflow. It must see reduced gradients, or one rank would skip a step that the others wait for.
-@_wrap(keras.optimizers.LossScaleOptimizer, "apply")
+@wrap(keras.optimizers.LossScaleOptimizer, "apply")
 def _apply(original: Any, self: Any, grads: Any, trainable_variables: Any = None) -> Any:
     if not is_distributed(self):
         return original(self, grads, trainable_variables)
     variables = list(trainable_variables or self._trainable_variables)
-    with self.inner_optimizer._given_reduced():
-        return original(self, self.inner_optimizer._reduce(list(grads), variables), variables)
+    grads, are_reduced = self.inner_optimizer._before_unscaling(list(grads), variables)
+    with self.inner_optimizer._given_reduced(are_reduced):
+        return original(self, grads, variables)
 
 
-@_wrap(keras.optimizers.LossScaleOptimizer, "stateless_apply")
+@wrap(keras.optimizers.LossScaleOptimizer, "stateless_apply")
 def _stateless_apply(
     original: Any, self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
 ) -> Any:
@@ -140,6 +151,8 @@ def _stateless_apply(
     with keras.StatelessScope(
         list(zip(self._trainable_variables, trainable_variables, strict=True))
     ):
-        grads = self.inner_optimizer._reduce(grads, self._trainable_variables)
-    with self.inner_optimizer._given_reduced():
+        grads, are_reduced = self.inner_optimizer._before_unscaling(
+            grads, self._trainable_variables
+        )
+    with self.inner_optimizer._given_reduced(are_reduced):
         return original(self, optimizer_variables, grads, trainable_variables)

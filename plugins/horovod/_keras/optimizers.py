@@ -3,14 +3,18 @@
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from horovod._keras.versions import inner_of, is_keras_2, keras_of, read_variables, write_variables
+from horovod.common.agreement import on_any_rank
 from horovod.common.constants import Average, Sum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.gradients import Reduction
 from horovod.common.matching import subclasses, variable_key
 from horovod.common.objects import allgather_object
+
+if TYPE_CHECKING:
+    from horovod._keras.sharded.shares import Shares
 
 
 class _CallableList(list[Any]):
@@ -25,6 +29,7 @@ class Distributed:
     _hvd_reduction: Reduction
     _hvd_passes: int
     _hvd_average: bool
+    _hvd_sharded = False
     _hvd_factor = 1  # What Keras 3's gradients are multiplied by, to turn its average into a sum.
 
     @property
@@ -55,6 +60,15 @@ def built_places(optimizer: Any) -> dict[Any, int]:
     return own.get("_trainable_variables_indices") or own.get("_index_dict") or {}
 
 
+def agree_on_sharding(optimizer: Any) -> None:
+    own = is_sharded(optimizer)
+    if all(on_any_rank("keras.sharded", own, not own)):
+        raise HorovodMismatchError(
+            "only some ranks have an optimizer with sharded=True: pass it on all, also to "
+            "hvd.load_model()"
+        )
+
+
 def agree_on_passes(optimizer: Any, root_rank: int) -> None:
     """Makes all ranks reduce in the same pass of a step, even if only the root loaded a model."""
     inner = inner_of(optimizer)
@@ -75,7 +89,11 @@ def agree_on_passes(optimizer: Any, root_rank: int) -> None:
 
 
 def distribute(
-    optimizer: Any, reduction: Reduction, passes: int = 1, average_passes: bool = False
+    optimizer: Any,
+    reduction: Reduction,
+    passes: int = 1,
+    average_passes: bool = False,
+    sharded: bool = False,
 ) -> Any:
     """Returns a distributed copy, or converts the optimizer itself if it already has state."""
     if not all(hasattr(optimizer, method) for method in ("apply_gradients", "from_config")):
@@ -86,28 +104,44 @@ def distribute(
         raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
     if is_distributed(optimizer):
         raise ValueError("this optimizer is distributed already")
+    if sharded and is_keras_2(keras_of(optimizer)):
+        raise ValueError("sharded=True needs an optimizer of Keras 3, and this is one of Keras 2")
     if not _has_state(optimizer):
         optimizer = _copy(optimizer)
-    return convert(optimizer, reduction, passes, average_passes)
+    return convert(optimizer, reduction, passes, average_passes, sharded)
 
 
-def convert(optimizer: Any, reduction: Reduction, passes: int, average_passes: bool) -> Any:
+def convert(
+    optimizer: Any, reduction: Reduction, passes: int, average_passes: bool, sharded: bool
+) -> Any:
     """Makes a plain optimizer distributed, in place."""
     keras = keras_of(optimizer)
     # Under loss scaling, the wrapper stays and asks the inner optimizer to reduce.
     inner = inner_of(optimizer)
-    flavour = importlib.import_module(f"horovod._keras.keras{2 if is_keras_2(keras) else 3}")
+    module = "sharded.optimizer" if sharded else "keras2" if is_keras_2(keras) else "keras3"
+    flavour = importlib.import_module(f"horovod._keras.{module}")
     base: Any = type(inner)
     members = {"__module__": "horovod._keras", "_hvd_base": base, "_hvd_reduction": reduction}
     members |= {"_hvd_passes": passes, "_hvd_average": average_passes}
     mixin = flavour.mixin_for(inner, passes, average_passes)
     inner.__class__ = type(base)(base.__name__, (mixin, base), members)
+    if sharded and inner.built:
+        inner._shard()
     _save_as_base_class(keras)
     return optimizer
 
 
 def is_distributed(optimizer: Any) -> bool:
     return isinstance(inner_of(optimizer), Distributed)
+
+
+def is_sharded(optimizer: Any) -> bool:
+    return is_distributed(optimizer) and bool(inner_of(optimizer)._hvd_sharded)
+
+
+def shares_of(optimizer: Any) -> "Shares | None":
+    """None unless the optimizer is sharded and built."""
+    return getattr(inner_of(optimizer), "_hvd_shares", None)
 
 
 def plain_class(optimizer: Any) -> Any:

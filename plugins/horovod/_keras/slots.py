@@ -14,7 +14,7 @@ from horovod._keras.optimizers import (
     is_distributed,
     plain_class,
 )
-from horovod._keras.versions import inner_of, keras_of
+from horovod._keras.versions import inner_of, keras_of, listed_variables
 from horovod.common.matching import keyed_variables, subclasses
 
 
@@ -47,7 +47,7 @@ def optimizer_variables(optimizer: Any, weights: Sequence[Any]) -> dict[str, Any
     if optimizer is None:
         return {}
     inner = inner_of(optimizer)
-    listed = optimizer.variables if isinstance(optimizer.variables, list) else optimizer.variables()
+    listed = listed_variables(optimizer)
     # Keras 2 lists neither the learning rate, nor other hyperparameters, nor the loss scale.
     named = {"learning_rate": vars(inner).get("_learning_rate"), **vars(inner).get("_hyper", {})}
     for name in ("current_loss_scale", "counter"):
@@ -122,7 +122,7 @@ def rebuild(optimizer: Any, blueprint: Blueprint, weights: Sequence[Any]) -> Non
         else:
             fresh = known[module, name](fresh, **config or {})
     if is_distributed(optimizer):
-        convert(fresh, old._hvd_reduction, old._hvd_passes, old._hvd_average)
+        convert(fresh, old._hvd_reduction, old._hvd_passes, old._hvd_average, old._hvd_sharded)
     build(fresh, [weights[place] for place in blueprint.trained if place is not None])
     object.__setattr__(optimizer, "__class__", type(fresh))
     vars(optimizer).clear()

@@ -99,6 +99,12 @@ def inner_of(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def listed_variables(optimizer: Any) -> list[Any]:
+    """Keras 2's legacy optimizers have a method where the others have a property."""
+    listed = optimizer.variables
+    return list(listed if isinstance(listed, list) else listed())
+
+
 def without_tables(weights: Iterable[Any]) -> list[Any]:
     """Keras 2 lists a lookup layer's vocabulary among the weights, though it is no variable."""
     return [weight for weight in weights if not hasattr(weight, "get_tensors")]
@@ -107,6 +113,8 @@ def without_tables(weights: Iterable[Any]) -> list[Any]:
 def local_accumulators(optimizer: Any) -> list[Any]:
     """The variables that hold this rank's own sums of a step's earlier passes.
 
-    A LossScaleOptimizer has none: its inner optimizer sums gradients that are reduced already.
+    Within a LossScaleOptimizer, only a sharded optimizer sums gradients that are not reduced yet.
     """
+    if getattr(inner_of(optimizer), "_hvd_sharded", False):
+        optimizer = inner_of(optimizer)
     return list(getattr(optimizer, "_accumulated_gradients", ()))

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from horovod._keras.logs import average_logs
-from horovod._keras.optimizers import agree_on_passes
-from horovod._keras.slots import optimizer_variables, trained_places
+from horovod._keras.optimizers import agree_on_passes, agree_on_sharding, is_sharded, shares_of
+from horovod._keras.slots import build, optimizer_variables, trained_places
 from horovod._keras.versions import (
     default_keras,
     inner_of,
@@ -25,6 +25,7 @@ from horovod.common.runtime import runtime
 __all__ = [
     "BestModelCheckpoint",  # noqa: F822
     "BroadcastGlobalVariablesCallback",
+    "GatherStateCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
@@ -44,7 +45,10 @@ class Callback(keras.callbacks.Callback):
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Sends the root's weights and optimizer state after the first batch, when all exist."""
+    """Sends the root's weights and optimizer state after the first batch, when all exist.
+
+    With a sharded optimizer it does so before that batch, which would mix the ranks' weights.
+    """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
         super().__init__()
@@ -60,13 +64,36 @@ class BroadcastGlobalVariablesCallback(Callback):
         if self._generation_of_broadcast not in (None, runtime.topology.generation):
             self.broadcast_done = False  # An elastic newcomer's callback has yet to broadcast.
         if not self.broadcast_done:
-            agree_on_passes(self.model.optimizer, self.root_rank)
+            agree_on_sharding(self.model.optimizer)
+            if not is_sharded(self.model.optimizer):
+                agree_on_passes(self.model.optimizer, self.root_rank)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Not in on_train_begin(), in which another callback may yet load a checkpoint."""
+        optimizer = self.model.optimizer
+        if self.broadcast_done or not is_sharded(optimizer):
+            return
+        if not self.model.built:
+            raise ValueError(
+                "with sharded=True the broadcast comes before the first batch, so the model must "
+                "be built: call model.build(input_shape)"
+            )
+        build(optimizer, self.model.trainable_variables)
+        shares = shares_of(optimizer)
+        assert shares
+        holding = shares.fetch_present(self.root_rank)
+        agree_on_passes(optimizer, self.root_rank)
+        self._broadcast(leaving_out=[slot.variable for slot in shares.slots.values()])
+        shares.take(holding)
+        shares.forget_whole()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.broadcast_done:
-            return
+        if not self.broadcast_done:
+            self._broadcast(leaving_out=[])
+
+    def _broadcast(self, leaving_out: list[Any]) -> None:
         optimizer = self.model.optimizer
-        local = set(map(id, [*self._local, *local_accumulators(optimizer)]))
+        local = set(map(id, [*self._local, *local_accumulators(optimizer), *leaving_out]))
         weights = [x for x in without_tables(self.model.weights) if id(x) not in local]
         by_key = keyed_variables(weights) | optimizer_variables(optimizer, weights)
         keys = sorted(key for key, variable in by_key.items() if id(variable) not in local)
@@ -76,6 +103,25 @@ class BroadcastGlobalVariablesCallback(Callback):
         write_variables(variables, values)
         self.broadcast_done = True
         self._generation_of_broadcast = runtime.topology.generation
+
+
+class GatherStateCallback(Callback):
+    """Gathers a sharded optimizer's state after each epoch, for the callbacks that save it.
+
+    List it on all ranks, and before those callbacks.
+    """
+
+    _gathered: Any = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if shares := shares_of(self.model.optimizer):
+            shares.gather()
+            self._gathered = shares
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._gathered:  # Its memory would otherwise be kept, as a compiled step can't free it.
+            self._gathered.forget_whole()
+            self._gathered = None
 
 
 class MetricAverageCallback(Callback):

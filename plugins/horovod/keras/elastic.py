@@ -45,7 +45,10 @@ class CommitStateCallback(Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         # commit() would restart the finished training if hosts have changed.
-        self.state.save()
+        if isinstance(self.state, KerasState):
+            self.state.save_together()
+        else:
+            self.state.save()
 
 
 class _TrueOnce:

@@ -1,10 +1,18 @@
 """The optimizer wrappers, the loading of models, and collectives on values."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from horovod._keras.optimizers import distribute
-from horovod._keras.versions import adapter, default_keras, is_keras_2, keras_for_file
+from horovod._keras.optimizers import distribute, shares_of
+from horovod._keras.versions import (
+    adapter,
+    default_keras,
+    is_keras_2,
+    keras_for_file,
+    listed_variables,
+    read_variables,
+)
 from horovod.common.compression import NoneCompressor
 from horovod.common.constants import Average
 from horovod.common.gradients import Reduction, list_layers
@@ -14,6 +22,7 @@ from horovod.common.util import resolve_groups, resolve_op
 __all__ = [
     *("Compression", "DistributedOptimizer", "PartialDistributedOptimizer", "load_model"),
     *("allgather", "allreduce", "broadcast", "broadcast_global_variables", "reducescatter"),
+    "gathered_state",
 ]
 
 _hvd = adapter(default_keras())
@@ -35,6 +44,7 @@ def PartialDistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """A distributed optimizer that does not reduce the gradients of `local_layers`."""
     reduction = Reduction(
@@ -46,7 +56,9 @@ def PartialDistributedOptimizer(
             raise ValueError(f"the local layer {layer.name} has no weights: build the model first")
         for variable in layer.trainable_weights:
             reduction.add_local(variable)
-    return distribute(optimizer, reduction, backward_passes_per_step, average_aggregated_gradients)
+    return distribute(
+        optimizer, reduction, backward_passes_per_step, average_aggregated_gradients, sharded
+    )
 
 
 def DistributedOptimizer(
@@ -72,12 +84,31 @@ def DistributedOptimizer(
     )  # fmt: skip
 
 
+@contextlib.contextmanager
+def gathered_state(optimizer: Any) -> Iterator[list[Any]]:
+    """A collective. Within it, any rank can save a model with its sharded optimizer's whole state.
+
+    It gives the values of the plain optimizer's variables, which set_weights() takes at any size.
+    """
+    if not (shares := shares_of(optimizer)):
+        yield read_variables(listed_variables(optimizer))
+        return
+    from horovod._keras.sharded.saving import whole_arrays
+
+    shares.gather()
+    try:
+        yield whole_arrays(optimizer) or []
+    finally:
+        shares.forget_whole()
+
+
 def load_model(
     filepath: Any,
     custom_optimizers: Sequence[type] | None = None,
     custom_objects: dict[str, Any] | None = None,
     compression: Any = NoneCompressor,
     legacy_opts: bool = False,
+    sharded: bool = False,
 ) -> Any:
     """Loads a saved model, and makes its optimizer distributed, with the state that it had."""
     objects = {cls.__name__: cls for cls in custom_optimizers or ()} | (custom_objects or {})
@@ -87,7 +118,7 @@ def load_model(
     if getattr(model, "optimizer", None) is not None:
         if getattr(model.optimizer, "_trainable_variables", None) == [] != model.trainable_weights:
             _reload_optimizer(model, filepath)
-        model.optimizer = distribute(model.optimizer, Reduction(compression))
+        model.optimizer = distribute(model.optimizer, Reduction(compression), sharded=sharded)
         if _hvd.__name__ == "horovod.tensorflow":
             model.jit_compile = False
     return model

@@ -235,6 +235,7 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """Wraps a v1 or Keras optimizer so that it applies gradients reduced over the ranks."""
     groups = resolve_groups(num_groups, groups)
@@ -246,7 +247,11 @@ def DistributedOptimizer(
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         from horovod._keras.optimizers import distribute
 
-        return distribute(optimizer, reduction, passes, average)
+        return distribute(optimizer, reduction, passes, average, sharded)
+    if sharded:
+        raise ValueError(
+            "sharded=True needs an optimizer of Keras 3, and this is one of TensorFlow 1"
+        )
     wrapper = _DistributedAdasumOptimizer if op == Adasum else _DistributedOptimizer
     aggregation = LocalGradientAggregationHelper(passes, average, sparse_as_dense)
     return wrapper(optimizer, name, use_locking, reduction, aggregation)

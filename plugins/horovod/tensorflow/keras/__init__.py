@@ -33,10 +33,11 @@ def DistributedOptimizer(  # type: ignore[no-redef]
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """Like horovod.keras.DistributedOptimizer, with the arguments after `op` in another order."""
     return PartialDistributedOptimizer(
         optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
         gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,
-        resolve_groups(num_groups, groups), process_set, None, scale_local_gradients,
+        resolve_groups(num_groups, groups), process_set, None, scale_local_gradients, sharded,
     )  # fmt: skip

@@ -151,6 +151,23 @@ class Subclass(optim.Adam):
         return super().step(closure)
 
 
+class JointMatrices(optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        trained = [p for p in matrices(self.param_groups[0]["params"]) if p.grad is not None]
+        for p in trained:
+            p -= p.grad / sum(it.grad.norm() for it in trained)
+
+
+class MomentumInGroups(optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for number, p in enumerate(group["params"]):
+            if p.grad is not None:
+                p -= group.setdefault(f"sum{number}", torch.zeros_like(p)).add_(p.grad)
+
+
 def matrices(parameters):
     return [it for it in parameters if it.ndim == 2 and it.numel()]
 
@@ -201,6 +218,16 @@ def test_a_large_model_goes_in_stages_and_each_rank_keeps_its_share():
     assert state_elements(sharded.optimizer) == pytest.approx(whole / hvd.size(), rel=0.01)
 
 
+@table.case(make={"rows": adamw, "parameters": Subclass})
+def test_frozen_parameters_do_not_count_in_the_shares(make):
+    sizes = [(600, 600), (600, 2), (600, 2)] * 3
+    weights = [nn.Parameter(torch.ones(it, device=DEVICE), 2 in it) for it in sizes]
+    optimizer = hvd.DistributedOptimizer(make(weights), sharded=True)
+    sum(it.sum() for it in weights).backward()
+    optimizer.step()
+    assert state_elements(optimizer) == pytest.approx(2 * 6 * 1200 / hvd.size(), rel=0.05)
+
+
 @table.case
 def test_what_cannot_be_sharded_is_refused():
     weights = list(Net().parameters())
@@ -214,6 +241,12 @@ def test_what_cannot_be_sharded_is_refused():
     refused(optim.Adam(weights, differentiable=True), "differentiable")
     refused(sgd(weights), "Adasum", op=hvd.Adasum)
     refused(sgd(weights), "needs sharded", ValueError, sharded=False, master_weights=True)
+    layers = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(DEVICE)
+    refused(JointMatrices(layers.parameters(), {}), "depended on the others")
+    refused(MomentumInGroups(layers.parameters(), {}), "outside optimizer.state")
+    stepped = Side(adamw, True)
+    stepped.step()
+    refused(stepped.optimizer, "wrapped again")
     outer = Lamb(weights)
     outer.inner = sgd(weights)
     refused(outer, "wraps another")
@@ -363,7 +396,9 @@ def test_compression(compression):
 def test_sparse_gradients(name, as_dense):
     class Table(nn.Embedding):
         def forward(self, batch):
-            return super().forward((batch[0][:, 0, 0, 0] * 3).long() % 11).square().mean()
+            return (
+                super().forward((batch[0][:, 0, 0, 0] * 3 + 5).long().clamp(0, 10)).square().mean()
+            )
 
     def build():
         torch.manual_seed(0)
@@ -452,6 +487,15 @@ def test_a_compiled_function_never_takes_a_gradient_in_shares_for_none():
 
 
 @table.case
+def test_native_code_gets_no_address_for_a_gradient_in_shares():
+    require_pytorch("2.4")
+    side = Side(sgd, True)
+    side.step()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        side.model.row.grad.data_ptr()
+
+
+@table.case
 def test_synchronize_gives_whole_gradients():
     def step(side):
         side.optimizer.zero_grad()
@@ -489,6 +533,47 @@ def test_gradients_that_the_program_holds_are_whole(holder):
     compare(step)
 
 
+@table.case(when=["between passes", "in a hook"])
+def test_gradients_that_the_program_takes_on_the_way_are_whole(when):
+    def step(side):
+        held, weight = [], side.model.first.weight
+
+        def take(parameter):
+            if when == "in a hook":
+                held.append(parameter.grad)
+
+        side.optimizer.zero_grad()
+        side.loss().backward()
+        if when == "between passes":
+            held.append(weight.grad)
+        with weight.register_post_accumulate_grad_hook(take):
+            side.loss().backward()
+        side.optimizer.step()
+        return held
+
+    compare(step, backward_passes_per_step=2)
+
+
+@table.case
+def test_assigning_a_gradients_data():
+    def step(side):
+        side.optimizer.zero_grad()
+        side.loss().backward()
+        side.model.row.grad.data = torch.ones_like(side.model.row)
+        side.optimizer.step()
+
+    compare(step, sgd)
+
+
+@table.case
+def test_ranks_must_clip_alike():
+    side = Side(sgd, True)
+    side.loss().backward()
+    nn.utils.clip_grad_norm_(side.model.parameters(), 1e-4 * (1 + hvd.rank()))
+    with pytest.raises(AssertionError, match="in different ways"):
+        side.optimizer.step()
+
+
 @table.case
 def test_zeroing_in_place_gathers_nothing_and_a_model_can_be_converted():
     require_pytorch("2.4")
@@ -499,8 +584,9 @@ def test_zeroing_in_place_gathers_nothing_and_a_model_can_be_converted():
         side.optimizer.step()
         assert "in shares" in repr(side.model.row.grad)
     side.model.float().cpu()
-    side.model.zero_grad()
-    assert side.model.row.grad is None
+    assert (side.model.row.grad.dtype, side.model.row.grad.is_cpu) == (torch.float32, True)
+    side.optimizer.zero_grad(set_to_none=False)
+    assert_equal(side.model.row.grad, torch.zeros(1, 23))
 
 
 @table.case
@@ -511,9 +597,11 @@ def test_local_gradients_must_be_equal():
         side.optimizer.step()
 
 
-@table.case
-def test_learning_rates_must_be_equal():
-    side = Side(lambda weights: optim.SGD(weights, 0.1 + hvd.rank()), True)
+@table.case(setting=["lr", "weight_decay"], form=[float, torch.tensor])
+def test_settings_must_be_equal(setting, form):
+    require_pytorch("2.4", form is not float)
+    side = Side(sgd, True)
+    side.optimizer.param_groups[0][setting] = form(0.1 + hvd.rank())
     with pytest.raises(HorovodMismatchError, match="different learning rates"):
         side.step()
 
@@ -548,6 +636,18 @@ def test_master_weights_keep_updates_that_16_bits_would_lose(make, dtype):
     assert_close(full["state"][0], plain.state[wide] | {"master_weight": wide.detach()}, 1e-6)
     # The weights count, not their master, once the program has written to them.
     assert run(1, (weight * 4, full))[0].min() > 3.9
+
+
+@table.case
+def test_float16_with_master_weights_and_a_loss_scaler():
+    require_pytorch("2.4")
+    weight = nn.Parameter(torch.ones(6, dtype=torch.float16, device=DEVICE))
+    plain = optim.SGD([weight], 1, fused=True)
+    optimizer = hvd.DistributedOptimizer(plain, sharded=True, master_weights=True)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024)
+    scaler.scale(weight.float().sum() * 2**-20).backward()
+    scaler.step(optimizer)
+    assert (optimizer.full_state_dict()["state"][0]["master_weight"] == 1 - 2**-20).all()
 
 
 @table.case(make={"rows": adamw, "parameters": Lamb}, loader=["all", "root"])

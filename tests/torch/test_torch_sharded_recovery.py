@@ -46,7 +46,8 @@ def train_to(last, disturb=None, *arguments, make=torch.optim.Adam, sharded=True
         return optimizer.full_state_dict() if sharded else optimizer.state_dict()
 
     full = train(state)
-    return state.sizes, model.cpu().state_dict(), full["state"]
+    moments = {key: {k: v.cpu() for k, v in it.items()} for key, it in full["state"].items()}
+    return state.sizes, model.cpu().state_dict(), moments
 
 
 def assert_undisturbed(result, sizes):
@@ -56,7 +57,7 @@ def assert_undisturbed(result, sizes):
         assert seen == sizes
         torch.testing.assert_close(weights, expected.model.state_dict())
         moments = expected.optimizer.state_dict()["state"]
-        torch.testing.assert_close(state, moments, check_device=False)
+        torch.testing.assert_close(state, moments)
 
 
 def kill_workers(state, workers):

@@ -38,7 +38,7 @@ class Hidden(Protocol):
     """A gradient that is off `.grad` because it is not whole: see sharded/partial.py."""
 
     gradient: Tensor
-    writes: int
+    mark: float
 
     def stand_in(self, reader: Reader) -> Tensor: ...
     def is_shown_by(self, value: object) -> bool: ...

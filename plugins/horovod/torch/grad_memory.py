@@ -124,8 +124,8 @@ def find_shared_memory(tensors: Sequence[Tensor]) -> list[int]:
     return []
 
 
-def _references(holder: Sequence[Tensor]) -> int:
-    return sys.getrefcount(holder[-1])
+def _references(tensors: list[Tensor]) -> list[int]:
+    return list(map(sys.getrefcount, tensors))
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def _references_of_unheld_gradient() -> int:
     """It depends on the versions of Python and PyTorch."""
     parameter = torch.zeros(1, device="cpu")
     set_raw_grad(parameter, torch.zeros_like(parameter))
-    return _references([raw_grad(parameter)])
+    return _references([raw_grad(parameter)])[0]
 
 
 def _unwritable(given: dict[Tensor, Tensor], neighbours: Iterable[Tensor]) -> set[Tensor]:
@@ -194,18 +194,21 @@ class GradientMemory:
                 del self._given[id(parameter)]
                 self.found_overlaps = True
 
-    def is_any_held(self) -> bool:
-        """Whether the program can reach a given gradient's memory other than through `.grad`."""
-        holders: list[Sequence[Tensor]] = list(self._given.values())
-        if self._probably_given is not None:
-            holders.append([self._probably_given])
-            self._probably_given = None  # Meanwhile, so that it counts as the others do.
-        least = _references_of_unheld_gradient()
-        is_held = any(_references(it) > least or it[-1]._base is not None for it in holders)
-        if len(holders) > len(self._given):
-            self._probably_given = holders[-1][-1]
-        gradients = [it[-1] for it in holders]
-        return is_held or (bool(gradients) and not have_no_other_users(gradients))
+    def is_any_held(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether the program can reach a gradient's memory other than through `.grad`."""
+        gradients = [it for it in map(raw_grad, parameters) if it is not None]
+        counts, least = _references(gradients), _references_of_unheld_gradient()
+        if not self._given and self._probably_given is None:
+            return max(counts, default=0) > least
+        # Autograd's own gradients are copied if another tensor uses their memory.
+        ids = {id(self._given[id(it)][1]) for it in parameters if id(it) in self._given}
+        ids.add(id(self._probably_given))
+        given = [it for it in gradients if id(it) in ids]
+        return (
+            any(n > least + (id(it) in ids) for it, n in zip(gradients, counts, strict=True))
+            or any(it._base is not None for it in given)
+            or (bool(given) and not have_no_other_users(given))
+        )
 
     def claim(self, parameter: Tensor) -> Tensor:
         """Makes the parameter's dense `.grad` safe to overwrite, and returns it."""

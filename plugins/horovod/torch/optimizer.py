@@ -23,6 +23,7 @@ from horovod.torch.reducer import OUTSIDE_GRAPHS, Reducer
 from horovod.torch.reductions import allreduce
 from horovod.torch.roster import Roster
 from horovod.torch.sharded.optimizer import Sharded
+from horovod.torch.sharded.state import Locked
 from horovod.torch.step_states import Event, Phase
 from horovod.torch.streams import refuse_capture
 from horovod.torch.wrapper import Wrapper, helper_of, original_of, wrap
@@ -262,6 +263,11 @@ def DistributedOptimizer(
         raise ValueError(f"{process_set} is not registered: pass it to init() or add_process_set()")
     if isinstance(optimizer, Wrapper):
         optimizer = original_of(optimizer)
+    if isinstance(getattr(optimizer, "state", None), Locked):
+        raise NotImplementedError(
+            "This optimizer's state is in shares, so it can't be wrapped again. Go on with its "
+            "DistributedOptimizer, or load that one's full_state_dict() into a new optimizer."
+        )
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     names = {} if named_parameters is None else _read_names(named_parameters, parameters)
 

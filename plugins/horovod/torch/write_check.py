@@ -18,9 +18,9 @@ _HIDDEN = 1e-100  # Unlike any norm.
 
 
 def _gradient_or_mark(parameter: Tensor) -> Tensor | float | None:
-    """The ranks have different rows of a hidden gradient, but must write to it equally often."""
+    """The ranks have different rows of a hidden gradient, but must all write to it alike."""
     found = hidden.get(id(parameter))
-    return _HIDDEN * 2.0 ** (found.writes % 64) if found else raw_grad(parameter)
+    return _HIDDEN * found.mark if found else raw_grad(parameter)
 
 
 class WriteCheck:

@@ -58,7 +58,7 @@ def pack(value: Any, spares: list[Bundle] | None = None) -> Bundle:
 
 
 def unpack(bundle: Bundle, as_stored: bool = True) -> Any:
-    """Without `as_stored`, all arrays are dense and on the CPU. None shares the bundle's memory."""
+    """The arrays are copies, on the CPU. With `as_stored`, scalars go back to their device."""
     length = int(bundle[:8].view(np.int64)[0])
     data = bundle[_aligned(8 + length) :]
 
@@ -66,7 +66,9 @@ def unpack(bundle: Bundle, as_stored: bool = True) -> Any:
     def make(reference: Any) -> Any:
         offset, size, kind, dtype, shape, details = reference
         host = HostArray(dtype, shape, data[offset : offset + size])
-        array = packing.kind_named(kind).from_host(host, details if as_stored else None)
+        array = packing.kind_named(kind).from_host(
+            host, details if as_stored and not shape else None
+        )
         return array.copy() if isinstance(array, np.ndarray) else array
 
     return packing.Unpickler(bundle[8 : 8 + length].tobytes(), make).load()

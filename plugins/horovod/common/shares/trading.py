@@ -79,9 +79,10 @@ def redeal(
 
 def gather_all(holding: Holding | None, process_set: ProcessSet | None) -> list[Part]:
     """A collective of the process set, if there is one: returns the whole state, on the CPU."""
-    own = bundles.pack(holding)
     if process_set is None:
-        return assemble([own])
+        return assemble([bundles.pack(holding)])
+    is_redundant = holding and holding.members == 1 and process_set.rank() != 0
+    own = bundles.pack(None if is_redundant else holding)
     gather = Collective(ALLGATHER, "shares.all", process_set)
     sizes, data = gather.on_arrays([np.array([own.size], np.int64), own])
     return assemble(np.split(data, np.cumsum(sizes)[:-1]))

@@ -7,6 +7,7 @@ and overwrite no commit that a rank might go back to. Then save() only notes whi
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from horovod.common.agreement import on_any_rank
@@ -57,14 +58,13 @@ class Vault:
     def stage(self, keepers: Collection[int], on_every_host: bool, is_commit: bool) -> None:
         """A collective. The `keepers` get all shares, as does one rank `on_every_host`.
 
-        With `is_commit`, all ranks are known to have saved the same commit, and older ones can go.
+        With `is_commit`, a rank that comes here has saved the last commit, so older ones can go.
         """
-        spares = self._drop_unsaved() if is_commit else []
         holding, rank = self._holding(), runtime.topology.rank
+        own = host_name(), holding.stamp if holding else None
+        hosts, stamps = zip(*allgather_object(own, "shares.staged"), strict=True)
+        spares = self._drop_unsaved() if is_commit else []
         staged = self._pack(holding, spares)
-        hosts, stamps = zip(
-            *allgather_object((host_name(), staged.stamp), "shares.staged"), strict=True
-        )
         if on_every_host:
             keepers = {*keepers, *(ranks[0] for ranks in _ranks_by_host(hosts))}
         second = buddies(hosts)
@@ -88,6 +88,12 @@ class Vault:
         if staged and staged.stamp == stamp:
             self._saved = staged
         elif self._saved.stamp != stamp:
+            if holding and self._saved.others:
+                warnings.warn(
+                    "save() keeps a sharded optimizer's share only on its own rank, so the job "
+                    "would not outlive a loss. Call commit() on all ranks.",
+                    stacklevel=2,
+                )
             self._saved = self._pack(holding, self._drop_unsaved())
             self._kept.append(self._saved)
 

@@ -123,9 +123,8 @@ class Sharded:
         """Unsharded, such differences would show in the replicas. Here they would pass unseen."""
         if not plan.process_set or plan.members == 1:
             return None
-        rates = [group.get("lr") for group in self._optimizer.param_groups]
-        # Hosts may round a schedule's last digits differently.
-        texts = [f"{rate:.6g}" for rate in rates if isinstance(rate, float | int)]
+        groups = self._optimizer.param_groups
+        texts = [sorted((str(k), _digits(v)) for k, v in it.items() if _digits(v)) for it in groups]
         entries = sum(map(bool, self._optimizer.state.values())) if self.shares.is_whole else 0
         numbers = fingerprint(texts), 2 * entries + self.shares.is_whole
         return Comparison("sharded_step" + plan.tag, numbers, plan.process_set.process_set_id)
@@ -160,6 +159,15 @@ def _meet(engine: Callable[[], Reducer | None], partials: PartialGradients) -> b
     return bool(partials.by_stage())
 
 
+def _digits(setting: object) -> str:
+    """Only six, since hosts may round a schedule differently. A GPU is not waited for."""
+    if isinstance(setting, tuple):
+        return ",".join(map(_digits, setting))
+    is_tensor = isinstance(setting, torch.Tensor) and setting.is_cpu and setting.numel() == 1
+    is_number = isinstance(setting, float | int) and not isinstance(setting, bool)
+    return f"{float(setting):.6g}" if is_tensor or is_number else ""  # type: ignore[arg-type]
+
+
 def _once(loss: Any) -> Callable[[], Any]:
     losses = [loss]
 
@@ -190,6 +198,6 @@ def _require_agreement(comparison: Comparison) -> None:
         )
     if rates:
         raise HorovodMismatchError(
-            "The ranks of a sharded optimizer stepped with different learning rates. Step the "
-            "scheduler on every rank, and average any metric that it follows."
+            "The ranks of a sharded optimizer stepped with different learning rates or other "
+            "settings. Step the scheduler on every rank, and average any metric that it follows."
         )

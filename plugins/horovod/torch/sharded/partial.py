@@ -14,10 +14,12 @@ from torch import Tensor
 from horovod.common.constants import ALLREDUCE, Max, Min, Sum
 from horovod.common.runtime import runtime
 from horovod.torch import grad_guard
+from horovod.torch.compiler import never_compiled
 from horovod.torch.grad_guard import Reader, hidden, raw_grad, set_raw_grad
 from horovod.torch.rounds import with_layout
 from horovod.torch.sharded.plan import Place, Plan
 from horovod.torch.sharded.stand_in import StandIn
+from horovod.torch.streams import note_use
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -26,7 +28,7 @@ class Partial:
     place: Place
     gradient: Tensor  # Dense, with the parameter's shape.
     sparse_dim: int = 0  # What it would have in an unsharded optimizer.
-    writes: int = 0
+    mark: float = 1  # Follows the writes to it and their operands, for WriteCheck.
     is_whole: bool = False  # It has been gathered or zeroed, and is back on `.grad`.
     norm: tuple[float, Tensor] | None = None  # An order, and the whole gradient's norm.
 
@@ -37,14 +39,16 @@ class Partial:
     def own_rows(self) -> Tensor | None:
         return None if self.place.rows is None else self.place.own_rows(self.gradient)
 
+    @never_compiled
     def stand_in(self, reader: Reader) -> Tensor:
         return StandIn(self, reader is not Reader.OTHER)
 
     def is_shown_by(self, value: object) -> bool:
         return isinstance(value, StandIn) and value.partial is self
 
-    def note_write(self) -> None:
-        self.writes, self.norm = self.writes + 1, None
+    def note_write(self, *operands: float) -> None:
+        factor = 3 * math.prod(abs(it) for it in operands if it and math.isfinite(it))
+        self.mark, self.norm = min(max(self.mark * factor, 1e-40), 1e40), None
 
     def reveal(self) -> None:
         """Once all its rows are right."""
@@ -116,7 +120,7 @@ class PartialGradients:
 
         Unsharded, each rank would add the old gradient. Here its owner adds it for all of them.
         """
-        for parameter in parameters if hidden else ():
+        for parameter in parameters:
             if partial := self.find(parameter):
                 assert self.plan
                 total, own = partial.gradient.detach(), partial.own_rows()
@@ -125,6 +129,7 @@ class PartialGradients:
                 if own is not None:
                     partial.place.own_rows(total).copy_(own)
                 if (added := raw_grad(parameter)) is not None:
+                    note_use(added)
                     total += added.detach()
                 del hidden[id(parameter)]
                 set_raw_grad(parameter, with_layout(partial.gradient, partial.sparse_dim))

@@ -1,6 +1,7 @@
 """Which rows of an optimizer's parameters this rank owns."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -50,15 +51,16 @@ class Plan:
         self.tag, self.process_set = tag, process_set
         self.member = (process_set.rank() or 0) if process_set else 0
         self.members = len(process_set.ranks) if process_set else 1
-        items = [[Item(tuple(p.size()), by_rows) for p, _ in bucket] for bucket in buckets]
+        deals = _deal(buckets, self.members, by_rows)
         self.stages: list[list[Place]] = []
         total = sum(_size(p) for bucket in buckets for p, _ in bucket)
         limit, filled = max(total / _MOST_STAGES, _LEAST_STAGE_BYTES), 0
-        for bucket, deals in zip(buckets, deal(items, self.members), strict=True):
+        for bucket in buckets:
             if filled >= limit or not self._fits_last_stage(bucket):
                 self.stages.append([])
                 filled = 0
-            for (parameter, name), its in zip(bucket, deals, strict=True):
+            for parameter, name in bucket:
+                its = deals[id(parameter)]
                 rows, stage = its.rows_of(self.member), len(self.stages) - 1
                 self.stages[-1].append(Place(parameter, name, its, rows, stage))
                 filled += _size(parameter)
@@ -94,6 +96,19 @@ class Plan:
             name, tensors = name + ".channels_last", views
         how = name, self.process_set.process_set_id, *NO_REDUCTION, 0, self.shares(places)
         return runtime.session.submit(GATHER_SHARES, tensors, tensors, *how)
+
+
+def _deal(
+    buckets: Sequence[Sequence[tuple[Tensor, str]]], members: int, by_rows: bool
+) -> dict[int, Deal]:
+    """Frozen parameters have no state, so they are dealt apart, for the day when they thaw."""
+    deals: dict[int, Deal] = {}
+    for is_trained in True, False:
+        alike = [[p for p, _ in each if p.requires_grad == is_trained] for each in buckets]
+        items = [[Item(tuple(p.size()), by_rows) for p in each] for each in alike]
+        keys = map(id, itertools.chain(*alike))
+        deals.update(zip(keys, itertools.chain(*deal(items, members)), strict=True))
+    return deals
 
 
 def _size(parameter: Tensor) -> int:

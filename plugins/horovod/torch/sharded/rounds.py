@@ -8,6 +8,7 @@ from torch import Tensor
 from horovod.common.constants import Average, Sum
 from horovod.torch.buckets import Bucket, Layout, Settings, Slot
 from horovod.torch.compression import Compression
+from horovod.torch.grad_guard import hidden
 from horovod.torch.grad_memory import GradientMemory
 from horovod.torch.notes import Flag, Notes
 from horovod.torch.rounds import Round, Rounds, outside_autograd
@@ -37,16 +38,14 @@ class ShardRounds(Rounds):
         # A program has the gradients' memory, and will read it without asking for `.grad`.
         self._wants_whole = False
 
-    def open(self) -> None:
-        self._wants_whole |= self._count == 0 and self._memory.is_any_held()
-        super().open()
-
     def _flags(self) -> list[Flag]:
         return super()._flags() + [Flag.WANTS_WHOLE] * self._wants_whole
 
     def _send_gradients(self, round_: Round, bucket: Bucket) -> None:
-        with outside_autograd():
-            self._partials.carry_over(bucket.parameters)
+        self._wants_whole |= self._memory.is_any_held(bucket.parameters)
+        if hidden:
+            with outside_autograd():
+                self._partials.carry_over(bucket.parameters)
         super()._send_gradients(round_, bucket)
 
     def _submit_gradients(self, round_: Round, bucket: Bucket, tensors: list[Tensor]) -> None:

@@ -14,17 +14,20 @@ from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_flatten, tree_map
 
 from horovod.common.constants import Max
+from horovod.torch.compiler import never_compiled
 
 if TYPE_CHECKING:
     from horovod.torch.sharded.partial import Partial, PartialGradients
 
 aten: Any = torch.ops.aten
+# Without it, a compiled kernel or an extension that is handed a stand-in would read address 0.
+_forbid_address = getattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda tensor: None)
 
 
 class StandIn(Tensor):
     partial: "Partial"
     may_compute: bool
-    is_copy = False  # Of another dtype or on another device, as Module.to() asks for.
+    conversion: dict[str, Any] | None = None  # It stands for a copy, as Module.to() asks for.
     is_abs = False  # PyTorch 2.1 takes the largest magnitude with abs().max().
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -32,6 +35,7 @@ class StandIn(Tensor):
         like = partial.gradient
         form = {"dtype": like.dtype, "device": like.device} | form
         self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **form)
+        _forbid_address(self)
         self.partial, self.may_compute = partial, may_compute
         return self
 
@@ -44,6 +48,22 @@ class StandIn(Tensor):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         self.refuse("pickle")
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """The built-in one would change only this object, which the program then drops."""
+        partial, gradient = self.partial, self.partial.gradient
+        if not isinstance(value, StandIn):
+            gradient.data = value
+            partial.reveal()
+        elif value.partial is not partial or value.is_abs:
+            value.refuse("an assignment")
+        elif value.conversion is not None:
+            gradient.data = aten._to_copy(gradient.detach(), **value.conversion)
+
     def refuse(self, use: object) -> NoReturn:
         raise NotImplementedError(
             f"The optimizer is sharded, so this rank has only its share of the gradient of "
@@ -54,11 +74,12 @@ class StandIn(Tensor):
         )
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, func.overloadpacket
         first = args[0] if isinstance(args[0], list | tuple) else args[:1]
         stand_ins = [it for it in tree_flatten((args, kwargs))[0] if isinstance(it, StandIn)]
-        for derived in [it for it in stand_ins if it.is_copy or it.is_abs]:
+        for derived in [it for it in stand_ins if it.conversion is not None or it.is_abs]:
             if derived.is_abs and func is aten.max.default:
                 return _norms([StandIn(derived.partial, True)], float("inf"))[0]
             derived.refuse(func)
@@ -86,11 +107,11 @@ _ELEMENTWISE_ON_LISTS = (aten._foreach_mul_, aten._foreach_clamp_min_, aten._for
 def _compute(one: StandIn, func: Any, tensors: Sequence[Tensor], rest: Any, kwargs: Any) -> Any:
     op = func.overloadpacket
     if op in _ELEMENTWISE:
-        for rows in _rows_to_write(tensors):
+        for rows in _rows_to_write(tensors, *rest, *kwargs.values()):
             func(rows, *rest, **kwargs)
         return one
     if op in _ELEMENTWISE_ON_LISTS:
-        if own := _rows_to_write(tensors):
+        if own := _rows_to_write(tensors, *rest):
             func(own, *rest, **kwargs)
         return None
     if op in (aten._foreach_norm, aten.linalg_vector_norm):
@@ -116,7 +137,7 @@ def _unfinished(tensor: Tensor) -> "Partial | None":
 def _derive(source: StandIn, op: Any, kwargs: dict[str, Any]) -> StandIn:
     form = {key: kwargs[key] for key in ("dtype", "device") if kwargs.get(key) is not None}
     result = StandIn(source.partial, source.may_compute, **form)
-    result.is_copy = op is aten._to_copy
+    result.conversion = kwargs if op is aten._to_copy else None
     return result
 
 
@@ -127,11 +148,11 @@ def _zero(tensors: Sequence[Tensor]) -> None:
             partial.reveal()
 
 
-def _rows_to_write(tensors: Sequence[Tensor]) -> list[Tensor]:
-    found = []
+def _rows_to_write(tensors: Sequence[Tensor], *operands: Any) -> list[Tensor]:
+    found, numbers = [], [float(it) for it in operands if it is not None]
     for tensor in tensors:
         if partial := _unfinished(tensor):
-            partial.note_write()
+            partial.note_write(*numbers)
         if (rows := partial.own_rows() if partial else _real(tensor)) is not None:
             found.append(rows)
     return found
@@ -156,7 +177,7 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: Any = None) -> list[T
     def lacks_norm(partial: "Partial") -> bool:
         return not partial.norm or partial.norm[0] != order
 
-    for owner in _owners_that_meet(tensors, lacks_norm, "a norm after step()"):
+    for owner in _owners_that_meet(tensors, lacks_norm, "a norm, once step() has begun,"):
         owner.measure(order)
     norms = []
     for tensor in tensors:
@@ -169,8 +190,8 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: Any = None) -> list[T
 
 
 def _unscale(func: Any, tensors: Sequence[Tensor], found_inf: Tensor, factor: Tensor) -> None:
-    owners = _owners_that_meet(tensors, lambda _: True, "GradScaler after step()")
-    if own := _rows_to_write(tensors):
+    owners = _owners_that_meet(tensors, lambda _: True, "GradScaler, once step() has begun,")
+    if own := _rows_to_write(tensors, factor):
         func(own, found_inf, factor)
     for owner in owners:
         owner.reduce("found_inf", found_inf, Max)

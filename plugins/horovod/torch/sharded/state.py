@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.process_sets import global_process_set
@@ -27,7 +28,7 @@ from horovod.torch.sharded.plan import Plan
 MASTER = "master_weight"
 
 
-class _Locked(MutableMapping[Any, Any]):
+class Locked(MutableMapping[Any, Any]):
     """Is `optimizer.state` while that is in shares, so that nothing takes a share for the whole."""
 
     def __init__(self, forget: Callable[[], None]) -> None:
@@ -70,7 +71,7 @@ class Shares:
     ) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)  # Its `state` holds this object.
         self._roster, self._master_weights = roster, master_weights
-        self._locked = _Locked(self.forget)
+        self._locked = Locked(self.forget)
         self.pieces: dict[int, Piece] = {}  # By the id of the parameter.
         self.common: dict[Any, Any] = {}  # Entries of the state that belong to no parameter.
         self._plan: Plan | None = None  # The latest that all ranks have followed.
@@ -203,17 +204,17 @@ class Shares:
                 f"the parameter has {list(parameter.size())}"
             )
         weights, shape = piece.weights(), shape_of_rows(part.shape, part.rows)
-        for name, value in part.values.items():
-            if isinstance(value, Tensor):
-                is_narrow = value.is_floating_point() and value.element_size() < 4
-                dtype = torch.float32 if is_narrow and self.has_master(parameter) else value.dtype
-                if value.ndim and value.shape == shape and value.layout is torch.strided:
-                    # Fused optimizers rely on state that is laid out like its parameter.
-                    value = torch.empty_like(weights, dtype=dtype).copy_(value)
-                else:
-                    device = parameter.device if value.is_cuda else value.device
-                    value = value.to(device, dtype, copy=True)
-            piece.values[name] = value
+
+        def fitted(value: Tensor) -> Tensor:
+            is_narrow = value.is_floating_point() and value.element_size() < 4
+            dtype = torch.float32 if is_narrow and self.has_master(parameter) else value.dtype
+            if value.ndim and value.shape == shape and value.layout is torch.strided:
+                # Fused optimizers rely on state that is laid out like its parameter.
+                return torch.empty_like(weights, dtype=dtype).copy_(value)
+            device = value.device if value.is_cpu and not value.ndim else parameter.device
+            return value.to(device, dtype, copy=True)
+
+        piece.values = tree_map_only(Tensor, fitted, dict(part.values))
         master = piece.values.pop(MASTER, None)
         if master is not None and self.has_master(parameter):
             piece.master = master.to(parameter.device)

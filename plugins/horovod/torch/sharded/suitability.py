@@ -2,11 +2,15 @@
 
 import collections
 import copy
+import itertools
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
+from torch.nn import Parameter
+from torch.utils._pytree import tree_flatten
 
 # Each element's update depends only on that element's gradient and state. Subclasses may differ.
 _ELEMENTWISE = (
@@ -30,7 +34,7 @@ def shards_by_rows(optimizer: optim.Optimizer) -> bool:
     if type(optimizer).__module__.startswith("torch.optim."):
         return False
     try:
-        is_coupled = _couples_parameters(optimizer)
+        obstacle = _obstacle(optimizer)
     except Exception as error:
         warnings.warn(
             f"hvd shards {type(optimizer).__name__} by parameter, which is right only if no "
@@ -39,13 +43,8 @@ def shards_by_rows(optimizer: optim.Optimizer) -> bool:
             stacklevel=4,
         )
         return False
-    if is_coupled:
-        _refuse(
-            optimizer,
-            "in a trial on small tensors, one parameter's update depended on the others, as with "
-            "a global gradient norm. If it has an option for that, turn it off, and call "
-            "clip_grad_norm_() instead",
-        )
+    if obstacle:
+        _refuse(optimizer, f"in a trial on small tensors, {obstacle}")
     return False
 
 
@@ -53,20 +52,36 @@ def _refuse(optimizer: optim.Optimizer, reason: str) -> None:
     raise NotImplementedError(f"{type(optimizer).__name__} can't be sharded: {reason}.")
 
 
-def _couples_parameters(optimizer: optim.Optimizer) -> bool:
-    """Whether half of the parameters move differently when the other half have no gradients."""
-    together, again = _trial(optimizer, {0, 1}, seed=0), _trial(optimizer, {0, 1}, seed=1)
-    for half in 0, 1:
-        if expected := together[half::2]:
-            moves = [torch.cat(it[half::2]) for it in (again, _trial(optimizer, {half}, seed=0))]
-            noise, difference = ((it - torch.cat(expected)).norm() for it in moves)
-            if difference > 1e-3 * torch.cat(expected).norm() + 10 * noise:
-                return True
-    return False
+class _Outcome(NamedTuple):
+    moves: list[Tensor]  # Of each parameter.
+    rest: list[float]  # The numbers that the optimizer keeps outside its parameters' state.
 
 
-def _trial(optimizer: optim.Optimizer, halves: set[int], seed: int) -> list[Tensor]:
-    """How far each parameter of a miniature moves. `seed` is for the optimizer's own draws."""
+def _obstacle(optimizer: optim.Optimizer) -> str | None:
+    """Looks at what changes when half of the parameters have no gradients."""
+    kinds = [it.ndim for group in optimizer.param_groups for it in group["params"]]
+    counters: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+    # Every other parameter is often a bias, so the second split parts those of each kind.
+    for sides in [n % 2 for n in range(len(kinds))], [next(counters[it]) % 2 for it in kinds]:
+        together, again = (_trial(optimizer, sides, {0, 1}, seed) for seed in (0, 1))
+        for side in set(sides):
+            apart = _trial(optimizer, sides, {side}, seed=0)
+            expected, noisy, actual = (
+                torch.cat([move for move, its in zip(it.moves, sides, strict=True) if its == side])
+                for it in (together, again, apart)
+            )
+            if (actual - expected).norm() > 1e-3 * expected.norm() + 10 * (noisy - expected).norm():
+                return (
+                    "one parameter's update depended on the others, as with a global gradient "
+                    "norm. If it has an option for that, turn it off, and call clip_grad_norm_()"
+                )
+            if together.rest == again.rest != apart.rest:
+                return "it kept some of its parameters' state outside optimizer.state[parameter]"
+    return None
+
+
+def _trial(optimizer: optim.Optimizer, sides: list[int], trained: set[int], seed: int) -> _Outcome:
+    """Steps a miniature, with gradients on the `trained` sides. `seed` is for its own draws."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(like: Tensor) -> Tensor:
@@ -83,13 +98,18 @@ def _trial(optimizer: optim.Optimizer, halves: set[int], seed: int) -> list[Tens
             torch.cuda.default_generators[gpu].manual_seed(seed)
         for _ in range(_TRIAL_STEPS):
             # Sizes that vary show a shared norm even to an optimizer that divides by the size.
-            sizes = 10 ** (2 * torch.rand(2, generator=generator, device="cpu") - 1)
-            for number, (parameter, trend) in enumerate(zip(parameters, trends, strict=True)):
-                gradient = (trend + 0.5 * draw(parameter)) * sizes[number % 2].item()
-                parameter.grad = gradient if number % 2 in halves else None
+            sizes = (10 ** (2 * torch.rand(2, generator=generator, device="cpu") - 1)).tolist()
+            for parameter, trend, side in zip(parameters, trends, sides, strict=True):
+                gradient = (trend + 0.5 * draw(parameter)) * sizes[side]
+                parameter.grad = gradient if side in trained else None
             type(optimizer).step.__wrapped__(miniature)  # type: ignore[attr-defined]
     pairs = zip(parameters, starts, strict=True)
-    return [(parameter.detach() - start).flatten().cpu() for parameter, start in pairs]
+    moves = [(parameter.detach() - start).flatten().cpu() for parameter, start in pairs]
+    common = {key: it for key, it in miniature.state.items() if not isinstance(key, Tensor)}
+    leaves = tree_flatten(vars(miniature) | {"state": common})[0]
+    rest = [it for it in leaves if isinstance(it, float | int)]
+    tensors = [it for it in leaves if isinstance(it, Tensor) and not isinstance(it, Parameter)]
+    return _Outcome(moves, rest + [it.detach().abs().sum().item() for it in tensors])
 
 
 def _miniature(optimizer: optim.Optimizer) -> tuple[optim.Optimizer, list[Tensor]]:
@@ -100,7 +120,7 @@ def _miniature(optimizer: optim.Optimizer) -> tuple[optim.Optimizer, list[Tensor
     for real in (it for group in optimizer.param_groups for it in group["params"]):
         corner = tuple(slice(_TRIAL_LENGTH) for _ in real.size())
         dtype = torch.promote_types(real.dtype, torch.float32)
-        small = memo[id(real)] = torch.nn.Parameter(real.detach()[corner].to(dtype, copy=True))
+        small = memo[id(real)] = Parameter(real.detach()[corner].to(dtype, copy=True))
         vars(small).update(vars(real))
         parameters.append(small)
         entry = optimizer.state.get(real, {})

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from horovod.common._native import Op
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.runtime import runtime
 from horovod.torch.grad_guard import hidden, raw_grad, set_raw_grad
 from horovod.torch.rounds import with_layout
@@ -55,7 +56,19 @@ class Update:
             self._last_stage,
         ):
             optimizer._optimizer_step_post_hooks.move_to_end(end.id, last=False)
-            optimizer.step(**kwargs)
+            try:
+                optimizer.step(**kwargs)
+            except HorovodInternalError:
+                self._await_failed_gathers()
+                raise
+
+    def _await_failed_gathers(self) -> None:
+        """They write to the weights, which an elastic job is about to restore."""
+        for gather in self._gathers:
+            with contextlib.suppress(HorovodInternalError):
+                gather.wait()
+        for device in {it.parameter.device for it in self._trained if it.parameter.is_cuda}:
+            torch.cuda.synchronize(device)
 
     def _begin(self, *_: Any) -> None:
         self._depth += 1

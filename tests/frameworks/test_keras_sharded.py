@@ -526,7 +526,9 @@ def test_what_would_save_or_mix_up_shares_is_refused():
     model.save(f"{rank}.h5", include_optimizer=False)
     with pytest.raises(Exception, match="mismatched"):
         hvd.broadcast(model.optimizer.variables[2], 0)
-    broadcast = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    broadcast = [hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=model.weights)]
+    with pytest.raises(ValueError, match="local to the optimizer"):
+        fit(model, callbacks=broadcast)
     with pytest.raises(hvd.HorovodInternalError, match="only some ranks"):
         fit(net(hvd.DistributedOptimizer(adam(), sharded=rank == 0)), callbacks=broadcast)
 

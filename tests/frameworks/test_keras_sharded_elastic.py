@@ -123,13 +123,14 @@ def test_newcomers_get_shares_and_two_leavers_hand_theirs_over(backend, name, tm
     assert run(resizing, name, listing, **options).values == [[(0, 1), (2, 3), (6, 1)]]
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("backend", "name", "jobs"),
     [
         ("torch", "Adam", [(2, True), (1, False)]),
-        pytest.param("torch", "Adafactor", [(1, False), (3, True), (2, True)], marks=SLOW),
-        pytest.param("tensorflow", "Adam", [(2, True), (3, True)], marks=SLOW),
-        pytest.param("jax", "Lamb", [(3, True), (2, True)], marks=SLOW),
+        ("torch", "Adafactor", [(1, False), (3, True), (2, True)]),
+        ("tensorflow", "Adam", [(2, True), (3, True)]),
+        ("jax", "Lamb", [(3, True), (2, True)]),
     ],
 )
 def test_a_state_folder_holds_the_plain_optimizer(backend, name, jobs, tmp_path):

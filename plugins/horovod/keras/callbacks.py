@@ -81,6 +81,11 @@ class BroadcastGlobalVariablesCallback(Callback):
         build(optimizer, self.model.trainable_variables)
         shares = shares_of(optimizer)
         assert shares
+        if set(map(id, self._local)) & set(map(id, shares.variables.values())):
+            raise ValueError(
+                "with sharded=True, the callback's local weights must be local to the optimizer "
+                "too, whose step would otherwise make them equal on all ranks"
+            )
         holding = shares.fetch_present(self.root_rank)
         agree_on_passes(optimizer, self.root_rank)
         self._broadcast(leaving_out=[slot.variable for slot in shares.slots.values()])

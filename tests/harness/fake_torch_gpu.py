@@ -234,9 +234,18 @@ def _needs_a_kernel(name):
     return not any(each.alias_info and not each.alias_info.is_write for each in returns)  # A view.
 
 
+def _hide_kernels_from_the_compiler():
+    """A real kernel has no Python frames, which torch.compile would rewrite."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for kernel in (_Kernel, _SparseKernel):
+        frames.set_code_exec_strategy(kernel.__call__.__code__, skip)
+
+
 @functools.cache
 def install():
     """The cache keeps the returned library alive, and with it the kernels."""
+    _hide_kernels_from_the_compiler()
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for name in filter(_needs_a_kernel, torch._C._dispatch_get_all_op_names()):

@@ -198,6 +198,50 @@ def test_further_transformations(make):
     compare(make(), shapes=WITHOUT_EMPTY, tolerance=2e-4)
 
 
+def with_the_older_generator(gradient):
+    with jax.threefry_partitionable(False):
+        return gradient + jax.random.normal(jax.random.key(0), gradient.shape)
+
+
+def with_a_key_from_the_gradient(gradient):
+    key = jax.random.fold_in(jax.random.key(0), gradient.argmax())
+    return gradient + jax.random.normal(key, gradient.shape)
+
+
+def by_platform(gradient):
+    def for_a_tpu(array):
+        return jax.ffi.ffi_call("unknown", jax.ShapeDtypeStruct(array.shape, array.dtype))(array)
+
+    return jax.lax.platform_dependent(gradient, tpu=for_a_tpu, default=jnp.sin)
+
+
+@table.case(
+    change={
+        "transposing broadcast": lambda it: jax.lax.broadcast_in_dim(it, (1, 4, 4), (2, 1))[0],
+        "transposing reshape": lambda it: jax.lax.reshape(it, (4, 4), (1, 0)),
+        "generator": with_the_older_generator,
+        "key": with_a_key_from_the_gradient,
+        "platform": by_platform,
+    }
+)
+def test_unusual_operations(change):
+    compare(optax.stateless_with_tree_map(lambda it, _: change(it)), shapes=(4, 4))
+
+
+@table.case
+def test_a_parameter_that_is_named_like_a_field_of_the_state():
+    compare(optax.adam(0.1), shapes={"mu": {"kernel": (5,)}, "kernel": (5,)})
+
+
+@table.case
+def test_a_state_in_float8():
+    values = jnp.arange(6.0)
+    state = optax.TraceState(values.astype(jnp.float8_e4m3fn))
+    inner = optax.GradientTransformation(lambda _: state, lambda it, old, _: (it, old))
+    optimizer = hvd.DistributedOptimizer(inner, sharded=True)
+    assert_close(optimizer.full_state(optimizer.init(values)), state, 0)
+
+
 @table.case(layouts=[SLOW_THREE])
 def test_lookahead():
     compare(optax.lookahead(optax.adam(0.1), 2, 0.5), wrap=optax.LookaheadParams.init_synced)
@@ -304,6 +348,12 @@ def test_each_rank_holds_its_share_of_the_bytes(make):
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t)) for t in (state, plain)
     )
     assert own <= 1.01 * whole / size
+
+
+@table.case(shape=[(1, 1, 60, 8), (3, 3, 20, 8), (5, 12, 8)])
+def test_an_array_with_a_short_first_axis_is_cut_evenly(shape):
+    state = hvd.DistributedOptimizer(optax.trace(0.9), sharded=True).init(random_tree(0, shape))
+    assert state.trace.part.size == np.prod(shape) // size
 
 
 @table.case(layouts=[TWO])

@@ -15,7 +15,7 @@ from harness import run, start
 
 ENV = {"JAX_PLATFORMS": "cpu", "HVD_TIME_SCALE": 0.2}
 SLOW = pytest.mark.extended
-SHAPES = {"bias": (11,), "gain": (), "kernel": (7, 5)}
+SHAPES = {"bias": (1, 3, 3, 2), "gain": (), "kernel": (7, 5)}
 BATCH = 12
 
 

@@ -193,7 +193,8 @@ class JaxState(ObjectState):
 
         def whole(name: str) -> dict[str, Any]:
             arrays, each = arrays_of(assemble() if assemble else ()), snapshots[name]
-            return each.by_path({place: arrays[_key(name, place)] for place in each.slots})
+            shapes = {place: slot.outline().shape for place, slot in each.slots.items()}
+            return each.by_path({i: arrays[_key(name, i)].reshape(it) for i, it in shapes.items()})
 
         # A folder holds the plain optimizer's state, so it serves any size, sharded or not.
         assemble = self._shares.vault.assembler()
@@ -219,7 +220,8 @@ class JaxState(ObjectState):
             for place, slot in own.slots.items() if own and own.paths == paths else ():
                 if arrays[place].shape == slot.outline().shape:
                     slots[place] = slot.for_one_member(arrays[place].dtype)
-                    rows[_key(name, place)], arrays[place] = arrays[place], np.empty(0)
+                    rows[_key(name, place)] = arrays[place].reshape(slots[place].deal.shape)
+                    arrays[place] = np.empty(0)
             structure = self._snapshots[name].structure if structure is None else structure
             self._snapshots[name] = _Snapshot(structure, paths, key_impls, arrays, slots)
         vars(self).update(_trees(self._snapshots, rows))

@@ -10,6 +10,7 @@ from horovod.common.exceptions import StateLostError
 from horovod.common.objects import allgather_object
 from horovod.common.process_sets import global_process_set
 from horovod.common.shares import trading
+from horovod.common.shares.dealing import Deal
 from horovod.common.shares.parts import Holding, Part
 from horovod.common.shares.vault import Vault
 from horovod.jax.sharding.plan import Layout, Plan, plan_for, present_plan
@@ -46,8 +47,12 @@ class Slot(NamedTuple):
         return self.plan.layout
 
     @property
+    def deal(self) -> Deal:
+        return deal_of_leaf(self.plan, self.leaf)
+
+    @property
     def rows(self) -> range | None:
-        return deal_of_leaf(self.plan, self.leaf).rows_of(self.plan.member)
+        return self.deal.rows_of(self.plan.member)
 
     def outline(self) -> Any:
         """An array of the whole shape that takes no memory."""
@@ -128,7 +133,7 @@ class Shares:
         if not (shares := self._find()):
             return None
         parts = [
-            Part(key, share.whole_shape, rows, {_ARRAY: np.asarray(share.part)})
+            Part(key, share.deal.shape, rows, {_ARRAY: np.asarray(share.part)})
             for key, share in shares.items()
             if (rows := share.rows) is not None
         ]

@@ -1,5 +1,6 @@
 """The two halves of an allreduce, on JAX arrays, at once or under jit."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from horovod.common.arrays import Collective
 from horovod.common.casting import compressed
 from horovod.common.compression import NoneCompressor
-from horovod.common.constants import GATHER_SHARES, MAX_GROUP_TENSORS, REDUCE_SHARES, Adasum
+from horovod.common.constants import DTYPES, GATHER_SHARES, MAX_GROUP_TENSORS, REDUCE_SHARES, Adasum
 from horovod.common.gradients import Reduction
 from horovod.common.matching import guard_shape
 from horovod.common.process_sets import ProcessSet
@@ -47,8 +48,8 @@ def reduce(
 
 def widen(part: Any, deal: Deal, member: int, dtype: Any, spare: Any = None) -> Any:
     """An operand for gather(). A `spare` array saves filling the rows that others will send."""
-    if spare is None or (spare.shape, spare.dtype) != (deal.shape, dtype):
-        spare = jnp.zeros(deal.shape, dtype)
+    fits = spare is not None and (spare.size, spare.dtype) == (math.prod(deal.shape), dtype)
+    spare = spare.reshape(deal.shape) if fits else jnp.zeros(deal.shape, dtype)
     rows = deal.rows_of(member)
     return spare if rows is None else put_rows(spare, rows, jnp.asarray(part, dtype))
 
@@ -56,4 +57,7 @@ def widen(part: Any, deal: Deal, member: int, dtype: Any, spare: Any = None) -> 
 def gather(
     arrays: list[Any], deals: Sequence[Deal], name: str, process_set: ProcessSet, contents: object
 ) -> list[Any]:
-    return _run(Collective(GATHER_SHARES, name, process_set), arrays, deals, contents)
+    """Types that libhvd lacks, such as float8 and int4, travel as float32, which holds them all."""
+    sent = [it if it.dtype.name in DTYPES else it.astype(jnp.float32) for it in arrays]
+    results = _run(Collective(GATHER_SHARES, name, process_set), sent, deals, contents)
+    return [result.astype(array.dtype) for result, array in zip(results, arrays, strict=True)]

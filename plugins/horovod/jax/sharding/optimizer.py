@@ -35,8 +35,9 @@ def _dealt_leaves(plan: Plan) -> list[int]:
 def _cut(plan: Plan, leaves: list[Any], stamp: Any) -> list[Any]:
     results = [*leaves]
     for number, leaf in enumerate(_dealt_leaves(plan)):
-        array, rows = jnp.asarray(leaves[leaf]), deal_of_leaf(plan, leaf).rows_of(plan.member)
-        part = None if rows is None else take_rows(array, rows)
+        array, deal = jnp.asarray(leaves[leaf]), deal_of_leaf(plan, leaf)
+        rows = deal.rows_of(plan.member)
+        part = None if rows is None else take_rows(array.reshape(deal.shape), rows)
         results[leaf] = Share.of(plan, leaf, part, array.dtype, None if number else stamp)
     return results
 
@@ -87,7 +88,9 @@ class ShardedOptimizer:
         arrays = [moving.widen(it.part, it.deal, it.plan.member, it.part.dtype) for it in shares]
         deals = [it.deal for it in shares]
         wholes = iter(moving.gather(arrays, deals, "state", process_set, paths_of(tree)))
-        return rebuild(next(wholes) if is_share(it) else it for it in leaves)
+        return rebuild(
+            next(wholes).reshape(it.whole_shape) if is_share(it) else it for it in leaves
+        )
 
     def update(self, gradients: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         """It also takes the plain optimizer's state, or some leaves of that."""

@@ -24,6 +24,7 @@ _POINTWISE = {
     *("floor", "ceil", "round", "nextafter", "reduce_precision", "convert_element_type"),
     *("real", "imag", "conj", "complex", "copy", "stop_gradient"),
 }
+_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
 # How the owners' results of a reduction to one number are combined.
 COMBINERS = {
     "reduce_sum": jax.lax.add,
@@ -54,6 +55,12 @@ class Scalar(NamedTuple):
 
     home: int
     reduction: str | None  # If the home is cut: the key in COMBINERS.
+
+
+def _keeps_order(operation: Operation) -> bool:
+    """A reshape or a broadcast may also permute its operand's axes."""
+    axes = operation.params.get("broadcast_dimensions") or operation.params.get("dimensions") or ()
+    return operation.primitive.name == "squeeze" or list(axes) == sorted(axes)
 
 
 class Placement:
@@ -112,6 +119,9 @@ class Placement:
         homes = {self.homes[it] for it in dealt}
         if len(homes) != 1 or operation.has_effects or {*map(size, operation.outputs)} != {1}:
             return None
+        dtypes = (self._program.types[it].dtype for it in operation.outputs)
+        if any(jax.dtypes.issubdtype(it, jax.dtypes.prng_key) for it in dtypes):
+            return None  # No collective carries a key, so all members derive it.
         # Otherwise a sum over all parameters would go from owner to owner, a stage for each.
         is_latest = max(stages[it] for it in dealt) == max(stages[it] for it in operation.inputs)
         return homes.pop() if is_latest else None
@@ -122,8 +132,7 @@ class Placement:
         sizes = {program.size(it) for it in operation.inputs if it in self.homes} - {1}
         if name in _POINTWISE and results == sizes:
             return Way.POINTWISE
-        keeps_order = name == "reshape" and operation.params["dimensions"] is None
-        if (keeps_order or name in ("squeeze", "broadcast_in_dim")) and results == sizes:
+        if name in _RESHAPES and results == sizes and _keeps_order(operation):
             return Way.RESHAPE
         are_vectors = all(len(program.shape(it)) == 1 for it in operation.inputs)
         if name in COMBINERS and results == {1} and (are_vectors or name != "dot_general"):

@@ -45,7 +45,11 @@ class Plan:
 
     def _deal(self, weights: dict[int, int]) -> dict[int, Deal]:
         """Evens out the `weights`, by dealing stand-ins that have as many elements."""
-        shapes, items = self.layout.shapes, []
+        shapes = [
+            _as_matrix(shape) if self.is_cut(home) else shape
+            for home, shape in enumerate(self.layout.shapes)
+        ]
+        items = []
         for home, weight in weights.items():
             rows = len(all_rows(shapes[home])) if self.is_cut(home) else 1
             items.append(Item((rows, weight // rows), is_divisible=rows > 1))
@@ -68,8 +72,13 @@ class Plan:
         return self.deals[home].rows_of(self.member)
 
     def deal_of(self, home: int, shape: Shape) -> Deal:
-        """For a value of that shape. If the parameter is cut, the value is dealt in its shape."""
+        """For a value of that shape. If the parameter is cut, the deal has the matrix's shape."""
         return self.deals[home] if self.is_cut(home) else _undivided(shape, self.deals[home])
+
+
+def _as_matrix(shape: Shape) -> Shape:
+    """The first axis alone is too short for a convolution's kernel, or for stacked layers."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
 
 
 def _undivided(shape: Shape, like: Deal) -> Deal:

@@ -1,5 +1,6 @@
 """A traced function as one flat list of operations on numbered values."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ class Operation(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     has_effects: bool = False
+    context: Any = None  # JAX's settings where it was traced. Some choose other random numbers.
 
     def run(self, operands: Sequence[Any], **changes: Any) -> list[Any]:
-        results = self.primitive.bind(*operands, **(self.params | changes))
+        with self.context.manager if self.context else contextlib.nullcontext():
+            results = self.primitive.bind(*operands, **(self.params | changes))
         return list(results) if self.primitive.multiple_results else [results]
 
 
@@ -33,6 +36,13 @@ def _bodies(equation: Any) -> list[Any]:
 def _may_never_end(equation: Any) -> bool:
     inner = (it for body in _bodies(equation) for it in body.eqns)
     return equation.primitive is jax.lax.while_p or any(map(_may_never_end, inner))
+
+
+def _may_run_all_branches(equation: Any) -> bool:
+    """The branches of lax.platform_dependent() may not compile for another platform."""
+    if equation.primitive is not jax.lax.cond_p or equation.params.get("branches_platforms"):
+        return False
+    return not equation.effects and not _may_never_end(equation)
 
 
 class Program:
@@ -88,9 +98,10 @@ class Program:
         if primitive.name in _CALLS:
             return self._inline(_bodies(equation)[0], inputs)
         outputs = [self._new_value(it.aval) for it in equation.outvars]
-        if primitive is not jax.lax.cond_p or has_effects or _may_never_end(equation):
-            operation = Operation(primitive, equation.params, inputs, outputs, has_effects)
-            self._operations.append(operation)
+        if not _may_run_all_branches(equation):
+            self._operations.append(
+                Operation(primitive, equation.params, inputs, outputs, has_effects, equation.ctx)
+            )
             return outputs
         # A cond has the whole model as its operands. Like vmap, run all branches and select.
         index, *operands = inputs

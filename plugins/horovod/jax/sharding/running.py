@@ -24,7 +24,7 @@ class Run:
         self._program, self._placement = program, placement
         self._plan, self._process_set = plan, process_set
         self._common: dict[int, Any] = dict(program.constants)
-        # Rows of a cut parameter keep that parameter's shape, whatever the program reshapes.
+        # Rows of a cut parameter keep the shape of its deal, whatever the program reshapes.
         self._own: dict[int, Any] = {}
 
     def give(self, value: int, array: Any) -> None:
@@ -75,7 +75,7 @@ class Run:
         rows = self._plan.rows(home)
         if rows is None or not self._plan.is_cut(home):
             return array
-        return take_rows(jnp.reshape(array, self._plan.layout.shapes[home]), rows)
+        return take_rows(jnp.reshape(array, self._plan.deals[home].shape), rows)
 
     def _perform(self, task: Task) -> None:
         operation, home, way = task

@@ -20,7 +20,7 @@ IS_A_PART = (
 
 @jax.tree_util.register_pytree_with_keys_class
 class Share:
-    """A pytree node. `part` has this member's rows, and the shape (0,) if it owns none.
+    """A pytree node. `part` has this member's rows of the `deal`, or the shape (0,) if it has none.
 
     The first share of a state has two more arrays. The `stamp` holds a checksum of what the state
     was cut from, and the number of updates since. It is equal where the ranks' shares belong
@@ -68,7 +68,7 @@ class Share:
                 "this state was sharded for other parameters, for another optimizer or process "
                 "set, or for other keyword arguments of update(), which init() takes too"
             )
-        shape = (0,) if self.rows is None else shape_of_rows(self.whole_shape, self.rows)
+        shape = (0,) if self.rows is None else shape_of_rows(self.deal.shape, self.rows)
         has_seat = self.seat is None or self.seat.shape == (0, plan.member, plan.members)
         if self.plan is not plan or self.part.shape != shape or not has_seat:
             raise ValueError(

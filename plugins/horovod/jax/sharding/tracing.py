@@ -78,7 +78,11 @@ class TracedUpdate:
         self.update_outputs = program.outputs[len(self.leaves) :]
         homes = dict(zip(self.weight_inputs, homes_of_weights.values(), strict=True))
         homes |= {it: n for n, it in enumerate(self.gradient_inputs) if program.size(it)}
-        self.layout, self.placement = self._settle(homes)
+        try:
+            self.layout, self.placement = self._settle(dict(homes), guesses=True)
+        except NotImplementedError:
+            # Adam's "mu/w" belongs to the parameter "w", even if there is one named "mu/w".
+            self.layout, self.placement = self._settle(homes, guesses=False)
 
     @property
     def shares(self) -> list[Share]:
@@ -88,18 +92,20 @@ class TracedUpdate:
         first, second = len(self.gradients), len(self.gradients) + len(self.leaves)
         return inputs[:first], inputs[first:second], inputs[second:]
 
-    def _namesake(self, path: str, shape: tuple[int, ...]) -> int | None:
-        """The parameter of that shape whose path is the longest end of `path`."""
+    def _namesake(self, path: str, shape: tuple[int, ...], guesses: bool = True) -> int | None:
+        """The parameter of that shape whose path ends `path`. If several do, guess the longest."""
         keys = path.split("/")
         found = (self._places.get("/".join(keys[start:])) for start in range(len(keys) + 1))
-        return next((it for it in found if it is not None and self._shapes[it] == shape), None)
+        fitting = [it for it in found if it is not None and self._shapes[it] == shape]
+        return fitting[0] if fitting and (guesses or len(fitting) == 1) else None
 
-    def _settle(self, homes: dict[int, int]) -> tuple[Layout, Placement]:
+    def _settle(self, homes: dict[int, int], guesses: bool) -> tuple[Layout, Placement]:
         """A leaf's home is its namesake, or else the home of its new value. Scalars have none."""
         program, size = self.program, self.program.size
         whole = {place for place, shape in enumerate(self._shapes) if math.prod(shape) == 1}
         for path, value in zip(self._paths, self.leaf_inputs, strict=True):
-            if size(value) > 1 and (home := self._namesake(path, program.shape(value))) is not None:
+            home = self._namesake(path, program.shape(value), guesses)
+            if size(value) > 1 and home is not None:
                 homes[value] = home
         # This update may need less than the one for which the state was sharded.
         if self.shares and (earlier := self.shares[0].plan.layout).names == tuple(self._names):

@@ -54,6 +54,7 @@ _COMPILER = ("torch._dynamo", "torch._subclasses")
 
 _lock = threading.RLock()
 _watchers: dict[Watcher, Collection[type]] = {}
+_hiders: dict[object, Collection[type]] = {}  # These too need the property, but no notice.
 _guarded: set[Any] = set()
 hidden: dict[int, Hidden] = {}  # By the id of the parameter.
 
@@ -75,12 +76,17 @@ def _notify(parameter: Tensor, caller: FrameType) -> Reader:
 
 
 def _get(parameter: Tensor) -> Tensor | None:
+    if not _watchers and id(parameter) not in hidden:  # Another model's, between steps.
+        return raw_grad(parameter)
     reader = _notify(parameter, sys._getframe(1))
     found = hidden.get(id(parameter))
     return found.stand_in(reader) if found else raw_grad(parameter)
 
 
 def _set(parameter: Tensor, gradient: Tensor | None) -> None:
+    if not _watchers and id(parameter) not in hidden:
+        set_raw_grad(parameter, gradient)
+        return
     _notify(parameter, sys._getframe(1))
     if not (found := hidden.get(id(parameter))) or not found.is_shown_by(gradient):
         set_raw_grad(parameter, gradient)
@@ -118,8 +124,18 @@ def unwatch(watcher: Watcher) -> None:
             _update_classes()
 
 
+def show_stand_ins(hider: object, classes: Collection[type]) -> None:
+    """For as long as `hider` has hidden gradients of parameters of these classes."""
+    with _lock:
+        if classes:
+            _hiders[hider] = classes
+        elif _hiders.pop(hider, None) is None:
+            return
+        _update_classes()
+
+
 def _update_classes() -> None:
-    wanted: set[Any] = set().union(*_watchers.values())
+    wanted: set[Any] = set().union(*_watchers.values(), *_hiders.values())
     for cls in wanted ^ _guarded:
         if cls in _guarded:
             del cls.grad

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from horovod.common.constants import ALLREDUCE, Max, Min, Sum
 from horovod.common.runtime import runtime
-from horovod.torch import grad_guard
 from horovod.torch.compiler import never_compiled
-from horovod.torch.grad_guard import Reader, hidden, raw_grad, set_raw_grad
+from horovod.torch.grad_guard import Reader, hidden, raw_grad, set_raw_grad, show_stand_ins
 from horovod.torch.rounds import with_layout
 from horovod.torch.sharded.plan import Place, Plan
 from horovod.torch.sharded.stand_in import StandIn
@@ -67,9 +66,6 @@ class PartialGradients:
         # If they are not, it has made the gradients whole, or they can't be used.
         self.meet: Callable[[], bool] = lambda: False
 
-    def before_access(self, parameter: Tensor, reader: Reader) -> None:
-        """As a watcher, this only keeps the `.grad` property in place."""
-
     def hide(self, plan: Plan, places: Iterable[Place], sparse_dims: dict[int, int]) -> None:
         """`sparse_dims` is by the id of the parameter."""
         self.plan, classes = plan, set()
@@ -81,7 +77,7 @@ class PartialGradients:
                 set_raw_grad(parameter, None)
                 classes.add(type(parameter))
         if classes:
-            grad_guard.watch(self, classes)
+            show_stand_ins(self, classes)
 
     def find(self, parameter: Tensor) -> Partial | None:
         partial = hidden.get(id(parameter))
@@ -105,7 +101,7 @@ class PartialGradients:
         for key, partial in list(hidden.items()):
             if isinstance(partial, Partial) and partial.owner is self:
                 del hidden[key]
-        grad_guard.unwatch(self)
+        show_stand_ins(self, ())
 
     def put_back_for_zeroing(self, parameters: Iterable[Tensor]) -> None:
         """Spares zero_grad() a stand-in for each parameter."""
@@ -113,7 +109,7 @@ class PartialGradients:
             if partial := hidden.pop(id(parameter), None):
                 set_raw_grad(parameter, partial.gradient)
         if not hidden:
-            grad_guard.unwatch(self)
+            show_stand_ins(self, ())
 
     def carry_over(self, parameters: Iterable[Tensor]) -> None:
         """For gradients that the program has not zeroed, before they are reduced again.
@@ -148,7 +144,7 @@ class PartialGradients:
         for stage in stages:
             for partial in stage:
                 partial.reveal()
-        grad_guard.unwatch(self)
+        show_stand_ins(self, ())
 
     def measure(self, order: float) -> None:
         """A collective, which gives each gradient its `norm`. One call serves a loop over all."""

@@ -22,6 +22,7 @@ from horovod.common.shares import trading
 from horovod.common.shares.dealing import all_rows, cut_axis, shape_of_rows
 from horovod.common.shares.parts import Holding, Part
 from horovod.torch import array_kind  # noqa: F401 (It makes tensors known to parts and bundles.)
+from horovod.torch.pickling import dense_strides
 from horovod.torch.roster import Roster
 from horovod.torch.sharded.plan import Plan
 
@@ -57,12 +58,17 @@ class Piece:
     rows: range
     values: dict[Any, Any]  # The optimizer's state for them.
     master: Tensor | None = None
+    # A view of the rows, which is made again if the parameter gets other memory.
+    weights: Tensor = dataclasses.field(init=False)
+    is_dense: bool = dataclasses.field(init=False)
+    address: int | None = None
 
-    def weights(self) -> Tensor:
-        whole, shape = self.parameter.detach(), tuple(self.parameter.size())
-        if self.rows == all_rows(shape):
-            return whole
-        return whole.narrow(cut_axis(shape), self.rows.start, len(self.rows))
+    def follow_parameter(self) -> None:
+        self.weights, shape = self.parameter.detach(), tuple(self.parameter.size())
+        if self.rows != all_rows(shape):
+            self.weights = self.weights.narrow(cut_axis(shape), self.rows.start, len(self.rows))
+        self.is_dense = dense_strides(self.weights) == self.weights.stride()
+        self.address = self.parameter.data_ptr() or None
 
 
 class Shares:
@@ -70,7 +76,8 @@ class Shares:
         self, optimizer: torch.optim.Optimizer, roster: Roster, master_weights: bool
     ) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)  # Its `state` holds this object.
-        self._roster, self._master_weights = roster, master_weights
+        self._roster = roster
+        self._mastered = (torch.float16, torch.bfloat16) if master_weights else ()
         self._locked = Locked(self.forget)
         self.pieces: dict[int, Piece] = {}  # By the id of the parameter.
         self.common: dict[Any, Any] = {}  # Entries of the state that belong to no parameter.
@@ -92,7 +99,7 @@ class Shares:
         return self.is_whole or self._holding.members == 1
 
     def has_master(self, parameter: Tensor) -> bool:
-        return self._master_weights and parameter.dtype in (torch.float16, torch.bfloat16)
+        return parameter.dtype in self._mastered
 
     def forget(self) -> None:
         self._optimizer.state = collections.defaultdict(dict)
@@ -203,7 +210,8 @@ class Shares:
                 f"the optimizer's state for {part.key} is for the shape {list(part.shape)}, and "
                 f"the parameter has {list(parameter.size())}"
             )
-        weights, shape = piece.weights(), shape_of_rows(part.shape, part.rows)
+        piece.follow_parameter()
+        weights, shape = piece.weights, shape_of_rows(part.shape, part.rows)
 
         def fitted(value: Tensor) -> Tensor:
             is_narrow = value.is_floating_point() and value.element_size() < 4

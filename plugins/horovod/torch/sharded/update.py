@@ -17,11 +17,14 @@ from torch.autograd.graph import increment_version
 from horovod.common._native import Op
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.runtime import runtime
+from horovod.common.util import release
 from horovod.torch.grad_guard import hidden, raw_grad, set_raw_grad
 from horovod.torch.rounds import with_layout
 from horovod.torch.sharded.partial import Partial, PartialGradients
 from horovod.torch.sharded.plan import Place, Plan
 from horovod.torch.sharded.state import Piece, Shares
+
+_COUNTS_LISTS = release(torch.__version__) >= (2, 6)
 
 
 class _Job(NamedTuple):
@@ -97,16 +100,19 @@ class Update:
         stages = range(len(self._jobs))
         for stage in stages[-1:] if self._by_rows else stages:
             self._gather(stage)
-        for place in self._trained:  # So that autograd refuses a graph from before the step.
-            increment_version(place.parameter)
+        # So that autograd refuses a graph from before the step.
+        weights: list[Any] = [place.parameter for place in self._trained]
+        for some in [weights] if _COUNTS_LISTS else weights:
+            increment_version(some)
         runtime.session.wait_all(self._gathers)
 
     def _find_jobs(self) -> None:
         places, pieces, find = self._plan.places, self._shares.pieces, self._partials.find
         for number, group in enumerate(self._optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
-                partial, gradient = find(parameter), raw_grad(parameter)
-                if partial is None and gradient is None:
+                partial = find(parameter)
+                gradient = partial.gradient if partial else raw_grad(parameter)
+                if gradient is None:
                     continue
                 if (place := places.get(id(parameter))) is None:
                     raise NotImplementedError(
@@ -176,6 +182,8 @@ class Update:
         finally:
             for group, parameters in zip(groups, real, strict=True):
                 group["params"] = parameters
+            for target in targets:
+                set_raw_grad(target, None)
             if not self._by_rows:
                 shares.common = {k: v for k, v in state.items() if not isinstance(k, Tensor)}
                 for job, target in zip(jobs, targets, strict=True):
@@ -185,11 +193,14 @@ class Update:
     def _target_of(self, job: _Job) -> tuple[Tensor, Tensor | None]:
         """The tensor for the optimizer to update, and the weights to copy it into, if others."""
         piece, gradient = job.piece, job.gradient
-        if not self._by_rows and not self._shares.has_master(piece.parameter):
+        has_master = self._shares.has_master(piece.parameter)
+        if not self._by_rows and not has_master:
             set_raw_grad(piece.parameter, gradient)
             return piece.parameter, None
-        target = weights = piece.weights()
-        if self._shares.has_master(piece.parameter):
+        if piece.address != piece.parameter.data_ptr():
+            piece.follow_parameter()
+        target = weights = piece.weights
+        if has_master:
             if piece.master is None:
                 piece.master = weights.float()
             else:  # The program may have written to the weights, as by loading some.
@@ -197,7 +208,7 @@ class Update:
                 torch.where(is_kept, piece.master, weights, out=piece.master)
             target = piece.master.detach()
             vars(target).update(vars(piece.parameter))
-        elif not weights.is_contiguous() and not _is_dense(weights):
+        elif not piece.is_dense:
             target = weights.clone()  # A fused optimizer would run over the gaps.
         if gradient.is_sparse:
             gradient = gradient.to(target.dtype)
@@ -213,7 +224,3 @@ class Update:
         if places and self._plan.members > 1:
             weights = [place.parameter for place in places]
             self._gathers.append(self._plan.gather("weights", places, weights))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()

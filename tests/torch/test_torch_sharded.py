@@ -6,6 +6,7 @@ import functools
 import io
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from torch_support import (
 import horovod.torch as hvd
 from harness import CaseTable, Cluster
 from horovod.common.exceptions import HorovodMismatchError
+from horovod.torch.sharded import blocks
 from horovod.torch.sharded.optimizer import sharded_of
 
 pytestmark = pytest.mark.gpu
@@ -188,6 +190,17 @@ def test_optimizers(make):
     compare(make=make)
 
 
+@table.case(make={name: OPTIMIZERS[name] for name in [*ELEMENTWISE, "nesterov", "amsgrad"]})
+def test_optimizers_block_by_block(make):
+    def step(side):
+        if side.steps == 2 and side.optimizer.defaults.get("momentum") == 0:
+            side.optimizer.param_groups[0]["momentum"] = 0.5 * (type(side.plain) is optim.SGD)
+        side.step()
+
+    with mock.patch.object(blocks, "ELEMENTS", 5):
+        compare(step, make, steps=4)
+
+
 @table.case(name=["Adafactor", "Muon"])
 def test_optimizers_that_need_whole_tensors(name):
     if not hasattr(optim, name):
@@ -213,7 +226,8 @@ def test_a_large_model_goes_in_stages_and_each_rank_keeps_its_share():
         return model
 
     sharded, _ = compare(build=build, tolerance=1e-7)
-    assert len(sharded_of(sharded.optimizer).plan().stages) > 1
+    overlaps = hvd.local_size() < hvd.size() or DEVICE == "cuda"
+    assert (len(sharded_of(sharded.optimizer).plan().stages) > 1) == overlaps
     whole = 2 * sum(it.numel() for it in sharded.model.parameters())
     assert state_elements(sharded.optimizer) == pytest.approx(whole / hvd.size(), rel=0.01)
 

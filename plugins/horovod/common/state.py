@@ -124,6 +124,8 @@ class State:
         self._is_spoiled = bool(doubts) and self._would_spoil_commit()
         if not self._is_spoiled:
             self._save_commit()
+        for vault in self._vaults():
+            vault.unstage()
         if keeper and not self._is_spoiled:
             keeper.after_commit(writes=bool(due and not busy), together=present == topology.size)
         try:

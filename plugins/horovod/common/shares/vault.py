@@ -97,6 +97,10 @@ class Vault:
             self._saved = self._pack(holding, self._drop_unsaved())
             self._kept.append(self._saved)
 
+    def unstage(self) -> None:
+        """For a commit that is given up."""
+        self._staged = None
+
     def clear(self) -> None:
         self._saved, self._staged = _Copies(None, None, []), None
         self._kept = [self._saved]

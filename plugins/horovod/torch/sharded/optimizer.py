@@ -81,8 +81,9 @@ class Sharded:
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         if type(self._optimizer).zero_grad is torch.optim.Optimizer.zero_grad:
-            groups = self._optimizer.param_groups
-            self._partials.put_back_for_zeroing(p for group in groups for p in group["params"])
+            set_to_none = args[0] if args else kwargs.get("set_to_none", True)
+            for group in self._optimizer.param_groups:
+                self._partials.before_zeroing(group["params"], set_to_none)
         return self._optimizer.zero_grad(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

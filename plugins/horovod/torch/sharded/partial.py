@@ -5,6 +5,7 @@ They are kept off `.grad`, where nothing could tell them from finished ones. Pyt
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -33,7 +34,7 @@ class Partial:
 
     @property
     def is_current(self) -> bool:
-        return hidden.get(id(self.place.parameter)) is self
+        return hidden.get(self.place.key) is self
 
     def own_rows(self) -> Tensor | None:
         return None if self.place.rows is None else self.place.own_rows(self.gradient)
@@ -52,7 +53,7 @@ class Partial:
     def reveal(self) -> None:
         """Once all its rows are right."""
         if self.is_current:
-            del hidden[id(self.place.parameter)]
+            del hidden[self.place.key]
             set_raw_grad(self.place.parameter, with_layout(self.gradient, self.sparse_dim))
         self.is_whole = True
 
@@ -66,18 +67,17 @@ class PartialGradients:
         # If they are not, it has made the gradients whole, or they can't be used.
         self.meet: Callable[[], bool] = lambda: False
 
-    def hide(self, plan: Plan, places: Iterable[Place], sparse_dims: dict[int, int]) -> None:
+    def hide(self, plan: Plan, places: Sequence[Place], sparse_dims: dict[int, int]) -> None:
         """`sparse_dims` is by the id of the parameter."""
-        self.plan, classes = plan, set()
+        self.plan = plan
         for place in places:
-            parameter = place.parameter
-            if (gradient := raw_grad(parameter)) is not None:
-                key = id(parameter)
-                hidden[key] = Partial(self, place, gradient, sparse_dims.get(key, 0))
-                set_raw_grad(parameter, None)
-                classes.add(type(parameter))
-        if classes:
-            show_stand_ins(self, classes)
+            if (gradient := raw_grad(place.parameter)) is not None:
+                hidden[place.key] = Partial(self, place, gradient)
+                set_raw_grad(place.parameter, None)
+        for key, sparse_dim in sparse_dims.items():
+            if isinstance(partial := hidden.get(key), Partial):
+                partial.sparse_dim = sparse_dim
+        show_stand_ins(self, plan.classes)
 
     def find(self, parameter: Tensor) -> Partial | None:
         partial = hidden.get(id(parameter))
@@ -91,7 +91,7 @@ class PartialGradients:
 
     def by_stage(self) -> list[list[Partial]]:
         stages = self.plan.stages if self.plan and hidden else []
-        found = [[hidden.get(id(place.parameter)) for place in stage] for stage in stages]
+        found = [[hidden.get(place.key) for place in stage] for stage in stages]
         own = [
             [it for it in each if isinstance(it, Partial) and it.owner is self] for each in found
         ]
@@ -103,10 +103,11 @@ class PartialGradients:
                 del hidden[key]
         show_stand_ins(self, ())
 
-    def put_back_for_zeroing(self, parameters: Iterable[Tensor]) -> None:
+    def before_zeroing(self, parameters: Sequence[Tensor], set_to_none: bool) -> None:
         """Spares zero_grad() a stand-in for each parameter."""
-        for parameter in parameters if hidden else ():
-            if partial := hidden.pop(id(parameter), None):
+        partials = list(map(hidden.pop, map(id, parameters), itertools.repeat(None)))
+        for parameter, partial in () if set_to_none else zip(parameters, partials, strict=True):
+            if partial:
                 set_raw_grad(parameter, partial.gradient)
         if not hidden:
             show_stand_ins(self, ())

@@ -25,6 +25,7 @@ class Place:
     """One parameter in a plan."""
 
     parameter: Tensor
+    key: int  # The parameter's id, since a tensor's hash is a call of Python code.
     name: str
     deal: Deal
     rows: range | None  # This rank's.
@@ -55,17 +56,20 @@ class Plan:
         self.stages: list[list[Place]] = []
         total = sum(_size(p) for bucket in buckets for p, _ in bucket)
         limit, filled = max(total / _MOST_STAGES, _LEAST_STAGE_BYTES), 0
+        # Within a host the processors themselves gather, so nothing would overlap.
+        can_overlap = self.members > 1 and runtime.topology.host_count > 1
         for bucket in buckets:
-            if filled >= limit or not self._fits_last_stage(bucket):
+            is_full = filled >= limit and (can_overlap or bucket[0][0].is_cuda)
+            if is_full or not self._fits_last_stage(bucket):
                 self.stages.append([])
                 filled = 0
             for parameter, name in bucket:
                 its = deals[id(parameter)]
                 rows, stage = its.rows_of(self.member), len(self.stages) - 1
-                self.stages[-1].append(Place(parameter, name, its, rows, stage))
+                self.stages[-1].append(Place(parameter, id(parameter), name, its, rows, stage))
                 filled += _size(parameter)
-        # By the id of the parameter, since a tensor's hash is a call of Python code.
-        self.places = {id(it.parameter): it for stage in self.stages for it in stage}
+        self.places = {it.key: it for stage in self.stages for it in stage}
+        self.classes = {type(it.parameter) for it in self.places.values()}
         self._shares: dict[tuple[Place, ...], list[int]] = {}
 
     def _fits_last_stage(self, bucket: Sequence[tuple[Tensor, str]]) -> bool:

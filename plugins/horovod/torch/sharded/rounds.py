@@ -49,19 +49,20 @@ class ShardRounds(Rounds):
         super()._send_gradients(round_, bucket)
 
     def _submit_gradients(self, round_: Round, bucket: Bucket, tensors: list[Tensor]) -> None:
-        plan, slots = self._planner.plan_for(self._layout), bucket.slots
+        plan = self._planner.plan_for(self._layout)
         if plan.members == 1:
             round_.submit(bucket, tensors)
             return
-        if len(tensors) < len(slots):  # Some are frozen, or travel as sparse tensors.
-            slots = [slot for slot in slots if slot in round_.dense]
-        places = [plan.places[id(slot.parameter)] for slot in slots]
+        parameters = bucket.parameters
+        if len(tensors) < len(parameters):  # Some are frozen, or travel as sparse tensors.
+            parameters = [slot.parameter for slot in bucket.slots if slot in round_.dense]
+        places = list(map(plan.places.__getitem__, map(id, parameters)))
         self._shared += places
         round_.submit(bucket, tensors, plan.shares(places))
 
     def _store_gradients(self, round_: Round, sparse_dims: dict[Slot, int]) -> None:
         places, self._shared = self._shared, []
-        keys = {id(place.parameter) for place in places} if sparse_dims else set()
+        keys = {place.key for place in places} if sparse_dims else set()
         whole = {slot: dim for slot, dim in sparse_dims.items() if id(slot.parameter) not in keys}
         super()._store_gradients(round_, whole)
         by_id = {id(slot.parameter): dim for slot, dim in sparse_dims.items()}

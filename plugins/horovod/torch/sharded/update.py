@@ -8,7 +8,7 @@ real parameters.
 import collections
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,18 +20,14 @@ from horovod.common.runtime import runtime
 from horovod.common.util import release
 from horovod.torch.grad_guard import hidden, raw_grad, set_raw_grad
 from horovod.torch.rounds import with_layout
+from horovod.torch.sharded import blocks
 from horovod.torch.sharded.partial import Partial, PartialGradients
 from horovod.torch.sharded.plan import Place, Plan
 from horovod.torch.sharded.state import Piece, Shares
 
 _COUNTS_LISTS = release(torch.__version__) >= (2, 6)
-
-
-class _Job(NamedTuple):
-    group: int
-    position: int  # In the group.
-    piece: Piece
-    gradient: Tensor  # Of the piece's rows.
+# A parameter's group, its position there, this rank's piece of it, and that piece's gradient.
+_Job = tuple[int, int, Piece, Tensor]
 
 
 class Update:
@@ -107,24 +103,33 @@ class Update:
         runtime.session.wait_all(self._gathers)
 
     def _find_jobs(self) -> None:
-        places, pieces, find = self._plan.places, self._shares.pieces, self._partials.find
+        pieces, partials, trained = self._shares.pieces, self._partials, self._trained
         for number, group in enumerate(self._optimizer.param_groups):
-            for position, parameter in enumerate(group["params"]):
-                partial = find(parameter)
-                gradient = partial.gradient if partial else raw_grad(parameter)
-                if gradient is None:
+            found: Iterator[Any] = map(hidden.get, map(id, group["params"]))
+            for position, partial in enumerate(found):
+                if partial and partial.owner is partials:
+                    place, gradient = partial.place, partial.gradient
+                elif not (place := self._place_if_trained(group["params"][position])):
                     continue
-                if (place := places.get(id(parameter))) is None:
-                    raise NotImplementedError(
-                        "A parameter with a gradient joined the sharded optimizer after the "
-                        "gradients were reduced. Add it before backward() or synchronize()."
-                    )
-                self._trained.add(place)
+                else:
+                    gradient = raw_grad(place.parameter)
+                trained.add(place)
                 if place.rows is not None:
-                    rows = self._rows_of(place, partial, gradient)
-                    self._jobs[place.stage].append(
-                        _Job(number, position, pieces[id(parameter)], rows)
-                    )
+                    if not partial or partial.sparse_dim or len(place.deal.owners) > 1:
+                        gradient = self._rows_of(place, partial, gradient)
+                    self._jobs[place.stage].append((number, position, pieces[place.key], gradient))
+
+    def _place_if_trained(self, parameter: Tensor) -> Place | None:
+        """For a parameter whose gradient is whole, if it has one."""
+        self._partials.find(parameter)  # It refuses another optimizer's.
+        if raw_grad(parameter) is None:
+            return None
+        if id(parameter) not in self._plan.places:
+            raise NotImplementedError(
+                "A parameter with a gradient joined the sharded optimizer after the gradients "
+                "were reduced. Add it before backward() or synchronize()."
+            )
+        return self._plan.places[id(parameter)]
 
     def _rows_of(self, place: Place, partial: Partial | None, whole: Tensor) -> Tensor:
         if partial:
@@ -159,18 +164,22 @@ class Update:
         state = collections.defaultdict(dict, shares.common)
         if not self._by_rows:
             state.update((it.parameter, it.values) for it in shares.pieces.values() if it.values)
-        targets, copies = [], []
+        targets, copies, blocked = [], [], []
         with torch.no_grad():
-            for job in jobs:
-                target, weights = self._target_of(job)
-                state[target] = job.piece.values
+            for number, position, piece, gradient in jobs:
+                target, weights = self._target_of(piece, gradient)
+                state[target] = piece.values
                 targets.append(target)
                 if weights is not None:
                     copies.append((weights, target))
-                if self._by_rows:
-                    shown[job.group].append(target)
+                if not self._by_rows:
+                    shown[number][position] = target
+                elif target.numel() > blocks.ELEMENTS and _suits_blocks(piece, groups[number]):
+                    blocked.append(parts := blocks.Blocks(target, piece.values))
+                    state.update(zip(parts.targets, parts.states, strict=True))
+                    shown[number] += parts.targets
                 else:
-                    shown[job.group][job.position] = target
+                    shown[number].append(target)
         for group, parameters in zip(groups, shown, strict=True):
             group["params"] = parameters
         optimizer.state = state
@@ -179,6 +188,8 @@ class Update:
             with torch.no_grad():
                 for weights, target in copies:
                     weights.copy_(target)
+                for parts in blocked:
+                    parts.keep_new_state()
         finally:
             for group, parameters in zip(groups, real, strict=True):
                 group["params"] = parameters
@@ -186,13 +197,12 @@ class Update:
                 set_raw_grad(target, None)
             if not self._by_rows:
                 shares.common = {k: v for k, v in state.items() if not isinstance(k, Tensor)}
-                for job, target in zip(jobs, targets, strict=True):
-                    job.piece.values = state[target]
+                for (_, _, piece, _), target in zip(jobs, targets, strict=True):
+                    piece.values = state[target]
             shares.lock()
 
-    def _target_of(self, job: _Job) -> tuple[Tensor, Tensor | None]:
+    def _target_of(self, piece: Piece, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tensor for the optimizer to update, and the weights to copy it into, if others."""
-        piece, gradient = job.piece, job.gradient
         has_master = self._shares.has_master(piece.parameter)
         if not self._by_rows and not has_master:
             set_raw_grad(piece.parameter, gradient)
@@ -224,3 +234,8 @@ class Update:
         if places and self._plan.members > 1:
             weights = [place.parameter for place in places]
             self._gathers.append(self._plan.gather("weights", places, weights))
+
+
+def _suits_blocks(piece: Piece, group: dict[str, Any]) -> bool:
+    """The first step makes the state, which is to be one tensor for the piece."""
+    return piece.parameter.is_cpu and bool(piece.values) and not group.get("fused")

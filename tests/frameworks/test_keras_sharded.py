@@ -288,7 +288,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
     assert (variable.numpy().tolist(), optimizer.dynamic_scale.numpy()) == ([-2] * 4, 4)
 
 
-LARGE = [(101, 97), *[(40, 41)] * 12, (97,), ()]
+LARGE = [(101, 97), *[(40, 41)] * 12, (1, 1, 64, 64), (2, 2, 16, 32), (97,), ()]
 
 
 @case_on_torch(make=[adam, lamb])
@@ -434,6 +434,67 @@ def test_a_first_step_from_different_weights_is_refused():
     with pytest.raises(hvd.HorovodInternalError, match="same weights"):
         step(sharded(adam()), [np.ones(4, "f4")], [variable])
     assert_array_equal(variable.numpy(), rank)
+
+
+@table.case
+def test_a_fit_from_different_weights_is_refused():
+    """On TensorFlow its traced step builds the model. On JAX that step sees no values."""
+    keras.utils.set_random_seed(rank)
+    model = keras.Sequential([keras.layers.Dense(3)])
+    model.compile(sharded(adam()), "mse")
+    with pytest.raises(hvd.HorovodInternalError, match="same weights"):
+        fit(model)
+    assert model.optimizer.iterations.numpy() == 0
+
+
+@table.case(layouts=[ON_TORCH, ON_JAX])
+def test_a_stateless_step_from_different_weights_is_refused():
+    variable, optimizer = keras.Variable([0.0] * 4), sharded(keras.optimizers.SGD())
+    optimizer.build([variable])
+    state, weights = [it.value for it in optimizer.variables], [variable + rank]
+    with pytest.raises(hvd.HorovodInternalError, match="same weights"):
+        optimizer.stateless_apply(state, weights, weights)
+
+
+@table.case(layouts=[ON_JAX])
+def test_a_jitted_step_warns_of_different_variables():
+    """The program may have broadcast the values that it passes."""
+    import jax
+
+    variable, optimizer = keras.Variable([float(rank)] * 4), sharded(keras.optimizers.SGD(1.0))
+    optimizer.build([variable])
+    state, ones = [it.value for it in optimizer.variables], [keras.ops.ones(4)]
+    with redirect_stderr(io.StringIO()) as printed:
+        (weight,), _ = jax.jit(optimizer.stateless_apply)(state, ones, ones)
+    assert_array_equal(weight, 0)
+    assert ("same weights" in printed.getvalue()) == (rank == 0)
+
+
+@case_on_torch
+def test_a_first_step_from_different_slots_is_refused():
+    class Anchored(keras.optimizers.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.momentums[0].assign(variables[0])
+
+    variable, optimizer = keras.Variable([float(rank)] * 4), sharded(Anchored(momentum=0.5))
+    optimizer.build([variable])
+    variable.assign(hvd.broadcast(variable.numpy(), 0))
+    with pytest.raises(hvd.HorovodInternalError, match="optimizer state"):
+        step(optimizer, [np.ones(4, "f4")], [variable])
+
+
+@case_on_torch
+def test_the_guard_sees_different_learning_rates():
+    """The weights can't show them, as all ranks gather the same."""
+    variable = keras.Variable([0.0] * 11)
+    optimizer = sharded(keras.optimizers.SGD(0.5 if rank == 1 else 1.0))
+    with (
+        mock.patch.dict(os.environ, HVD_GUARDS="error"),
+        pytest.raises(Exception, match="replicas differ in .*learning_rate"),
+    ):
+        for _ in range(4):
+            step(optimizer, [np.ones(11, "f4")], [variable])
 
 
 @case_on_torch(name=["SGD", "Lamb"])
@@ -606,6 +667,30 @@ def test_a_state_goes_back_to_its_commit(make):
     state.restore()
     state.sync()
     assert_alike(fit(model), alone(make(), epochs=2))
+
+
+@case_on_torch
+def test_a_rebuilt_optimizer_keeps_its_commits():
+    """The ranks that are a step ahead of rank 0 have other settings, if a callback sets those."""
+    state = hvd.elastic.KerasState(model := net(sharded(adam())))
+    state.sync()
+    fit(model)
+    state.commit()
+    fit(model)
+    if rank:
+        model.optimizer.beta_1 = 0.5
+    state.restore()
+    state.sync()
+    assert_alike(fit(model), alone(adam(), epochs=2))
+
+
+@case_on_torch
+def test_a_restore_drops_the_gathered_state():
+    state = hvd.elastic.KerasState(model := net(sharded(adam())))
+    fit(model, callbacks=[hvd.callbacks.GatherStateCallback()])
+    state.restore()
+    model.optimizer.iterations.assign(STEPS)  # As compiled steps would, which run no Python.
+    assert "without the state" in root_saves(lambda: model.save("part.keras"))
 
 
 @case_on_torch

@@ -238,5 +238,6 @@ class KerasState(VariableState):
         slots.rebuild(optimizer, blueprint, self._weights())
         if holds_inner:
             self._given_optimizer = inner_of(optimizer)
-        self._committed = self._commit_shares()
+        if self._committed and (rebuilt := self._commit_shares()):
+            self._committed = self._committed.after_rebuild(rebuilt)
         self.model.train_function = None

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,7 @@ from horovod.common.runtime import is_elastic
 _BACKEND = keras.backend.backend()
 _hvd = adapter(keras)
 _tf: Any = importlib.import_module("tensorflow") if _BACKEND == "tensorflow" else None
+_jax: Any = importlib.import_module("jax") if _BACKEND == "jax" else None
 
 reducescatter = _hvd.reducescatter if _BACKEND == "jax" else _hvd.grouped_reducescatter
 allgather = _hvd.allgather if _BACKEND == "jax" else _hvd.grouped_allgather
@@ -97,14 +99,34 @@ def detached(value: Any) -> Any:
     return ops.stop_gradient((_tf or ops).convert_to_tensor(value))
 
 
-def present_values(variables: Sequence[Any]) -> list[Any] | None:
-    """None where a trace has no values: on JAX, or for variables that this tf.function makes."""
-    if in_stateless_scope():
-        return None
+def are_initialized(variables: Sequence[Any]) -> bool:
+    """Not while a tf.function makes them. It is traced again, before it runs, once they are."""
     with outside_graphs():
-        if _tf and not all(getattr(it, "_value", it).is_initialized() for it in variables):
-            return None
-        return view_variables(variables)
+        return not _tf or all(getattr(it, "_value", it).is_initialized() for it in variables)
+
+
+def present_values(variables: Sequence[Any]) -> tuple[list[Any] | None, bool]:
+    """Returns the values, if there are any, and whether they are certainly those of this step.
+
+    A trace on JAX can't see the values that it will be given, which usually are the variables' own.
+    """
+    if not in_stateless_scope():
+        with outside_graphs():
+            return view_variables(variables), True
+    values, are_certain = [it.value for it in variables], True
+    if _jax and any(isinstance(it, _jax.core.Tracer) for it in values):
+        values, are_certain = [it._value for it in variables], False
+        if any(it is None or isinstance(it, _jax.core.Tracer) or it.is_deleted() for it in values):
+            return None, False
+    return [*map(ops.convert_to_numpy, values)], are_certain
+
+
+def for_guard(variable: Any) -> Any:
+    """For an optimizer's own variable. PyTorch's guard skips tensors that need no gradient."""
+    if _BACKEND != "torch":
+        return variable
+    value = variable.value.detach().float().requires_grad_()
+    return types.SimpleNamespace(path=variable.path, shape=variable.shape, _value=value)
 
 
 def in_shape_of(variable: Any, gradient: Any) -> Any:

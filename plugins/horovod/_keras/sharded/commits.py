@@ -22,6 +22,13 @@ class CommittedShares:
         self.vault = Vault(self._holding)
         self.vault.save()
 
+    def after_rebuild(self, rebuilt: "CommittedShares") -> "CommittedShares":
+        """Keeps the commits if only settings have changed: they may hold a share's last copy."""
+        if (self.keys, self.shares.outline()) != (rebuilt.keys, rebuilt.shares.outline()):
+            return rebuilt
+        self.shares, self._variables = rebuilt.shares, rebuilt._variables
+        return self
+
     def _holding(self) -> Holding:
         self._variables()
         return (

@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from horovod._keras import keras3
-from horovod._keras.optimizers import is_sharded
+from horovod._keras.optimizers import is_sharded, shares_of
 from horovod._keras.sharded import backends, kinds, saving
 from horovod._keras.sharded.layouts import Layout, Slices, Tensors
 from horovod._keras.sharded.shares import Shares, membership
@@ -116,8 +116,7 @@ class _Sharded(saving.Saving, keras3.Distributed3):
                     "in a KerasState, and make a tf.function that steps it anew after each reset"
                 )
 
-        shares.check_start()
-        shares.forget_whole()
+        shares.begin_step()
         with backends.checked(check_dealing):
             backends.in_last_pass(self, lambda: self._update(gradients, learning_rate))
 
@@ -127,12 +126,12 @@ class _Sharded(saving.Saving, keras3.Distributed3):
         shared = {place: it for place, it in gradients.items() if place in shares.variables}
         local = {place: it for place, it in gradients.items() if place not in shared}
         if self._hvd_given_reduced or layout.members == 1:
-            own, done = layout.own(shared), []
+            own, done = layout.own(shared), [*shared.values()]
         else:
             own, done = self._scatter(layout, shared)
             if self._hvd_reduction.scale_local_gradients:
                 local = {place: it / layout.members for place, it in local.items()}
-        with backends.after(done):
+        with backends.after(self._watched([*shared], done) if layout.members > 1 else []):
             own = self._clip_shares(layout, own, [*shared]) | self._clip_whole(local)
             stand_ins = {it: shares.stand_ins[it] for it in own if it in shares.stand_ins}
             values = layout.own({it: backends.detached(variables[it]) for it in stand_ins})
@@ -161,8 +160,21 @@ class _Sharded(saving.Saving, keras3.Distributed3):
             held = [[keys[place] for place in places] for places in contents]
             return list(reduction.reduce(tensors, sources, reducescatter, ops.zeros, keys=held))
 
-        own = layout.scatter(gradients, reduce)
-        return own, reduction.watched(variables, done, keras3.watch_variables(), [*keys.values()])
+        return layout.scatter(gradients, reduce), done
+
+    def _watched(self: Any, places: Sequence[int], reduced: list[Any]) -> list[Any]:
+        """Runs a step of the guard. Returns tensors that are there only once it has run.
+
+        Ranks with different rates or iterations still gather the same weights, so it compares those
+        two as well. All ranks list as many variables, even if only some have a schedule.
+        """
+        if not places:
+            return reduced
+        variables = [self._trainable_variables[place] for place in places]
+        rate, keys = self._learning_rate, self._gradient_keys(variables)
+        settings = [self._iterations, rate if hasattr(rate, "assign") else self._iterations]
+        watched = [*map(backends.for_guard, settings), *variables]
+        return list(self._hvd_reduction.watched(watched, reduced, keras3.watch_variables(), keys))
 
     def _update_own(self: Any, gradients: Tensors, stand_ins: Tensors, rate: Any) -> Tensors:
         """Returns the variables that it has updated."""
@@ -218,6 +230,19 @@ class _Sharded(saving.Saving, keras3.Distributed3):
             for number, place in enumerate(places)
             if place in own
         }
+
+
+def _get_jax_state(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """fit() and train_on_batch() take the values for their compiled step, which can't see them."""
+    if kwargs.get("optimizer_variables"):
+        for it in list(vars(model).values()):
+            if isinstance(it, keras.optimizers.Optimizer) and (shares := shares_of(it)):
+                shares.begin_step()
+    return original(model, *args, **kwargs)
+
+
+if hasattr(keras.Model, "_get_jax_state"):
+    keras3.wrap(keras.Model, "_get_jax_state")(_get_jax_state)
 
 
 # The gradients are reduced only within a step, so the ranks must agree on whether to take it.

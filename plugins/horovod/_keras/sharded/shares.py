@@ -6,6 +6,7 @@ is known by its index in that list.
 
 import collections
 import functools
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,12 @@ from horovod.common.runtime import runtime
 from horovod.common.shares import trading
 from horovod.common.shares.dealing import Shape
 from horovod.common.shares.parts import Holding, Part
+
+_START_ALIKE = (
+    "with sharded=True, the ranks must have the same weights and optimizer state before the first "
+    "step: use BroadcastGlobalVariablesCallback, or broadcast the weights before the optimizer is "
+    "built and load any checkpoint on all ranks"
+)
 
 
 class Stamp(NamedTuple):
@@ -86,24 +93,42 @@ class Shares:
                 for place, variable in self.variables.items():
                     self.stand_ins[place] = backends.stand_in(variable, layout.share_shape(place))
 
+    def outline(self) -> object:
+        """Equal for optimizers that can take each other's holdings."""
+        return self._kind, {i: (it.place, it.shape, it.dtype) for i, it in self.slots.items()}
+
     def stamp(self) -> Stamp:
         with backends.outside_graphs():
             return Stamp(self._era, self.layout.members, int(self._iterations.numpy()))
 
-    def check_start(self) -> None:
-        """A collective before the first step, whose gather would mix weights that differ.
+    def begin_step(self) -> None:
+        """Before the first step it is a collective."""
+        if not self._starts_alike and self.layout.members > 1:
+            self._check_start()
+        if self._starts_alike or self.layout.members == 1:
+            self.forget_whole()
+
+    def _check_start(self) -> None:
+        """The first step would mix the ranks' weights and slots, if they differ.
 
         No later broadcast could mend that, and no guard would see it.
         """
-        if self._starts_alike or self.layout.members == 1:
+        variables = [self._iterations, *self.variables.values()]
+        if not backends.are_initialized(variables):
             return
-        values = backends.present_values([self._iterations, *self.variables.values()])
-        own = values and _checksum(values)
-        if len({*allgather_object(own, "keras.start", self._reduction.process_set)} - {None}) > 1:
-            raise HorovodMismatchError(
-                "with sharded=True, the ranks must have the same weights and iterations before the "
-                "first step: use BroadcastGlobalVariablesCallback, or broadcast the weights before "
-                "that step and load any checkpoint on all ranks"
+        values, are_certain = backends.present_values(variables)
+        slots = self._whole and _checksum(it for _, it in sorted(self._whole[1].items()))
+        own = values and _checksum(values), slots, are_certain
+        process_set = self._reduction.process_set
+        *checksums, certain = zip(*allgather_object(own, "keras.start", process_set), strict=True)
+        weights_differ, slots_differ = (len({*it} - {None}) > 1 for it in checksums)
+        if slots_differ or (weights_differ and all(certain)):
+            raise HorovodMismatchError(_START_ALIKE)
+        if weights_differ and self.layout.member == 0:
+            print(
+                "hvd: warning: the ranks' variables differ, and hvd can't see whether the values "
+                f"that this compiled step is given do too; {_START_ALIKE}.",
+                file=sys.stderr,
             )
         self._starts_alike = True
 
@@ -153,6 +178,8 @@ class Shares:
         if (holding.member, holding.members) != (self.layout.member, self.layout.members):
             self._adopt(self._kind(self.variables, holding.member, holding.members))
         self._era = holding.stamp.era
+        if self._whole and self._whole[0] != holding.stamp:
+            self.forget_whole()  # Other steps from here may come to its stamp again.
         self._write_slots(holding.parts, self.slots)
 
     def load(self, whole: Mapping[int, Any]) -> None:

@@ -3,11 +3,14 @@
     pip install transformers
     hvdrun -np 2 python examples/pytorch_finetune_gpt2.py book.txt --output tuned
 
-The last tenth of the text is held out, and its perplexity is printed before and after.
+The last tenth of the text is held out, and its perplexity is printed before and after. With
+--sharded each rank keeps only its share of AdamW's state. Under hvdrun's --min-np the job outlives
+a rank, and under --state-dir it resumes. A step has the same samples at any number of ranks.
 """
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 import torch
@@ -29,9 +32,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
     parser.add_argument("--steps", type=positive, default=100)
-    parser.add_argument("--batch-size", type=positive, default=4, help="on each rank")
+    parser.add_argument("--batch-size", type=positive, default=4, help="on each of the first ranks")
     parser.add_argument("--block", type=positive, default=128, help="tokens in a sample")
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--sharded", action="store_true", help="shard the optimizer")
+    parser.add_argument("--no-dropout", action="store_true", help="so that runs can be compared")
+    parser.add_argument("--log-every", type=positive, default=10, metavar="STEPS")
+    parser.add_argument("--commit-every", type=positive, default=10, metavar="STEPS")
     options = parser.parse_args()
     try:
         options.content = options.text.read_text(options.encoding)
@@ -59,17 +66,18 @@ def perplexity(model: torch.nn.Module, blocks: torch.Tensor, batch_size: int) ->
 
 def report(message: str) -> None:
     if hvd.rank() == 0:
-        print(message)
+        print(message, flush=True)
 
 
 def main() -> None:
     options = parse_options()
     hvd.init()
+    print(f"rank {hvd.rank()} has pid {os.getpid()}", flush=True)
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    torch.manual_seed(hvd.rank())  # Each rank draws its own samples.
+    torch.manual_seed(hvd.rank())  # For dropout.
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(options.content, verbose=False).input_ids)
@@ -88,22 +96,38 @@ def main() -> None:
     )
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
-    optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+    optimizer = hvd.DistributedOptimizer(
+        optimizer, named_parameters=model.named_parameters(), sharded=options.sharded
+    )
     scheduler = get_linear_schedule_with_warmup(optimizer, options.steps // 10, options.steps)
-    hvd.broadcast_parameters(model.named_parameters(), root_rank=0)
+    samples = options.batch_size * hvd.size()
 
-    report(f"perplexity before: {perplexity(model, held_out, options.batch_size):.1f}")
-    model.train()
-    for step in range(1, options.steps + 1):
-        optimizer.zero_grad()
-        loss = loss_of(model, training[torch.randint(len(training), [options.batch_size])])
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # Clips the averaged gradients.
-        optimizer.step()
-        scheduler.step()
-        if step % 10 == 0:
-            report(f"step {step}: loss {hvd.allreduce(loss.detach(), name='loss'):.3f}")
-    report(f"perplexity after: {perplexity(model, held_out, options.batch_size):.1f}")
+    @hvd.elastic.run
+    def train(state: hvd.elastic.TorchState) -> None:
+        if state.step == 0:
+            report(f"perplexity before: {perplexity(model, held_out, options.batch_size):.1f}")
+        report(f"training on {hvd.size()} ranks from step {state.step + 1}")
+        model.train(not options.no_dropout)
+        while state.step < options.steps:
+            state.step += 1
+            generator = torch.Generator().manual_seed(state.step)
+            batch = torch.randint(len(training), [state.samples], generator=generator)
+            optimizer.zero_grad()
+            loss = torch.zeros([], device=device)
+            if len(own := batch[hvd.rank() :: hvd.size()]):
+                # A rank with more of the samples weighs more in the average.
+                loss = loss_of(model, training[own]) * len(own) * hvd.size() / len(batch)
+                loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # Clips the average.
+            optimizer.step()
+            scheduler.step()
+            if state.step % options.log_every == 0:
+                report(f"step {state.step}: loss {hvd.allreduce(loss.detach(), name='loss'):.5f}")
+            if state.step % options.commit_every == 0:
+                state.commit()
+        report(f"perplexity after: {perplexity(model, held_out, options.batch_size):.1f}")
+
+    train(hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, samples=samples, step=0))
 
     if options.output and hvd.rank() == 0:
         model.save_pretrained(options.output)

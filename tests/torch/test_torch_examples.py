@@ -88,3 +88,24 @@ def test_distilgpt2_learns_a_text(checkout, tmp_path):
     assert after < before / 2
     assert (tmp_path / "tuned/model.safetensors").exists()
     (tmp_path / "tuned/model.safetensors").unlink()  # It is large, and pytest keeps tmp_path.
+
+
+@pytest.mark.extended
+def test_distilgpt2_in_shares_loses_a_rank_and_keeps_its_loss_curve(checkout, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("Each rank keeps a share, and its neighbour keeps a copy.\n" * 12)
+    words = [checkout / "examples/pytorch_finetune_gpt2.py", text, "--steps", 6, "--block", 16]
+    words += ["--no-dropout", "--log-every", 1, "--commit-every", 2]
+
+    def curve(output):
+        return {step: float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", output)}
+
+    expected = curve(run(*words, "--batch-size", 3, np=1, timeout=600).stdout)
+    options = {"np": 3, "flags": ["--min-np", 2], "timeout": 600}
+    with start(*words, "--batch-size", 1, "--sharded", **options) as job:
+        (pid,) = job.wait_for_output(r"rank 1 has pid (\d+)")
+        job.wait_for_output("step 3:")
+        os.kill(int(pid), signal.SIGKILL)
+        output = job.wait().stdout
+    assert "training on 2 ranks" in output
+    assert len(expected) == 6 and curve(output) == pytest.approx(expected, abs=1e-3)

@@ -8,6 +8,7 @@ import every_kind
 import one_host
 import recovery
 import scale
+import sharding
 from report import HERE, print_table
 
 import faults
@@ -29,6 +30,11 @@ BENCHMARKS = {
     "kills": recovery.throughput,
     "hosts": between_hosts.allreduce,
     "hosts-train": between_hosts.train,
+    "sharded": sharding.steps,
+    "sharded-fused": sharding.fused_steps,
+    "sharded-memory": sharding.memory,
+    "hosts-sharded": sharding.between_hosts,
+    "finetune": sharding.finetune,
     "agents": scale.agents,
     "simulation": scale.simulation,
     "model": scale.model,

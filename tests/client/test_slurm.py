@@ -76,10 +76,12 @@ def test_ranks_may_alternate_between_nodes(slurm):
     assert smoke.seen(output) == [(rank, 4, rank // 2, 2, 10) for rank in range(4)]
 
 
-def test_a_dead_rank_ends_the_step(slurm):
-    source = "hvd.init(); total(); hvd.rank() and os.kill(os.getpid(), 9); total()"
-    result = slurm("srun", "-N2", "-n2", *smoke.command(source), check=False)
-    assert "rank 1 on host node2 was killed by SIGKILL" in result.stderr
+def test_a_dead_rank_ends_the_step(slurm, tmp_path):
+    # When a signal has ended a task, srun may quit before it has relayed the others' last output.
+    source = "sys.stderr = open(sys.argv[1], 'a', buffering=1)\n"
+    source += "hvd.init(); total(); hvd.rank() and os.kill(os.getpid(), 9); total()"
+    slurm("srun", "-N2", "-n2", *smoke.command(source), tmp_path / "errors", check=False)
+    assert "rank 1 on host node2 was killed by SIGKILL" in (tmp_path / "errors").read_text()
 
 
 def test_the_batch_script(slurm, checkout, tmp_path):

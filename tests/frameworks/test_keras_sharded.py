@@ -41,7 +41,9 @@ def layouts(hosts, marks=()):
     ]
 
 
-ON_TENSORFLOW, ON_TORCH, ON_JAX = THREE = layouts("localhost:3")
+ON_TENSORFLOW, ON_TORCH, _ = layouts("localhost:3")
+*_, ON_JAX = layouts("localhost:3", [pytest.mark.extended])
+THREE = ON_TENSORFLOW, ON_TORCH, ON_JAX
 TWO = layouts("localhost:1,127.0.0.1:1", [pytest.mark.extended])
 table = CaseTable(*THREE, *TWO, setup=setup, case_timeout=120)
 

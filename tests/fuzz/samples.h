@@ -17,6 +17,7 @@ inline std::vector<RequestPtr> SampleRequests() {
     Request request{.name = NameOf(kind), .recurs = true};
     request.signature.kind = kind;
     if (TraitsOf(kind).has_tensors) request.signature.tensors = {{DType::kFloat32, {1, 300}}};
+    if (TraitsOf(kind).has_shares) request.signature.values = {0, 100, 1, 200};
     if (TraitsOf(kind).concerns_sets) {
       request.name = "process_set";
       request.signature.values = {1};

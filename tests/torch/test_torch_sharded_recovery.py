@@ -16,6 +16,7 @@ from horovod.common import state as states
 from horovod.common.shares import bundles
 
 pytestmark = pytest.mark.gpu
+SLOW = pytest.mark.extended
 ON_CPUS_AND_GPUS = pytest.mark.parametrize("environment", [dict, GPU], ids=["cpu", "fake-gpu"])
 
 
@@ -72,9 +73,9 @@ def lose_workers(workers, make=torch.optim.Adam):
 @pytest.mark.parametrize(
     ("hosts", "workers", "left", "make"),
     [
-        ("localhost:3", ["0"], 2, torch.optim.Adam),
+        pytest.param("localhost:3", ["0"], 2, torch.optim.Adam, marks=SLOW),
         (UNEVEN, ["0", "1"], 1, torch.optim.Adam),
-        (UNEVEN, ["2"], 2, ByParameter),
+        pytest.param(UNEVEN, ["2"], 2, ByParameter, marks=SLOW),
     ],
     ids=["a-rank", "a-host-of-two", "by-parameter"],
 )
@@ -84,6 +85,7 @@ def test_any_one_loss_is_survived(hosts, workers, left, make, environment):
     assert_undisturbed(run(lose_workers, workers, make, **options), [3] * 4 + [left] * 4)
 
 
+@SLOW
 def test_the_loss_of_both_copies_is_an_error():
     result = run(lose_workers, ["1", "2"], np=3, flags=["--min-np", 1], check=False)
     assert not result.values and "no rank has number 1." in result.stderr
@@ -115,7 +117,12 @@ def lose_a_worker_in_a_commit(moment):
 
 
 @pytest.mark.parametrize(
-    ("moment", "kept"), [("while copying", 4), ("rank 0 is behind", 4), ("rank 0 is ahead", 6)]
+    ("moment", "kept"),
+    [
+        pytest.param("while copying", 4, marks=SLOW),
+        pytest.param("rank 0 is behind", 4, marks=SLOW),
+        ("rank 0 is ahead", 6),
+    ],
 )
 def test_a_loss_inside_a_commit(moment, kept):
     result = run(lose_a_worker_in_a_commit, moment, np=3, flags=["--min-np", 1])
@@ -137,7 +144,7 @@ def resize(file, hosts):
     return train_to(STEPS, change_hosts, file, hosts)
 
 
-@pytest.mark.parametrize(("before", "after"), [(3, 1), (2, 3)])
+@pytest.mark.parametrize(("before", "after"), [(3, 1), pytest.param(2, 3, marks=SLOW)])
 def test_the_shares_are_dealt_again_after_a_resize(tmp_path, before, after):
     def hosts(count):
         return "".join(f"127.0.0.{number + 1}:1\n" for number in range(count))

@@ -224,7 +224,10 @@ def test_a_launcher_that_says_its_size_only_through_pmix(cluster):
     assert smoke.seen(result.stdout) == smoke.expected(2, 1)
 
 
-@pytest.mark.parametrize("order", ["{mpi}; hvd.init()", "hvd.init(); {mpi}"])
+# On a busy machine the second order sometimes hangs in MPI_Init(): see docs/schedulers.md.
+@pytest.mark.parametrize(
+    "order", ["{mpi}; hvd.init()", pytest.param("hvd.init(); {mpi}", marks=pytest.mark.extended)]
+)
 def test_mpi_works_beside_hvd_under_open_mpi_5(cluster, order):
     source = order.format(mpi="from mpi4py import MPI")
     source += "; assert MPI.COMM_WORLD.allreduce(1) == 2; report()"

@@ -549,6 +549,8 @@ def test_gradients_that_the_program_holds_are_whole(holder):
 
 @table.case(when=["between passes", "in a hook"])
 def test_gradients_that_the_program_takes_on_the_way_are_whole(when):
+    require_pytorch("2.4")  # Before, sharded or not, a copy is reduced and these stay local.
+
     def step(side):
         held, weight = [], side.model.first.weight
 

@@ -56,6 +56,5 @@ class Roster:
 
     def trainable(self) -> dict[Tensor, str]:
         """The names of the optimizer's parameters that can have gradients, frozen or not."""
-        names = self.names()
-        members = (p for group in self._groups() for p in group["params"])
-        return {p: names[p] for p in members if p.is_floating_point() or p.is_complex()}
+        members = self.members() if self.is_member() else {}
+        return {p: name for p, name in members.items() if p.is_floating_point() or p.is_complex()}

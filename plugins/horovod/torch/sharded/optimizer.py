@@ -87,7 +87,7 @@ class Sharded:
         return self._optimizer.zero_grad(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if self.shares.is_whole or not self.shares.has_all_rows:  # The latter raises.
+        if self.shares.is_whole or self.shares.members > 1:  # The latter raises.
             return self._optimizer.state_dict(*args, **kwargs)
         with self.shares.showing(self.shares.holding().parts):
             return self._optimizer.state_dict(*args, **kwargs)
@@ -124,8 +124,10 @@ class Sharded:
         """Unsharded, such differences would show in the replicas. Here they would pass unseen."""
         if not plan.process_set or plan.members == 1:
             return None
-        groups = self._optimizer.param_groups
-        texts = [sorted((str(k), _digits(v)) for k, v in it.items() if _digits(v)) for it in groups]
+        texts = [
+            sorted((str(key), text) for key, value in group.items() if (text := _digits(value)))
+            for group in self._optimizer.param_groups
+        ]
         entries = sum(map(bool, self._optimizer.state.values())) if self.shares.is_whole else 0
         numbers = fingerprint(texts), 2 * entries + self.shares.is_whole
         return Comparison("sharded_step" + plan.tag, numbers, plan.process_set.process_set_id)

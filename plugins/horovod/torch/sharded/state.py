@@ -91,12 +91,9 @@ class Shares:
         return self._optimizer.state is not self._locked
 
     @property
-    def is_dealt(self) -> bool:
-        return self._is_settled and not self.is_whole
-
-    @property
-    def has_all_rows(self) -> bool:
-        return self.is_whole or self._holding.members == 1
+    def members(self) -> int:
+        """Among how many the state is dealt, unless it is whole."""
+        return self._holding.members
 
     def has_master(self, parameter: Tensor) -> bool:
         return parameter.dtype in self._mastered
@@ -118,7 +115,7 @@ class Shares:
 
     def follow(self, plan: Plan) -> None:
         """A collective if the plan is new. Afterwards there is a piece for each of its own rows."""
-        if plan is self._plan and self.is_dealt:
+        if plan is self._plan and self._is_settled and not self.is_whole:
             return
         holding = self.holding({it.parameter: it.name for it in plan.places.values()})
         team = plan.process_set if plan is not self._plan else None
